@@ -1,0 +1,1 @@
+"""Our own RoPE kernels, adapters for other projects' kernels, and planted faults."""

@@ -1,0 +1,1 @@
+"""The float64 oracle for rotary position embedding."""

@@ -1,0 +1,136 @@
+"""The pass rule: the worst-case rounding error of a contract. docs/pass-rule.md derives it.
+
+`xp` is numpy or torch, and every array is float64.
+"""
+
+import math
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rope_reference._pairs import Array, Factors
+
+Arithmetic: TypeAlias = Literal["wide", "native"]
+Angles: TypeAlias = Literal["exact", "float32", "fast"]
+Frequencies: TypeAlias = Literal["given", "made", "scaled"]
+
+EXACT_ANGLE_ERROR = 2.0**-20
+
+
+class Format(NamedTuple):
+    precision: int
+    min_exponent: int
+    underflow: float  # what one operation may lose near zero
+
+    @property
+    def roundoff(self) -> float:
+        return 2.0**-self.precision
+
+
+FORMATS = {
+    # Hardware keeps float16's subnormals, but may flush those of the other types.
+    "float16": Format(11, -14, 2.0**-25),
+    "bfloat16": Format(8, -126, 2.0**-126),
+    "float32": Format(24, -126, 2.0**-126),
+    "float64": Format(53, -1022, 2.0**-1022),
+}
+
+
+def arithmetic_dtype(dtype: str, arithmetic: Arithmetic) -> str:
+    return dtype if arithmetic == "native" or dtype == "float64" else "float32"
+
+
+def ulp(xp: ModuleType, size: Array, dtype: str) -> Array:
+    """The spacing of `dtype` at a non-negative size."""
+    layout = FORMATS[dtype]
+    size = xp.clip(size, 2.0**layout.min_exponent, None)
+    mantissa, _ = xp.frexp(size)
+    return size * layout.roundoff / mantissa
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How one kernel may round on one case."""
+
+    dtype: str
+    arithmetic: str  # the dtype of the products and the sum
+    table_dtype: str | None  # None: the kernel makes its own angles
+    magnitude: float
+
+    def element_bounds(
+        self, xp: ModuleType, u: Array, v: Array, factors: Factors, angle_error: Array
+    ) -> tuple[Array, Array]:
+        """The largest error allowed in each pair's first and second output."""
+        first, second = factors.turn(u, v)
+        u, v = abs(u), abs(v)
+        cos, sin, second_cos, second_sin = (abs(factor) for factor in factors)
+        return (
+            self._bound(xp, abs(first), u * cos + v * sin, u + v, cos + sin, angle_error),
+            self._bound(
+                xp, abs(second), u * second_sin + v * second_cos, u + v, second_cos + second_sin, angle_error
+            ),
+        )
+
+    def length_bound(self, xp: ModuleType, u: Array, v: Array) -> Array:
+        """The largest error allowed in a pair's length, whatever angle the kernel turned it by."""
+        length = abs(self.magnitude) * xp.hypot(u, v)
+        factors = math.sqrt(2) * abs(self.magnitude)
+        return math.sqrt(2) * self._bound(xp, length, length, abs(u) + abs(v), factors, EXACT_ANGLE_ERROR)
+
+    def _bound(
+        self, xp: ModuleType, size: Array, products: Array, inputs: Array, factors: Array, angle_error: Array
+    ) -> Array:
+        arithmetic = FORMATS[self.arithmetic]
+        exact_factors = self.table_dtype and FORMATS[self.table_dtype].precision <= arithmetic.precision
+        roundings = 2 + (0 if exact_factors else 1) + (0 if self.magnitude == 1 else 2)
+        # The oracle's own two float64 roundings count only against float64 kernels.
+        relative = roundings * arithmetic.roundoff + 2 * FORMATS["float64"].roundoff
+        error = (
+            relative * products
+            + inputs * (abs(self.magnitude) * angle_error)
+            + (3 + factors + inputs) * arithmetic.underflow
+        )
+        return error + ulp(xp, size + error, self.dtype) / 2
+
+
+class AngleError(NamedTuple):
+    """δ = floor + |position| × slope for each pair; the slope counts from `free_until` on."""
+
+    floor: float
+    slope: Array
+    free_until: Array
+
+    def at(self, positions: Array) -> Array:
+        distance = abs(positions)
+        return self.floor + distance * self.slope * (distance > self.free_until)
+
+
+def angle_error(
+    inv_freq: NDArray[np.float64],
+    *,
+    dtype: str,
+    angles: Angles,
+    frequencies: Frequencies,
+    blended: bool = False,
+) -> AngleError:
+    """What a contract allows an angle to be off by.
+
+    `frequencies` says whether the kernel is given them, makes them, or makes and scales them.
+    `blended` says that a frequency of 1 may come out of a weighted sum, and so be inexact.
+    """
+    size = np.abs(inv_freq)
+    moving = size > 0
+    weight = np.full(size.shape, 4.0)
+    if frequencies != "given":
+        weight += 2 * np.abs(np.log(np.where(moving, size, 1.0))) + 2 * np.arange(size.size)
+    reach = np.maximum(size, np.concatenate([size[:1], size[:-1]])) if frequencies == "scaled" else size
+    slope, never_free = reach * weight * moving, np.zeros(size.shape)
+    if angles == "exact":
+        if dtype == "float64":
+            return AngleError(2.0**-49, 2.0**-52 * slope, never_free)
+        return AngleError(EXACT_ANGLE_ERROR, 0 * slope, never_free)
+    exact_product = (size == 1) & (angles == "float32" and not blended)
+    return AngleError(EXACT_ANGLE_ERROR, 2.0**-24 * slope, np.where(exact_product, 2.0**24, 0.0))

@@ -1,0 +1,1 @@
+"""Conformance harness and benchmark for rotary position embedding kernels."""

@@ -1,0 +1,1 @@
+"""Running one case and judging what came back."""

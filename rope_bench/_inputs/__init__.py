@@ -1,0 +1,1 @@
+"""A case's data, and the guarded tensors that a kernel receives."""

@@ -1,0 +1,1 @@
+"""Everything that is made from stored results. Nothing here measures."""

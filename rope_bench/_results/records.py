@@ -1,0 +1,130 @@
+"""The records of a results file, one a line. docs/results.md describes them.
+
+Stored files must open in every later release: add fields with defaults, or raise FORMAT and migrate.
+"""
+
+from typing import Literal, TypeAlias
+
+import msgspec
+
+FORMAT = 1
+
+Status: TypeAlias = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "xfail"]
+Cause: TypeAlias = Literal[
+    "pairing",
+    "direction",
+    "position",
+    "frequency",
+    "magnitude",
+    "axis",
+    "span",
+    "angle-precision",
+    "arithmetic-precision",
+    "layout",
+    "unwritten",
+    "out-of-bounds",
+    "input-modified",
+    "aliasing",
+    "state",
+    "unknown",
+]
+FAILING: tuple[Status, ...] = ("fail", "error", "crash", "timeout")
+
+
+class _Record(msgspec.Struct, tag_field="record", kw_only=True):
+    pass
+
+
+class RunRecord(_Record, tag="run", kw_only=True):
+    """The first line of a file."""
+
+    format: int = FORMAT
+    command: Literal["verify", "perf"]
+    started: str
+    version: str
+    suites: list[str]
+    plan: str  # a hash of what was asked for; the shards of one run share it
+    shard: tuple[int, int] = (1, 1)
+    environment: dict[str, str]
+
+
+class BackendRecord(_Record, tag="backend", kw_only=True):
+    """Written before a backend's rows."""
+
+    backend: str
+    named: bool  # asked for with -b, so that it must run
+    unavailable: str = ""  # why it cannot run here
+    device: str = ""
+    driver: str = ""
+    library: str = ""  # the name and version of the kernel's own project
+    arithmetic: str = ""
+    angles: str = ""
+    interpreted: bool = False
+    planned: int = 0  # the rows that this shard has for it when complete
+    supported: int = 0  # the cases that it supports, over all shards
+    untested: list[str] = []
+
+
+class Worst(msgspec.Struct, kw_only=True):
+    """The element with the largest error against its bound. Values are text, as JSON has no NaN."""
+
+    tensor: str
+    index: tuple[int, ...]  # batch, seq, head, channel
+    got: str
+    expected: str
+    bound: str
+
+    def __str__(self) -> str:
+        place = ", ".join(map(str, self.index))
+        return f"{self.tensor}[{place}] is {self.got}, expected {self.expected} ± {self.bound}"
+
+
+class FindingRecord(_Record, tag="finding", kw_only=True):
+    """Failures of one backend that have one explanation."""
+
+    backend: str
+    status: Status
+    cause: Cause
+    summary: str
+    count: int
+    condition: str = ""  # what sets them apart from the passes: "only when heads is not a multiple of 4"
+    case: str  # the id of the shrunk case
+    worst: Worst | None = None
+    command: str
+    declaration: str = ""  # the decorator line under which the kernel would pass
+
+
+class NoteRecord(_Record, tag="note", kw_only=True):
+    """Something that the reader must be told: a backend was given up on, a known failure now passes."""
+
+    backend: str = ""
+    text: str
+
+
+class EndRecord(_Record, tag="end", kw_only=True):
+    """The last line of a run that was not interrupted."""
+
+    seconds: float
+
+
+Record: TypeAlias = RunRecord | BackendRecord | FindingRecord | NoteRecord | EndRecord
+
+# A row is a flat object: "record": "row", these columns, every axis of its case, and its command's columns.
+ROW_COLUMNS = ("backend", "device", "case", "grid", "ordinal", "status", "reason", "interpreted")
+VERIFY_COLUMNS = ("max_abs_error", "max_ulp", "nmse", "bound_ratio", "precision_ratio", "cause")
+PERF_COLUMNS = (
+    "cache",
+    "bytes",
+    "time_us",
+    "time_low_us",
+    "time_high_us",
+    "gbps",
+    "copy_us",
+    "copy_ratio",
+    "host_us",
+    "timer",
+    "noisy",
+    "throttled",
+    "above_ceiling",
+)
+SAMPLE_COLUMNS = ("samples_us", "copy_samples_us")

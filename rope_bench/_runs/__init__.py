@@ -1,0 +1,1 @@
+"""Whole runs, as the parent process directs them."""
