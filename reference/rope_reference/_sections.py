@@ -1,0 +1,30 @@
+"""Which of a token's position coordinates drives each pair, by transformers' rules."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rope_reference._arguments import whole
+
+SectionLayout: TypeAlias = Literal["blocked", "alternating"]
+
+
+def pair_axes(layout: SectionLayout, sections: Sequence[int], pairs: int) -> NDArray[np.int64]:
+    """The axis of every pair, for sections counted in pairs.
+
+    Blocked sections are consecutive runs that cover every pair. Alternating axes take turns, and
+    axis 0 takes over the turns of an axis whose section is used up.
+    """
+    counts = np.array([whole("a section", count, least=0) for count in sections], dtype=np.int64)
+    if not counts.size:
+        raise ValueError("sections must not be empty")
+    if layout == "blocked":
+        if counts.sum() != pairs:
+            raise ValueError(f"sections {counts.tolist()} must add up to the {pairs} rotated pairs")
+        return np.repeat(np.arange(counts.size, dtype=np.int64), counts)
+    if layout == "alternating":
+        turn, axis = np.divmod(np.arange(pairs, dtype=np.int64), counts.size)
+        return np.where(turn < counts[axis], axis, 0)
+    raise ValueError(f"the section layout must be 'blocked' or 'alternating', not {layout!r}")
