@@ -1,0 +1,103 @@
+"""Floating point as on a GPU.
+
+The stock interpreter holds bfloat16 as uint16 and computes on those bits, truncates when it converts,
+and rounds twice in a fused multiply-add.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton._C.libtriton import ir
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
+
+from rope_bench._interpreter.patching import replace, wrap
+from rope_bench._interpreter.rounding import Array, from_bfloat16, multiply_add, to_bfloat16, truncate
+
+Method = Callable[..., Any]
+
+
+def install() -> None:
+    wrap(InterpreterBuilder, "binary_op", _binary_op)
+    wrap(InterpreterBuilder, "unary_op", _in_float32)
+    wrap(InterpreterBuilder, "create_clampf", _in_float32)
+    wrap(InterpreterBuilder, "create_dot", _dot)
+    wrap(InterpreterBuilder, "create_fp_to_fp", _convert_with_mode)
+    replace(InterpreterBuilder, "cast_impl", lambda _, source, to: _handle(_values(source), to.scalar))
+    replace(InterpreterBuilder, "create_fma", _fma)
+    # These two ignore a NaN operand.
+    replace(InterpreterBuilder, "create_minnumf", lambda builder, x, y: builder.binary_op(x, y, np.fmin))
+    replace(InterpreterBuilder, "create_maxnumf", lambda builder, x, y: builder.binary_op(x, y, np.fmax))
+    InterpreterBuilder.get_bf16 = lambda _, value: _handle(np.array([value], np.float32), tl.bfloat16)
+    for owner, name in (
+        (ReduceOps, "sum"),
+        (ReduceOps, "min_max"),
+        (ScanOps, "cumsum"),
+        (ScanOps, "cumprod"),
+    ):
+        wrap(owner, name, _reduce_in_float32)
+
+
+def _is_bfloat16(handle: Any) -> bool:
+    return isinstance(handle, TensorHandle) and handle.dtype.scalar.name == "bf16"
+
+
+def _values(handle: Any) -> Array:
+    return from_bfloat16(handle.data) if _is_bfloat16(handle) else np.asarray(handle.data)
+
+
+def _handle(values: Array, dtype: Any) -> Any:
+    if dtype.name == "bf16":
+        return TensorHandle(to_bfloat16(values), dtype)
+    return TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
+
+
+def _widen(operand: Any) -> Any:
+    return TensorHandle(_values(operand), tl.float32) if _is_bfloat16(operand) else operand
+
+
+def _in_float32(stock: Method, builder: Any, first: Any, *rest: Any) -> Any:
+    """float32 has over twice bfloat16's digits, so rounding to each in turn equals rounding once."""
+    if not _is_bfloat16(first):
+        return stock(builder, first, *rest)
+    result = stock(builder, _widen(first), *map(_widen, rest))
+    return result if result.data.dtype == np.bool_ else _handle(result.data, tl.bfloat16)
+
+
+def _binary_op(stock: Method, builder: Any, left: Any, right: Any, op: Any) -> Any:
+    result = _in_float32(stock, builder, left, right, op)
+    if result.data.dtype == np.bool_:
+        result.dtype = tl.int1  # A comparison otherwise keeps its operands' type.
+    return result
+
+
+def _convert_with_mode(stock: Method, builder: Any, source: Any, to: Any, mode: Any) -> Any:
+    dtype = to.scalar
+    if source.dtype.scalar.is_fp8() or dtype.is_fp8():
+        return stock(builder, source, to, mode)
+    values = _values(source)
+    if mode != ir.ROUNDING_MODE.RTZ:
+        return _handle(values, dtype)
+    if dtype.is_bf16():
+        return TensorHandle(to_bfloat16(values, toward_zero=True), dtype)
+    return TensorHandle(truncate(values, interpreter._get_np_dtype(dtype)), dtype)
+
+
+def _fma(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    return _handle(multiply_add(_values(x), _values(y), _values(z)), z.dtype.scalar)
+
+
+def _dot(stock: Method, builder: Any, a: Any, b: Any, total: Any, *options: Any) -> Any:
+    result = stock(builder, _widen(a), _widen(b), _widen(total), *options)
+    return _handle(result.data, total.dtype.scalar)
+
+
+def _reduce_in_float32(stock: Method, reduction: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _is_bfloat16(tensor.handle):
+        return stock(reduction, tensor, *args, **kwargs)
+    result = stock(reduction, tensor.to(tl.float32), *args, **kwargs)
+    if isinstance(result, tl.tensor):
+        return result.to(tl.bfloat16)
+    return [part.to(tl.bfloat16) if part.dtype.is_fp32() else part for part in result]

@@ -1,0 +1,114 @@
+"""Launches a kernel: types its arguments as the compiler would, and runs each program instance in turn.
+
+Tensors are passed by address. Nothing is copied, so arguments may alias and may lie in memory that
+is mostly unreadable. An error leaves as it was raised, with the kernel's line in its traceback.
+"""
+
+import functools
+import inspect
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import interpreter_builder as builder
+from triton.runtime.interpreter import interpreter_semantic as semantic
+from triton.runtime.jit import JITFunction, _normalize_ty, mangle_type, type_canonicalisation_dict
+
+from rope_bench._errors import Unsupported
+from rope_bench._interpreter.patching import replace, wrap
+from rope_bench._interpreter.self_test import require_bfloat16
+from rope_bench._interpreter.state import MAX_PROGRAMS, state
+from rope_bench._interpreter.syntax import rewrite
+
+_SCALAR_TYPES = frozenset(type_canonicalisation_dict.values())
+
+
+def install() -> None:
+    # A JITFunction is a kernel, or a part of Triton's library, defined before interpreting began.
+    for kind in (InterpretedFunction, JITFunction):
+        replace(kind, "run", _launch)
+        replace(kind, "__call__", lambda kernel, *args, **kwargs: rewrite(kernel.fn)(*args, **kwargs))
+    for name, member in list(vars(tl.tensor).items()):
+        if isinstance(member, JITFunction):
+            setattr(tl.tensor, name, functools.partialmethod(member.__call__))
+    wrap(InterpreterBuilder, "get_bf16_ty", _bfloat16_type)
+
+
+def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    if warmup:
+        return
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+    signature, annotations = _parameters(kernel.fn)
+    # The other keywords, such as num_warps, are for the compiler.
+    bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in annotations})
+    bound.apply_defaults()
+    shape = _grid_shape(grid(bound.arguments) if callable(grid) else grid)
+    body = rewrite(kernel.fn)
+    with np.errstate(all="ignore"):
+        arguments = {name: _argument(value, annotations[name]) for name, value in bound.arguments.items()}
+        state.launches += 1
+        builder.set_grid_dim(*shape)
+        for index in itertools.product(*map(range, shape)):
+            builder.set_grid_idx(*index)
+            body(**arguments)
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[inspect.Signature, dict[str, str]]:
+    signature = inspect.signature(function)
+    return signature, {name: _normalize_ty(p.annotation) for name, p in signature.parameters.items()}
+
+
+def _grid_shape(grid: Any) -> list[int]:
+    shape = [operator.index(size) for size in grid]
+    if not 1 <= len(shape) <= 3 or min(shape) < 0:
+        raise ValueError(f"a grid needs one to three sizes, none negative, not {grid}")
+    if (programs := math.prod(shape)) > MAX_PROGRAMS:
+        raise Unsupported(
+            f"{programs} program instances are too many for Triton's interpreter (limit {MAX_PROGRAMS})"
+        )
+    return shape + [1] * (3 - len(shape))
+
+
+def _argument(value: Any, annotation: str = "") -> Any:
+    if "constexpr" in annotation:
+        return value
+    if isinstance(value, tuple):
+        items = [_argument(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, int | float):
+        dtype = _type_named(annotation if annotation in _SCALAR_TYPES else mangle_type(value))
+        if dtype.is_floating():
+            return semantic.scalar_constant(value, dtype)
+        return tl.tensor(
+            TensorHandle(np.array([value]).astype(interpreter._get_np_dtype(dtype)), dtype), dtype
+        )
+    if not hasattr(value, "data_ptr"):
+        return interpreter._implicit_cvt(value)
+    if value.device.type != "cpu":
+        raise Unsupported(f"Triton's interpreter runs on CPU tensors, and was given one on {value.device}")
+    pointer = _type_named(mangle_type(value))
+    if pointer.element_ty.is_bf16():
+        require_bfloat16()
+    return tl.tensor(TensorHandle(np.array([value.data_ptr()], np.uint64), pointer), pointer)
+
+
+@functools.cache
+def _type_named(name: str) -> Any:
+    return tl.str_to_ty(name, None)
+
+
+def _bfloat16_type(stock: Callable[..., Any], self: Any) -> Any:
+    """Catches a kernel that makes bfloat16 values although no argument holds any."""
+    # The self-test is a launch of its own, in the middle of this one.
+    place = dict(vars(builder))
+    require_bfloat16()
+    vars(builder).update(place)
+    return stock(self)
