@@ -48,7 +48,8 @@ def ulp(xp: ModuleType, size: Array, dtype: str) -> Array:
     layout = FORMATS[dtype]
     size = xp.clip(size, 2.0**layout.min_exponent, None)
     mantissa, _ = xp.frexp(size)
-    return size * layout.roundoff / mantissa
+    # In this order, float64 neither underflows nor overflows on the way.
+    return size / (2 * mantissa) * (2 * layout.roundoff)
 
 
 @dataclass(frozen=True)
