@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -11,16 +11,12 @@ from typing import Any
 import msgspec
 import pandas as pd
 
-from rope_bench._cases.case import AXES, Case, all_axes
 from rope_bench._errors import UsageError
 from rope_bench._results import records
 from rope_bench._results.records import BackendRecord, EndRecord, FindingRecord, NoteRecord, RunRecord
+from rope_bench._results.rows import NAN_RATIO, checked_row, row_frame
 
 _ROWS_PER_FRAME = 2000
-_NUMBERS = (
-    *("max_abs_error", "max_ulp", "nmse", "bound_ratio", "precision_ratio"),
-    *("time_us", "time_low_us", "time_high_us", "gbps", "copy_us", "copy_ratio", "host_us"),
-)
 
 
 @dataclass
@@ -44,49 +40,76 @@ def load_results(*paths: str | PathLike[str]) -> pd.DataFrame:
 
 
 def flat_rows(runs: Sequence[StoredRun]) -> pd.DataFrame:
-    frames = [
-        _in_plan_order(pd.concat([run.rows for run in shards]), shards) for shards in group_shards(runs)
-    ]
-    return pd.concat(frames, ignore_index=True).drop(columns=list(records.SAMPLE_COLUMNS), errors="ignore")
+    rows = pd.concat([joined_rows(shards) for shards in group_shards(runs)], ignore_index=True)
+    return rows.drop(columns=[*records.SAMPLE_COLUMNS, NAN_RATIO], errors="ignore")
+
+
+def joined_rows(shards: Sequence[StoredRun]) -> pd.DataFrame:
+    """The rows of one run's shards, in the order of its plan."""
+    if len(shards) == 1:
+        return shards[0].rows
+    return _in_plan_order(pd.concat([shard.rows for shard in shards]), shards)
 
 
 def group_shards(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
-    """Files that are shards of one run, together; every other file alone."""
-    groups: dict[object, list[StoredRun]] = {}
-    for number, run in enumerate(runs):
-        count = run.header.shard[1]
-        groups.setdefault((run.header.plan, count) if count > 1 else number, []).append(run)
+    """The files of each run, by shard number."""
+    groups = []
+    for shards in _grouped(runs, _identity):
+        # One plan may have been run in full on each of several devices.
+        by_device = _grouped(shards, lambda run: frozenset(backend.device for backend in run.backends))
+        complete = all(
+            len({run.header.shard for run in part}) == part[0].header.shard[1] for part in by_device
+        )
+        groups += by_device if complete else [shards]
+    return [sorted(shards, key=lambda run: run.header.shard) for shards in groups]
+
+
+def _identity(run: StoredRun) -> Hashable:
+    header = run.header
+    if header.shard[1] > 1:
+        return header.command, header.plan, header.shard[1]
+    return msgspec.json.encode([header, run.backends, run.end])
+
+
+def _grouped(runs: Sequence[StoredRun], key: Callable[[StoredRun], Hashable]) -> list[list[StoredRun]]:
+    groups: dict[Hashable, list[StoredRun]] = {}
+    for run in runs:
+        groups.setdefault(key(run), []).append(run)
     return list(groups.values())
 
 
 def read_run(path: Path) -> StoredRun:
-    objects = read_objects(path)
-    run = StoredRun(path.name, _header(path, next(objects, {})))
-    rows = _rows(path, objects, run)
-    frames = [_frame([], run.header)]
+    objects = _numbered_objects(path)
+    run = StoredRun(path.name, _header(path, next(objects, (1, {}))[1]))
+    rows, frames = _rows(path, objects, run), []
     while batch := list(itertools.islice(rows, _ROWS_PER_FRAME)):
-        frames.append(_frame(batch, run.header))
-    run.rows = _in_plan_order(pd.concat(frames[1:] or frames), [run])
+        frames.append(row_frame(batch, run.header.command))
+    run.rows = _in_plan_order(pd.concat(frames or [row_frame([], run.header.command)]), [run])
     return run
 
 
 def read_objects(path: Path) -> Iterator[dict[str, Any]]:
     """Each line's object. A last line that was cut off is left out, with a warning."""
+    return (fields for _, fields in _numbered_objects(path))
+
+
+def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    decoder = msgspec.json.Decoder(dict[str, Any])
     try:
-        with path.open(encoding="utf-8-sig") as lines:
+        # A file can be cut inside a character, so bad bytes must reach the check of their own line.
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
                 if not line.strip():
                     continue
                 try:
-                    yield msgspec.json.decode(line, type=dict[str, Any])
-                except msgspec.DecodeError as error:
+                    yield number, decoder.decode(line)
+                except (msgspec.DecodeError, UnicodeError) as error:
                     if line.endswith("\n") or number == 1:
-                        raise UsageError(f"{path}, line {number}: not a results record ({error})") from None
+                        why = "not UTF-8 text" if isinstance(error, UnicodeError) else error
+                        raise UsageError(f"{path}, line {number}: not a results record ({why})") from None
                     warnings.warn(f"{path}: line {number} is cut off, and is left out", stacklevel=2)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path}: not UTF-8 text, so not a results file") from None
 
 
 def _header(path: Path, first: dict[str, Any]) -> RunRecord:
@@ -97,48 +120,37 @@ def _header(path: Path, first: dict[str, Any]) -> RunRecord:
             f"{path}: results format {first['format']} is newer than this release reads "
             f"({records.FORMAT}); upgrade rope-bench"
         )
-    header = _record(path, first)
-    assert isinstance(header, RunRecord)
+    try:
+        header = msgspec.convert(first, RunRecord)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path}: its run record is damaged ({error})") from None
+    if not 1 <= header.shard[0] <= header.shard[1]:
+        raise UsageError(f"{path}: its run record is damaged (shard {header.shard[0]}/{header.shard[1]})")
     return header
 
 
-def _record(path: Path, fields: dict[str, Any]) -> records.Record:
-    try:
-        record: records.Record = msgspec.convert(fields, records.Record)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{path}: a {fields.get('record')!r} record is damaged ({error})") from None
-    return record
-
-
-def _rows(path: Path, objects: Iterator[dict[str, Any]], run: StoredRun) -> Iterator[dict[str, Any]]:
+def _rows(path: Path, objects: Iterator[tuple[int, dict[str, Any]]], run: StoredRun) -> Iterator[Any]:
     """Yield the rows, and file every other record in `run`."""
-    defaults = all_axes(Case())
-    for fields in objects:
-        if fields.get("record") == "row":
-            if missing := [column for column in records.ROW_COLUMNS if column not in fields]:
-                raise UsageError(f"{path}: a row is damaged (it has no {missing[0]!r})")
-            yield defaults | fields
-            continue
-        match _record(path, fields):
-            case BackendRecord() as backend:
-                run.backends.append(backend)
-            case FindingRecord() as finding:
-                run.findings.append(finding)
-            case NoteRecord() as note:
-                run.notes.append(note)
-            case EndRecord() as end:
-                run.end = end
+    for number, fields in objects:
+        try:
+            if fields.get("record") == "row":
+                yield checked_row(fields)
+                continue
+            record = msgspec.convert(fields, records.Record)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"{path}, line {number}: the record is damaged ({error})") from None
+        match record:
+            case BackendRecord():
+                # A resumed run may describe a backend again.
+                run.backends = list({known.backend: known for known in (*run.backends, record)}.values())
+            case FindingRecord():
+                run.findings.append(record)
+            case NoteRecord():
+                run.notes.append(record)
+            case EndRecord():
+                run.end = record
             case RunRecord():
                 raise UsageError(f"{path}: holds more than one run; pass each run as a file of its own")
-
-
-def _frame(rows: list[dict[str, Any]], header: RunRecord) -> pd.DataFrame:
-    columns = [*records.ROW_COLUMNS, *AXES, *records.VERIFY_COLUMNS]
-    if header.command == "perf":
-        columns += [*records.PERF_COLUMNS, *records.SAMPLE_COLUMNS]
-    frame = pd.DataFrame(rows, columns=columns)
-    # Infinity and NaN are stored as text, which this turns back into numbers.
-    return frame.astype({name: "float64" for name in _NUMBERS if name in columns} | {"cause": "string"})
 
 
 def _in_plan_order(rows: pd.DataFrame, shards: Sequence[StoredRun]) -> pd.DataFrame:

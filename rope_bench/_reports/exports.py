@@ -1,0 +1,58 @@
+"""Files made from stored runs."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from rope_bench._errors import UsageError
+from rope_bench._reports.junit import junit_xml
+from rope_bench._reports.markdown import markdown_summary
+from rope_bench._reports.merged import merge
+from rope_bench._reports.text import printable
+from rope_bench._results.reading import StoredRun, flat_rows
+
+
+def write_exports(
+    runs: Sequence[StoredRun],
+    *,
+    csv: Path | None = None,
+    html: Path | None = None,
+    markdown: Path | None = None,
+    junit: Path | None = None,
+    whole: bool = True,
+) -> None:
+    if csv:
+        _write(csv, lambda file: _write_csv(runs, file))
+    if not (html or markdown or junit):
+        return
+    merged = merge(runs, whole=whole)
+    if markdown:
+        _write(markdown, lambda file: file.write(markdown_summary(merged)))
+    if junit:
+        _write(junit, lambda file: file.write(junit_xml(merged)))
+    if html:
+        # matplotlib takes longer to import than the other reports take to write.
+        from rope_bench._reports.html import html_page
+
+        _write(html, lambda file: file.write(html_page(merged)))
+
+
+def _write(path: Path, fill: Callable[[TextIO], object]) -> None:
+    try:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            fill(file)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _write_csv(runs: Sequence[StoredRun], file: TextIO) -> None:
+    rows = flat_rows(runs)
+    for name in rows.select_dtypes("str"):
+        rows[name] = rows[name].map({text: _inert(text) for text in rows[name].dropna().unique()})
+    rows.to_csv(file, index=False, lineterminator="\n")
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

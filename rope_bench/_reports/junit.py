@@ -1,0 +1,70 @@
+"""JUnit XML, for a CI system's test view: a suite for each backend, a test for each case."""
+
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from rope_bench._reports.merged import Merged
+from rope_bench._reports.overview import finding_facts
+from rope_bench._reports.text import one_line, printable
+from rope_bench._results.records import FindingRecord
+
+_TAGS = {
+    "fail": "failure",
+    **dict.fromkeys(("error", "crash", "timeout"), "error"),
+    **dict.fromkeys(("unsupported", "xfail"), "skipped"),
+}
+_COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def junit_xml(merged: Merged) -> str:
+    root = Element("testsuites", name="rope-bench")
+    diagnoses: dict[tuple[str, str, str], list[str]] = {}
+    for finding in merged.findings:
+        diagnoses.setdefault((finding.backend, finding.status, finding.cause), []).append(_diagnosis(finding))
+    columns = ["command", "label", "grid", "case", "status", "reason", "cause", "cache"]
+    rows = merged.rows.reindex(columns=columns).astype(object).fillna("")
+    for (command, label), own in rows.groupby(["command", "label"], sort=False):
+        name = one_line(f"{command}.{label}")
+        suite = SubElement(root, "testsuite", name=name)
+        for row in own.itertuples(index=False):
+            _add_case(suite, name, row, diagnoses)
+    _add_verdict(root, merged)
+    for element in (root, *root):
+        element.attrib |= {name: str(sum(1 for _ in element.iter(tag))) for name, tag in _COUNTS.items()}
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _add_case(
+    suite: Element, classname: str, row: Any, diagnoses: dict[tuple[str, str, str], list[str]]
+) -> None:
+    name = one_line(f"{row.grid}[{' '.join(filter(None, (row.case, row.cache)))}]")
+    case = SubElement(suite, "testcase", classname=classname, name=name)
+    if row.status == "pass":
+        return
+    message = f"known failure: {row.reason}" if row.status == "xfail" else row.reason or row.status
+    outcome = SubElement(case, _TAGS[row.status], message=one_line(message, 500))
+    if outcome.tag != "skipped":
+        outcome.set("type", one_line(row.cause if row.status == "fail" and row.cause else row.status))
+        related = diagnoses.get((row.label, row.status, row.cause or "unknown"), [])
+        outcome.text = printable("\n\n".join([message, *related]))
+
+
+def _add_verdict(root: Element, merged: Merged) -> None:
+    """A run that is incomplete or empty must not look green."""
+    verdict = merged.verdict
+    problems = verdict.problems or [verdict.headline] * (verdict.exit_status > 1)
+    if problems:
+        suite = SubElement(root, "testsuite", name="run")
+        case = SubElement(suite, "testcase", classname="run", name="is complete")
+        error = SubElement(case, "error", message=one_line(problems[0]), type="incomplete")
+        error.text = printable("\n".join(problems))
+
+
+def _diagnosis(finding: FindingRecord) -> str:
+    facts = [
+        *finding_facts(finding),
+        ("passes if declared", finding.declaration),
+        ("reproduce", finding.command),
+    ]
+    return "\n".join([finding.summary, *(f"{name}: {text}" for name, text in facts if text)])

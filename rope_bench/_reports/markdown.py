@@ -1,0 +1,73 @@
+"""GitHub-flavoured Markdown, for a CI job's summary."""
+
+import re
+from collections.abc import Iterator
+
+from rope_bench._reports import accuracy, overview, speed
+from rope_bench._reports.merged import Merged
+from rope_bench._reports.precision import precision_lines
+from rope_bench._reports.table import Cell, Table
+from rope_bench._reports.text import one_line, printable
+from rope_bench._results.records import FindingRecord
+
+# Inline markup, what starts a block, and the punctuation that makes a link or an emoji.
+_MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@]|^[-+=]|(?<=\d)[.)](?= )|:(?=[\w/])|(?<=www)\.")
+
+
+def markdown_summary(merged: Merged) -> str:
+    verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
+    blocks = [f"## rope-bench {_escaped(merged.verdict.headline)}", _bullets(merged.verdict.problems)]
+    if merged.findings:
+        blocks += ["### Findings", *(block for finding in merged.findings for block in _finding(finding))]
+    for table in (accuracy.error_table(verified), *speed.throughput_tables(perf), speed.hardware_table(perf)):
+        blocks += _table(table)
+    for title, lines in (("Precision", precision_lines(verified)), ("Notes", overview.note_lines(merged))):
+        if lines:
+            blocks += [f"### {title}", _bullets(lines)]
+    blocks += [*_table(overview.backend_table(merged)), *_table(accuracy.unsupported_table(merged.rows))]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", one_line(text).strip())
+
+
+def _bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {_escaped(line)}" for line in lines)
+
+
+def _code(text: str, language: str) -> str:
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
+
+
+def _finding(finding: FindingRecord) -> Iterator[str]:
+    yield f"#### {_escaped(overview.finding_title(finding))}"
+    yield _escaped(finding.summary)
+    yield _bullets([f"{name}: {text}" for name, text in overview.finding_facts(finding)])
+    if finding.declaration:
+        yield from ("Passes if declared:", _code(finding.declaration, "python"))
+    if finding.command:
+        yield from ("Reproduce:", _code(finding.command, "sh"))
+
+
+def _table(table: Table) -> list[str]:
+    if not table:
+        return []
+    grouped = bool(table.groups[0].heading)
+    lines = [
+        ["workload"] * grouped + [_escaped(name) for name in table.columns],
+        [":--"] * grouped + [":--" if side == "<" else "--:" for side in table.align],
+    ]
+    for group in table.groups:
+        for number, row in enumerate(group.rows):
+            lines.append(
+                ["" if number else _escaped(group.heading)] * grouped + [_cell(cell) for cell in row]
+            )
+    body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return [f"### {_escaped(table.title)}", body, " ".join(map(_escaped, table.captions))]
+
+
+def _cell(cell: Cell) -> str:
+    text = f"**{_escaped(cell.text)}**" if cell.tone == "bad" else _escaped(cell.text)
+    return f"{text}<br>{_escaped(cell.detail)}" if cell.detail else text

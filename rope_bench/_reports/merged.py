@@ -1,0 +1,120 @@
+"""Any number of stored files as one body of results."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pandas as pd
+from msgspec.structs import replace
+
+from rope_bench._reports.verdict import Verdict, judge
+from rope_bench._results.reading import StoredRun, group_shards, joined_rows
+from rope_bench._results.records import BackendRecord, FindingRecord, NoteRecord
+
+
+@dataclass
+class Merged:
+    """`rows` gains `command`, `run` (a number) and `label`: the backend's name, made unique among the runs.
+
+    The records carry that label in place of the name.
+    """
+
+    files: Sequence[StoredRun]
+    verdict: Verdict
+    rows: pd.DataFrame
+    backends: list[BackendRecord]
+    findings: list[FindingRecord]
+    notes: list[NoteRecord]
+
+    def rows_of(self, command: str) -> pd.DataFrame:
+        chosen = self.rows["command"] == command
+        return self.rows if chosen.all() else self.rows[chosen]
+
+
+class _Entry(NamedTuple):
+    run: int
+    command: str
+    file: str
+    backend: str
+    device: str
+
+
+def merge(files: Sequence[StoredRun], *, whole: bool = True) -> Merged:
+    runs = group_shards(files)
+    labels = _labels(runs)
+    frames, backends, findings, notes = [], [], [], []
+    for number, (shards, label) in enumerate(zip(runs, labels, strict=True)):
+        rows = joined_rows(shards)
+        named = rows["backend"].map(label).fillna(rows["backend"]).astype("str")
+        frames.append(rows.assign(run=number, command=shards[0].header.command, label=named))
+        backends += [replace(record, backend=label[record.backend]) for record in _backends(shards)]
+        findings += [replace(f, backend=label.get(f.backend, f.backend)) for f in _findings(shards)]
+        notes += [replace(n, backend=label.get(n.backend, n.backend)) for s in shards for n in s.notes]
+    distinct_backends = {
+        repr(replace(record, planned=0, supported=0, named=False)): record for record in backends
+    }
+    return Merged(
+        files=[shard for shards in runs for shard in shards],
+        verdict=judge(files, whole=whole),
+        rows=pd.concat(frames, ignore_index=True),
+        backends=list(distinct_backends.values()),
+        findings=sorted(findings, key=lambda finding: finding.status == "xfail"),
+        notes=list({(note.backend, note.text): note for note in notes}.values()),
+    )
+
+
+def _backends(shards: Sequence[StoredRun]) -> list[BackendRecord]:
+    return [record for shard in shards for record in shard.backends]
+
+
+def _labels(runs: Sequence[Sequence[StoredRun]]) -> list[dict[str, str]]:
+    labels = [{record.backend: record.backend for record in _backends(shards)} for shards in runs]
+    entries = {
+        (number, record.backend): _Entry(
+            number, shards[0].header.command, shards[0].name, record.backend, record.device
+        )
+        for number, shards in enumerate(runs)
+        for record in _backends(shards)
+        if not record.unavailable
+    }.values()
+    for entry in entries:
+        namesakes = [e for e in entries if (e.command, e.backend) == (entry.command, entry.backend)]
+        if len(namesakes) > 1:
+            uses = Counter(mark for e in namesakes for mark in (e.device, e.file))
+            marks = (mark for mark in (entry.device, entry.file) if mark and uses[mark] == 1)
+            labels[entry.run][entry.backend] += f" ({next(marks, f'run {entry.run + 1}')})"
+    return labels
+
+
+def _findings(shards: Sequence[StoredRun]) -> list[FindingRecord]:
+    """Each shard diagnoses its own failures; those with one explanation become one finding."""
+    merged: list[FindingRecord] = []
+    for shard in shards:
+        # What one shard keeps apart stays apart.
+        unmatched = list(range(len(merged)))
+        for finding in shard.findings:
+            match = next((place for place in unmatched if _alike(merged[place], finding)), None)
+            if match is None:
+                merged.append(finding)
+                continue
+            unmatched.remove(match)
+            known = merged[match]
+            condition = _either(known.condition, finding.condition)
+            merged[match] = replace(known, count=known.count + finding.count, condition=condition)
+    return merged
+
+
+def _alike(a: FindingRecord, b: FindingRecord) -> bool:
+    if (a.backend, a.status, a.cause, a.declaration) != (b.backend, b.status, b.cause, b.declaration):
+        return False
+    wording = {re.sub(r"-?\d[\d.,]*(e[-+]?\d+)?", "#", finding.summary) for finding in (a, b)}
+    return a.case == b.case or len(wording) == 1
+
+
+def _either(known: str, other: str) -> str:
+    """A condition that holds for the failures of both shards."""
+    if not (known and other):
+        return ""
+    return "; or ".join(dict.fromkeys([*known.split("; or "), other]))

@@ -1,0 +1,40 @@
+"""The parts of a summary that the terminal, Markdown and HTML share."""
+
+from rope_bench._reports.merged import Merged
+from rope_bench._reports.table import Cell, Group, Table
+from rope_bench._reports.text import counted, one_line
+from rope_bench._results.records import BackendRecord, FindingRecord
+
+_STATUS_WORDS = {"error": "raised", "crash": "crashed", "timeout": "timed out", "xfail": "known failure"}
+
+
+def backend_table(merged: Merged) -> Table:
+    lines = [[Cell(record.backend), _description(record)] for record in merged.backends]
+    distinct = list({tuple(line): line for line in lines}.values())
+    return Table("Backends", ["backend", "device and contract"], "<<", [Group("", distinct)])
+
+
+def _description(record: BackendRecord) -> Cell:
+    if record.unavailable:
+        return Cell(f"unavailable: {record.unavailable}", "warn" if record.named else "muted")
+    device = ", ".join(
+        filter(None, (record.device, "interpreted" * record.interpreted, record.driver, record.library))
+    )
+    contract = [f"{name}={value}" for name in ("arithmetic", "angles") if (value := getattr(record, name))]
+    untested = f"untested parameters: {', '.join(record.untested)}" if record.untested else ""
+    return Cell(device, detail="; ".join(filter(None, (" ".join(contract), untested))))
+
+
+def note_lines(merged: Merged) -> list[str]:
+    return [f"{note.backend}: {note.text}" if note.backend else note.text for note in merged.notes]
+
+
+def finding_title(finding: FindingRecord) -> str:
+    status = _STATUS_WORDS.get(finding.status, "")
+    cause = "" if status and finding.cause == "unknown" else finding.cause
+    return f"{one_line(finding.backend)}: {', '.join(filter(None, (status, cause)))} ({counted(finding.count, 'case')})"
+
+
+def finding_facts(finding: FindingRecord) -> list[tuple[str, str]]:
+    facts = {"fails": finding.condition, "case": finding.case, "worst": str(finding.worst or "")}
+    return [(name, text) for name, text in facts.items() if text]

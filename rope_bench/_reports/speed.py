@@ -1,0 +1,175 @@
+"""Throughput on one machine, and the comparison of several."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from rope_bench._cases.case import AXES
+from rope_bench._reports.table import Cell, Group, Table
+from rope_bench._reports.text import ABSENT, axis_setting, measure, one_line, short_dtype
+
+# Backends take a workload's other axes in the form that they support, so case ids do not line up.
+_WORKLOAD = ["grid", "dtype", "batch", "seq", "heads", "k_heads", "head_dim", "cache"]
+_OTHER_AXES = [axis for axis in AXES if axis not in _WORKLOAD]
+_FLAGS = {"noisy": "noisy", "throttled": "throttled", "above_ceiling": "above ceiling"}
+_NOTE_CAPTIONS = {
+    "noisy": "noisy: the samples did not settle within the time limit.",
+    "throttled": "throttled: the device's clock dropped while it was timed.",
+    "above ceiling": "above ceiling: well faster than a copy of the same bytes, so suspect, and not ranked.",
+    "launch gaps": "launch gaps: no CUDA graph could be captured, so the time includes gaps between launches.",
+}
+_COPY_CAPTION = "of copy: the time of a copy of the same bytes on the same device ÷ the kernel's."
+
+
+def timed(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[(rows["status"] == "pass") & (rows["time_us"] > 0)] if len(rows) else rows
+
+
+def machines(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """The rows of the runs on each device. A run that used several devices counts under its main one."""
+    ran = rows[rows["status"] != "unsupported"]
+    main = ran.groupby("run")["device"].agg(lambda devices: devices.value_counts().index[0])
+    return [(str(device), own) for device, own in rows.groupby(rows["run"].map(main), sort=False)]
+
+
+def workloads(rows: pd.DataFrame) -> Iterator[tuple[str, list[Any]]]:
+    """Each line of a table: its heading, and its rows as named tuples."""
+    lines: dict[tuple[Any, ...], list[Any]] = {}
+    for row in rows.sort_values("ordinal", kind="stable").itertuples(index=False):
+        lines.setdefault(tuple(getattr(row, name) for name in _WORKLOAD), []).append(row)
+    backends = {label: place for place, label in enumerate(rows["label"].unique())}
+    for line in lines.values():
+        line.sort(key=lambda row: backends[row.label])
+        own_rows = [[row for row in line if row.label == label] for label in {row.label for row in line}]
+        varied = {axis for own in own_rows for axis in _differing(own)}
+        parts: dict[str, list[Any]] = {}
+        for row in line:
+            settings = _settings(row, [axis for axis in _OTHER_AXES if axis in varied])
+            parts.setdefault(f"{workload_name(row)} {settings}".rstrip(), []).append(row)
+        yield from parts.items()
+
+
+def workload_name(row: Any) -> str:
+    heads = f"{row.heads}+{row.k_heads}" if row.k_heads else row.heads
+    shape = f"{short_dtype(row.dtype)} {row.batch}×{row.seq}×{heads}×{row.head_dim}"
+    return ", ".join(filter(None, (f"{row.grid}: {shape}" if row.grid else shape, row.cache)))
+
+
+def _differing(rows: list[Any]) -> list[str]:
+    if len(rows) < 2:
+        return []
+    axes = [axis for axis in _OTHER_AXES if len({getattr(row, axis) for row in rows}) > 1]
+    if all(row.output_pairing == row.pairing for row in rows):
+        return [axis for axis in axes if axis != "output_pairing"]
+    return axes
+
+
+def _settings(row: Any, axes: list[str]) -> str:
+    return " ".join(axis_setting(axis, getattr(row, axis)) for axis in axes)
+
+
+def _forms(rows: list[Any]) -> list[str]:
+    """For each row, how its case differs from the form that most of the others ran."""
+    forms: list[list[str]] = [[] for _ in rows]
+    for axis in _differing(rows):
+        values = [getattr(row, axis) for row in rows]
+        usual = max(values, key=values.count)
+        for form, value in zip(forms, values, strict=True):
+            if value != usual or 2 * values.count(usual) <= len(values):
+                form.append(axis_setting(axis, value))
+    return [" ".join(form) for form in forms]
+
+
+def _is_timed(row: Any) -> bool:
+    return bool(row.status == "pass" and row.time_us > 0)
+
+
+def _fastest(rows: list[Any]) -> Any:
+    ranked = [row for row in rows if _is_timed(row) and not row.above_ceiling]
+    return min(ranked, key=lambda row: row.time_us, default=None)
+
+
+def timing_flags(row: Any) -> list[str]:
+    flags = [word for column, word in _FLAGS.items() if getattr(row, column)]
+    return flags + ["launch gaps"] * (row.timer == "cuda-events")
+
+
+def _numbers(row: Any) -> list[Cell]:
+    share = Cell(ABSENT)
+    if row.copy_ratio >= 0:
+        text = f"{row.copy_ratio:.2f}" if row.copy_ratio >= 0.095 else f"{row.copy_ratio:.2g}"
+        share = Cell(text, "warn" if row.above_ceiling else "plain", share=row.copy_ratio)
+    return [Cell(measure(row.time_us)), Cell(measure(row.gbps)), share]
+
+
+def _note(row: Any, form: str, praise: str = "") -> Cell:
+    flags = timing_flags(row)
+    text = ", ".join(filter(None, (praise, *flags, form)))
+    return Cell(text, "warn" if flags else "good" if praise else "muted")
+
+
+def _captions(groups: list[Group]) -> list[str]:
+    notes = {word for group in groups for row in group.rows for word in row[-1].text.split(", ")}
+    captions = [f"Shapes are batch × seq × heads (q+k) × head size. {_COPY_CAPTION}"]
+    captions += [caption for word, caption in _NOTE_CAPTIONS.items() if word in notes]
+    if any(note.partition("=")[0] in _OTHER_AXES for note in notes):
+        captions.append("axis=value: this backend ran the workload in a different form from the others.")
+    return captions
+
+
+def throughput_tables(rows: pd.DataFrame) -> list[Table]:
+    tables = []
+    for _, own in machines(rows):
+        ran = own[own["status"] != "unsupported"]
+        groups = [Group(heading, _throughput_lines(line)) for heading, line in workloads(ran)]
+        columns = ["backend", "time µs", "GB/s", "of copy", "host µs", "notes"]
+        captions = _captions(groups)
+        if timers := ", ".join(timed(ran)["timer"].unique()):
+            captions.insert(1, f"Timed by {timers}. Times are medians.")
+        title = f"Throughput on {' and '.join(ran['device'].unique())}"
+        tables.append(Table(title, columns, "<>>>><", groups, captions))
+    return tables
+
+
+def _throughput_lines(rows: list[Any]) -> list[list[Cell]]:
+    winner = _fastest(rows) if sum(map(_is_timed, rows)) > 1 else None
+    lines = []
+    for row, form in zip(rows, _forms(rows), strict=True):
+        name = Cell(row.label.removesuffix(f" ({row.device})"))
+        if _is_timed(row):
+            note = _note(row, form, "fastest" if row is winner else "")
+            lines.append([name, *_numbers(row), Cell(measure(row.host_us)), note])
+        else:
+            why = row.cause if isinstance(row.cause, str) else one_line(row.reason, 60)
+            failure = Cell(
+                f"{row.status}: {why}" if why else row.status, "warn" if row.status == "xfail" else "bad"
+            )
+            lines.append([name, *[Cell(ABSENT, "muted")] * 4, failure])
+    return lines
+
+
+def hardware_table(rows: pd.DataFrame, *, every_backend: bool = False) -> Table:
+    """The workloads that were timed on more than one machine, with each machine's fastest backend."""
+    by_machine = machines(timed(rows))
+    machine_of = {run: device for device, own in by_machine for run in own["run"].unique()}
+    groups = []
+    for heading, line in workloads(timed(rows)) if len(by_machine) > 1 else ():
+        rivals = [
+            own for name, _ in by_machine if (own := [row for row in line if machine_of[row.run] == name])
+        ]
+        if len(rivals) < 2:
+            continue
+        shown = [row for own in rivals for row in (own if every_backend else [_fastest(own) or own[0]])]
+        groups.append(Group(heading, _hardware_lines(shown, _fastest(rivals[0]) or _fastest(shown))))
+    columns = ["device", "backend", "time µs", "GB/s", "of copy", "speed", "notes"]
+    captions = [*_captions(groups), "speed: against the fastest backend on the first device."]
+    return Table("Hardware comparison", columns, "<<>>>><", groups, captions)
+
+
+def _hardware_lines(rows: list[Any], baseline: Any) -> list[list[Cell]]:
+    lines = []
+    for row, form in zip(rows, _forms(rows), strict=True):
+        speed = ABSENT if row.above_ceiling else f"{measure(baseline.time_us / row.time_us)}×"
+        lines.append([Cell(row.device), Cell(row.backend), *_numbers(row), Cell(speed), _note(row, form)])
+    return lines

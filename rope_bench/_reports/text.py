@@ -1,0 +1,55 @@
+"""Numbers and users' text, as every report shows them."""
+
+import math
+
+from rope_bench._cases.case import SHORT_DTYPES
+
+ABSENT = "–"
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that no terminal, browser or XML parser acts on them."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def one_line(text: str, limit: int | None = None) -> str:
+    line = printable(text).replace("\n", " ")
+    return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def measure(value: float) -> str:
+    """Three significant digits, or every digit before the point."""
+    if math.isnan(value):
+        return ABSENT
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def error_size(value: float) -> str:
+    if math.isnan(value):
+        return ABSENT
+    return f"{value:.1e}" if value else "0"
+
+
+def ratio(value: float) -> str:
+    """A ratio to a limit. One that is over the limit never reads as 1.00."""
+    if math.isnan(value):
+        return ABSENT
+    if value >= 1000:
+        return f"{value:.1e}"
+    return f"{max(value, 1.01) if value > 1 else value:.2f}"
+
+
+def short_dtype(dtype: str) -> str:
+    return SHORT_DTYPES.get(dtype, dtype)
+
+
+def axis_setting(axis: str, value: object) -> str:
+    """As `--set` spells it."""
+    text = str(value)
+    return f"{axis}={text.lower() if text in ('True', 'False') else text}"

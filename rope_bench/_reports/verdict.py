@@ -1,0 +1,108 @@
+"""Whether stored runs amount to success, and the exit status that says so."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rope_bench._reports.table import Tone
+from rope_bench._reports.text import counted
+from rope_bench._results.reading import StoredRun, group_shards
+from rope_bench._results.records import FAILING
+
+_SHARDS_LISTED = 12
+_FAILURE_WORDS = {"fail": "wrong", "error": "raised", "crash": "crashed", "timeout": "timed out"}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    exit_status: int
+    headline: str
+    problems: list[str]
+
+    @property
+    def tone(self) -> Tone:
+        return "good" if self.exit_status == 0 else "bad" if self.exit_status == 1 else "warn"
+
+
+def judge(runs: Sequence[StoredRun], *, whole: bool = True) -> Verdict:
+    """`whole=False` is for a run that has just made one shard, and cannot know of the others."""
+    groups = group_shards(runs)
+    statuses = Counter(status for run in runs for status in run.rows["status"].tolist())
+    bad_files = [problem for shards in groups for problem in _shard_problems(shards, whole)]
+    not_run = [problem for shards in groups for problem in _coverage_problems(shards)]
+    problems = list(dict.fromkeys([*bad_files, *not_run]))
+    ran = statuses.total() - statuses["unsupported"]
+    tally = _tally(statuses, ran)
+    if any(statuses[status] for status in FAILING):
+        return Verdict(1, f"FAILED: {tally}", problems)
+    if bad_files:
+        return Verdict(2, f"INCOMPLETE: {tally}, but the files do not make up one whole run", problems)
+    if not statuses and not problems and groups and all(map(_work_is_elsewhere, groups)):
+        return Verdict(0, "EMPTY SHARD: every case of this run falls to another shard", problems)
+    if not ran:
+        unsupported = f" ({counted(statuses['unsupported'], 'case')} unsupported)" if statuses else ""
+        return Verdict(3, f"NOTHING RAN{unsupported}", problems)
+    if problems:
+        return Verdict(3, f"INCOMPLETE: {tally}, but not all that was asked for ran", problems)
+    return Verdict(0, f"PASSED: {tally}", problems)
+
+
+def _tally(statuses: Counter[str], ran: int) -> str:
+    failed = sum(statuses[status] for status in FAILING)
+    text = f"{failed or statuses['pass']:,} of {counted(ran, 'case')} {'failed' if failed else 'passed'}"
+    if failed > statuses["fail"]:
+        kinds = (
+            f"{statuses[status]:,} {word}" for status, word in _FAILURE_WORDS.items() if statuses[status]
+        )
+        text += f" ({', '.join(kinds)})"
+    if statuses["xfail"]:
+        text += f", {counted(statuses['xfail'], 'known failure')}"
+    if statuses["unsupported"]:
+        text += f", {statuses['unsupported']:,} more unsupported"
+    return text
+
+
+def _is_complete(shards: Sequence[StoredRun]) -> bool:
+    return len({run.header.shard for run in shards}) == shards[0].header.shard[1]
+
+
+def _work_is_elsewhere(shards: Sequence[StoredRun]) -> bool:
+    return not _is_complete(shards) and any(record.supported for run in shards for record in run.backends)
+
+
+def _shard_problems(shards: Sequence[StoredRun], whole: bool) -> Iterator[str]:
+    count = shards[0].header.shard[1]
+    given = Counter(run.header.shard[0] for run in shards)
+    for index, times in given.items():
+        if times > 1:
+            names = ", ".join(run.name for run in shards if run.header.shard[0] == index)
+            what = f"shard {index}/{count}" if count > 1 else "one run"
+            yield f"{what} is repeated, so its cases count {times} times ({names})"
+    if whole and (missing := count - len(given)):
+        absent = (f"{index}/{count}" for index in range(1, count + 1) if index not in given)
+        listed = ", ".join(itertools.islice(absent, _SHARDS_LISTED)) + ", …" * (missing > _SHARDS_LISTED)
+        subject = f"shard {listed} is" if missing == 1 else f"shards {listed} are"
+        yield f"{subject} missing from the run of {shards[0].name}"
+
+
+def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[str]:
+    ran = {
+        name for run in shards for name in run.rows["backend"][run.rows["status"] != "unsupported"].unique()
+    }
+    finished = _is_complete(shards) and all(run.end for run in shards)
+    for run in shards:
+        if run.end is None:
+            yield f"{run.name} was interrupted after {counted(len(run.rows), 'case')}; --resume finishes it"
+        stored = run.rows["backend"].value_counts()
+        for record in run.backends:
+            name = record.backend
+            if record.unavailable:
+                if name in ran:
+                    yield f"{name} could not run in {run.name}, so its share of the cases is missing"
+                elif record.named:
+                    yield f"{name} was asked for, but cannot run here"
+            elif record.named and name not in ran and (finished or not record.supported):
+                yield f"{name} was asked for, but supports none of the cases"
+            elif run.end and (left := record.planned - stored.get(name, 0)) > 0:
+                yield f"{name} stopped early: {left:,} of its {counted(record.planned, 'case')} did not run"
