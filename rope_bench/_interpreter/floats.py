@@ -13,6 +13,7 @@ from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
+from rope_bench._errors import Unsupported
 from rope_bench._interpreter.patching import replace, wrap
 from rope_bench._interpreter.rounding import Array, from_bfloat16, multiply_add, to_bfloat16, truncate
 
@@ -24,12 +25,12 @@ def install() -> None:
     wrap(InterpreterBuilder, "unary_op", _in_float32)
     wrap(InterpreterBuilder, "create_clampf", _in_float32)
     wrap(InterpreterBuilder, "create_dot", _dot)
+    wrap(InterpreterBuilder, "create_atomic_rmw", _atomic)
     wrap(InterpreterBuilder, "create_fp_to_fp", _convert_with_mode)
     replace(InterpreterBuilder, "cast_impl", lambda _, source, to: _handle(_values(source), to.scalar))
     replace(InterpreterBuilder, "create_fma", _fma)
-    # These two ignore a NaN operand.
-    replace(InterpreterBuilder, "create_minnumf", lambda builder, x, y: builder.binary_op(x, y, np.fmin))
-    replace(InterpreterBuilder, "create_maxnumf", lambda builder, x, y: builder.binary_op(x, y, np.fmax))
+    replace(InterpreterBuilder, "create_minnumf", _ignoring_nan(np.minimum))
+    replace(InterpreterBuilder, "create_maxnumf", _ignoring_nan(np.maximum))
     InterpreterBuilder.get_bf16 = lambda _, value: _handle(np.array([value], np.float32), tl.bfloat16)
     for owner, name in (
         (ReduceOps, "sum"),
@@ -83,6 +84,21 @@ def _convert_with_mode(stock: Method, builder: Any, source: Any, to: Any, mode: 
     if dtype.is_bf16():
         return TensorHandle(to_bfloat16(values, toward_zero=True), dtype)
     return TensorHandle(truncate(values, interpreter._get_np_dtype(dtype)), dtype)
+
+
+def _ignoring_nan(choose: Method) -> Method:
+    """np.fmin and np.fmax would let a signalling NaN through."""
+
+    def op(x: Array, y: Array) -> Array:
+        return np.where(np.isnan(x), y, np.where(np.isnan(y), x, choose(x, y)))
+
+    return lambda builder, x, y: builder.binary_op(x, y, op)
+
+
+def _atomic(stock: Method, builder: Any, op: Any, pointer: Any, value: Any, *rest: Any) -> Any:
+    if _is_bfloat16(value):
+        raise Unsupported("Triton's interpreter has no atomic operations on bfloat16")
+    return stock(builder, op, pointer, value, *rest)
 
 
 def _fma(builder: Any, x: Any, y: Any, z: Any) -> Any:

@@ -49,9 +49,7 @@ def _run_first_config(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
             return _run_config(tuner, config, args, kwargs)
         except StaticAssertionError as error:
             if state.stores != stores:
-                reason = (
-                    "Triton's interpreter cannot undo the stores of a config that fails a static assertion"
-                )
+                reason = "Triton's interpreter cannot undo stores made before a failed static assertion"
                 raise Unsupported(reason) from error
     return _run_config(tuner, last, args, kwargs)
 

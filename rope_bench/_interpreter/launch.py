@@ -36,7 +36,7 @@ def install() -> None:
         replace(kind, "__call__", lambda kernel, *args, **kwargs: rewrite(kernel.fn)(*args, **kwargs))
     for name, member in list(vars(tl.tensor).items()):
         if isinstance(member, JITFunction):
-            setattr(tl.tensor, name, functools.partialmethod(member.__call__))
+            setattr(tl.tensor, name, lambda *args, _member=member, **kwargs: _member(*args, **kwargs))
     wrap(InterpreterBuilder, "get_bf16_ty", _bfloat16_type)
 
 
@@ -57,7 +57,16 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
         builder.set_grid_dim(*shape)
         for index in itertools.product(*map(range, shape)):
             builder.set_grid_idx(*index)
-            body(**arguments)
+            _run_program(body, arguments)
+
+
+def _run_program(body: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    try:
+        body(**arguments)
+    except AttributeError as error:
+        if error.obj is builder:
+            raise Unsupported(f"Triton's interpreter lacks the operation {error.name}") from error
+        raise
 
 
 @functools.cache

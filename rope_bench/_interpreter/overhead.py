@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import ReduceOps
 from triton.runtime.interpreter import interpreter_builder as builder
@@ -18,6 +19,10 @@ def install() -> None:
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     replace(interpreter, "_get_np_dtype", _cached_by_name(interpreter._get_np_dtype))
     wrap(ReduceOps, "apply_impl", _reduce)
+    # A kernel uses few block types, and building them anew for each value is much of its time.
+    replace(tl.block_type, "__init__", _cached_block_type(tl.block_type.__init__))
+    replace(tl.tensor, "__init__", _cached_tensor(tl.tensor.__init__))
+    wrap(TritonSemantic, "broadcast_impl_value", _broadcast)
 
 
 def _cached_by_name(numpy_type: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -32,9 +37,45 @@ def _cached_by_name(numpy_type: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return cached
 
 
+def _cached_block_type(stock: Callable[..., None]) -> Callable[..., None]:
+    known: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+    def initialise(block: Any, element_ty: Any, shape: Any) -> None:
+        sizes = [size.value if type(size) is tl.constexpr else size for size in shape]
+        if any(type(size) is not int for size in sizes):
+            stock(block, element_ty, shape)  # For its error message.
+        elif (key := (element_ty.name, *sizes)) in known:
+            vars(block).update(known[key])
+        else:
+            stock(block, element_ty, shape)
+            known[key] = dict(vars(block))
+
+    return initialise
+
+
+def _cached_tensor(stock: Callable[..., None]) -> Callable[..., None]:
+    known: dict[str, dict[str, Any]] = {}
+
+    def initialise(tensor: Any, handle: Any, type: Any) -> None:
+        if type.name in known:
+            vars(tensor).update(known[type.name], handle=handle)
+        else:
+            stock(tensor, handle, type)
+            known[type.name] = dict(vars(tensor), handle=None)
+
+    return initialise
+
+
+def _broadcast(stock: Callable[..., Any], semantic: Any, left: Any, right: Any) -> Any:
+    a, b = left.type, right.type
+    if a.is_block() and b.is_block() and a.shape.values == b.shape.values:
+        return left, right
+    return stock(semantic, left, right)
+
+
 def _reduce(stock: Callable[..., Any], reduction: Any, tensors: Any) -> Any:
     """tl.flip is built on reductions by xor, which the stock interpreter does one element at a time."""
     if reduction.combine_fn is not tl.standard._xor_combine:
         return stock(reduction, tensors)
-    result = np.bitwise_xor.reduce(tensors[0].handle.data, reduction.axis, keepdims=bool(reduction.keep_dims))
+    result = np.bitwise_xor.reduce(tensors[0].handle.data, reduction.axis, keepdims=reduction.keep_dims)
     return reduction.to_tensor(result, tensors[0].dtype)

@@ -12,9 +12,9 @@ def require_bfloat16() -> None:
     """Raise Unsupported unless bfloat16 works."""
     if not state.bfloat16_tested:
         state.bfloat16_tested = True
-        launches = state.launches
+        counts = state.launches, state.stores
         state.bfloat16_fault = state.bfloat16_fault or _find_fault()
-        state.launches = launches
+        state.launches, state.stores = counts
     if state.bfloat16_fault:
         raise Unsupported(
             f"bfloat16 is wrong in the interpreter of Triton {triton.__version__}: {state.bfloat16_fault}"
