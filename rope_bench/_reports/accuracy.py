@@ -1,11 +1,13 @@
 """What the rows say about correctness: errors, features, precision and what was left out."""
 
+from collections.abc import Sequence
+
 import pandas as pd
 
 from rope_bench._cases.case import SHORT_DTYPES
 from rope_bench._reports.table import Cell, Group, Table, Tone
-from rope_bench._reports.text import ABSENT, error_size, one_line, ratio
-from rope_bench._results.records import FAILING
+from rope_bench._reports.text import ABSENT, NUMBER, error_size, one_line, ratio
+from rope_bench._results.records import FAILING, FindingRecord
 from rope_bench._results.rows import NAN_RATIO
 
 _REASONS_SHOWN = 3
@@ -51,14 +53,25 @@ def _error_cell(rows: pd.DataFrame) -> Cell:
     if rows["bound_ratio"].isna().all():
         return cell
     largest = rows["max_abs_error"][rows["data"] != "huge"].max()
-    return cell._replace(detail=f"{ratio(rows['bound_ratio'].max())}  {error_size(largest)}")
+    return cell._replace(detail=f"{ratio(rows['bound_ratio'].max())} · {error_size(largest)}")
 
 
 def unsupported_table(rows: pd.DataFrame) -> Table:
+    return _reason_table("Unsupported", rows[rows["status"] == "unsupported"])
+
+
+def unexplained_table(rows: pd.DataFrame, findings: Sequence[FindingRecord]) -> Table:
+    """The failures of backends that have no finding, as when a run is interrupted before its diagnosis."""
+    explained = {finding.backend for finding in findings if finding.status != "xfail"}
+    chosen = rows["status"].isin(FAILING) & ~rows["label"].isin(explained)
+    return _reason_table("Failures without a diagnosis", rows[chosen])
+
+
+def _reason_table(title: str, rows: pd.DataFrame) -> Table:
     lines = []
-    for label, reasons in rows["reason"][rows["status"] == "unsupported"].groupby(rows["label"], sort=False):
+    for label, reasons in rows["reason"].groupby(rows["label"], sort=False):
         # Reasons that differ only in a number, such as the memory needed, are one reason.
-        kinds = reasons.groupby(reasons.str.replace(r"(?<![\w.])\d[\d.,]*", "#", regex=True), sort=False)
+        kinds = reasons.groupby(reasons.str.replace(NUMBER, "#", regex=True), sort=False)
         ranked = kinds.agg(["size", "first", "nunique"]).sort_values("size", ascending=False, kind="stable")
         shown = [
             (size, one_line(first, 200) + " (and the like)" * (variants > 1))
@@ -67,4 +80,4 @@ def unsupported_table(rows: pd.DataFrame) -> Table:
         if rest := ranked["size"].iloc[_REASONS_SHOWN:].sum():
             shown.append((rest, "other reasons"))
         lines += [[Cell(str(label)), Cell(f"{size:,}"), Cell(reason)] for size, reason in shown]
-    return Table("Unsupported", ["backend", "cases", "reason"], "<><", [Group("", lines)])
+    return Table(title, ["backend", "cases", "reason"], "<><", [Group("", lines)])

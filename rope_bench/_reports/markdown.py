@@ -19,6 +19,7 @@ def markdown_summary(merged: Merged) -> str:
     blocks = [f"## rope-bench {_escaped(merged.verdict.headline)}", _bullets(merged.verdict.problems)]
     if merged.findings:
         blocks += ["### Findings", *(block for finding in merged.findings for block in _finding(finding))]
+    blocks += _table(accuracy.unexplained_table(merged.rows, merged.findings))
     for table in (accuracy.error_table(verified), *speed.throughput_tables(perf), speed.hardware_table(perf)):
         blocks += _table(table)
     for title, lines in (("Precision", precision_lines(verified)), ("Notes", overview.note_lines(merged))):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 from msgspec.structs import replace
 
+from rope_bench._reports.text import NUMBER
 from rope_bench._reports.verdict import Verdict, judge
 from rope_bench._results.reading import StoredRun, group_shards, joined_rows
 from rope_bench._results.records import BackendRecord, FindingRecord, NoteRecord
@@ -109,7 +110,7 @@ def _findings(shards: Sequence[StoredRun]) -> list[FindingRecord]:
 def _alike(a: FindingRecord, b: FindingRecord) -> bool:
     if (a.backend, a.status, a.cause, a.declaration) != (b.backend, b.status, b.cause, b.declaration):
         return False
-    wording = {re.sub(r"-?\d[\d.,]*(e[-+]?\d+)?", "#", finding.summary) for finding in (a, b)}
+    wording = {re.sub(NUMBER, "#", finding.summary) for finding in (a, b)}
     return a.case == b.case or len(wording) == 1
 
 

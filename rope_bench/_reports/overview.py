@@ -9,7 +9,8 @@ _STATUS_WORDS = {"error": "raised", "crash": "crashed", "timeout": "timed out", 
 
 
 def backend_table(merged: Merged) -> Table:
-    lines = [[Cell(record.backend), _description(record)] for record in merged.backends]
+    names = (record.backend.removesuffix(f" ({record.device})") for record in merged.backends)
+    lines = [[Cell(name), _description(record)] for name, record in zip(names, merged.backends, strict=True)]
     distinct = list({tuple(line): line for line in lines}.values())
     return Table("Backends", ["backend", "device and contract"], "<<", [Group("", distinct)])
 
@@ -32,7 +33,8 @@ def note_lines(merged: Merged) -> list[str]:
 def finding_title(finding: FindingRecord) -> str:
     status = _STATUS_WORDS.get(finding.status, "")
     cause = "" if status and finding.cause == "unknown" else finding.cause
-    return f"{one_line(finding.backend)}: {', '.join(filter(None, (status, cause)))} ({counted(finding.count, 'case')})"
+    kind = ", ".join(filter(None, (status, cause)))
+    return f"{one_line(finding.backend)}: {kind} ({counted(finding.count, 'case')})"
 
 
 def finding_facts(finding: FindingRecord) -> list[tuple[str, str]]:

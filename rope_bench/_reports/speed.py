@@ -1,5 +1,6 @@
 """Throughput on one machine, and the comparison of several."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +18,10 @@ _NOTE_CAPTIONS = {
     "noisy": "noisy: the samples did not settle within the time limit.",
     "throttled": "throttled: the device's clock dropped while it was timed.",
     "above ceiling": "above ceiling: well faster than a copy of the same bytes, so suspect, and not ranked.",
-    "launch gaps": "launch gaps: no CUDA graph could be captured, so the time includes gaps between launches.",
+    "launch gaps": "launch gaps: it cannot run in a CUDA graph, so the time includes gaps between launches.",
 }
-_COPY_CAPTION = "of copy: the time of a copy of the same bytes on the same device ÷ the kernel's."
+_COPY_CAPTION = "of copy: the time that the device takes to copy as many bytes ÷ the kernel's."
+_WORKLOADS_SHOWN = 300
 
 
 def timed(rows: pd.DataFrame) -> pd.DataFrame:
@@ -33,7 +35,7 @@ def machines(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     return [(str(device), own) for device, own in rows.groupby(rows["run"].map(main), sort=False)]
 
 
-def workloads(rows: pd.DataFrame) -> Iterator[tuple[str, list[Any]]]:
+def _workloads(rows: pd.DataFrame) -> Iterator[tuple[str, list[Any]]]:
     """Each line of a table: its heading, and its rows as named tuples."""
     lines: dict[tuple[Any, ...], list[Any]] = {}
     for row in rows.sort_values("ordinal", kind="stable").itertuples(index=False):
@@ -111,10 +113,14 @@ def _note(row: Any, form: str, praise: str = "") -> Cell:
 
 def _captions(groups: list[Group]) -> list[str]:
     notes = {word for group in groups for row in group.rows for word in row[-1].text.split(", ")}
-    captions = [f"Shapes are batch × seq × heads (q+k) × head size. {_COPY_CAPTION}"]
+    captions = ["Shapes are batch × seq × heads (q+k) × head size.", _COPY_CAPTION]
     captions += [caption for word, caption in _NOTE_CAPTIONS.items() if word in notes]
     if any(note.partition("=")[0] in _OTHER_AXES for note in notes):
         captions.append("axis=value: this backend ran the workload in a different form from the others.")
+    if len(groups) == _WORKLOADS_SHOWN:
+        captions.append(
+            f"Only the first {_WORKLOADS_SHOWN} workloads are shown; the CSV export holds them all."
+        )
     return captions
 
 
@@ -122,7 +128,8 @@ def throughput_tables(rows: pd.DataFrame) -> list[Table]:
     tables = []
     for _, own in machines(rows):
         ran = own[own["status"] != "unsupported"]
-        groups = [Group(heading, _throughput_lines(line)) for heading, line in workloads(ran)]
+        lines = itertools.islice(_workloads(ran), _WORKLOADS_SHOWN)
+        groups = [Group(heading, _throughput_lines(line)) for heading, line in lines]
         columns = ["backend", "time µs", "GB/s", "of copy", "host µs", "notes"]
         captions = _captions(groups)
         if timers := ", ".join(timed(ran)["timer"].unique()):
@@ -154,7 +161,7 @@ def hardware_table(rows: pd.DataFrame, *, every_backend: bool = False) -> Table:
     by_machine = machines(timed(rows))
     machine_of = {run: device for device, own in by_machine for run in own["run"].unique()}
     groups = []
-    for heading, line in workloads(timed(rows)) if len(by_machine) > 1 else ():
+    for heading, line in _workloads(timed(rows)) if len(by_machine) > 1 else ():
         rivals = [
             own for name, _ in by_machine if (own := [row for row in line if machine_of[row.run] == name])
         ]
@@ -162,6 +169,8 @@ def hardware_table(rows: pd.DataFrame, *, every_backend: bool = False) -> Table:
             continue
         shown = [row for own in rivals for row in (own if every_backend else [_fastest(own) or own[0]])]
         groups.append(Group(heading, _hardware_lines(shown, _fastest(rivals[0]) or _fastest(shown))))
+        if len(groups) == _WORKLOADS_SHOWN:
+            break
     columns = ["device", "backend", "time µs", "GB/s", "of copy", "speed", "notes"]
     captions = [*_captions(groups), "speed: against the fastest backend on the first device."]
     return Table("Hardware comparison", columns, "<<>>>><", groups, captions)

@@ -29,6 +29,7 @@ def print_summary(console: Console, runs: Sequence[StoredRun], *, whole: bool = 
             heading(console, title)
         for line in lines:
             say_unwrapped(console, one_line(line), indent=2)
+    print_table(console, accuracy.unexplained_table(merged.rows, merged.findings))
     if merged.findings:
         heading(console, "Findings")
     for number, finding in enumerate(merged.findings):

@@ -5,6 +5,7 @@ import math
 from rope_bench._cases.case import SHORT_DTYPES
 
 ABSENT = "–"
+NUMBER = r"(?<![\w.])-?\d[\d.,]*(?:e[-+]?\d+)?"  # but not the digits of a name, such as float16
 
 
 def printable(text: str) -> str:
@@ -40,9 +41,9 @@ def ratio(value: float) -> str:
     """A ratio to a limit. One that is over the limit never reads as 1.00."""
     if math.isnan(value):
         return ABSENT
-    if value >= 1000:
+    if value >= 999.5:
         return f"{value:.1e}"
-    return f"{max(value, 1.01) if value > 1 else value:.2f}"
+    return measure(max(value, 1.01)) if value > 1 else f"{value:.2f}"
 
 
 def short_dtype(dtype: str) -> str:

@@ -1,0 +1,152 @@
+"""Two runs, row against row: the regression gate."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from rope_bench._errors import UsageError
+from rope_bench._reports.accuracy import that_ran
+from rope_bench._reports.merged import merge
+from rope_bench._reports.significance import Change, Timing, judge_timings
+from rope_bench._reports.speed import hardware_table
+from rope_bench._reports.table import Table
+from rope_bench._reports.text import counted
+from rope_bench._reports.verdict import judge
+from rope_bench._results.reading import StoredRun
+from rope_bench._results.records import FAILING
+
+DEFAULT_THRESHOLD = 0.03
+GROWN_ERROR = 1.25
+
+
+@dataclass
+class Comparison:
+    """In the frames of matched rows, the old run's columns end in `_old`."""
+
+    old: StoredRun
+    new: StoredRun
+    threshold: float
+    only_old: pd.DataFrame
+    only_new: pd.DataFrame
+    new_failures: pd.DataFrame
+    other_statuses: pd.DataFrame
+    grown_errors: pd.DataFrame
+    timings: list[tuple[Any, Change]]
+    hardware: Table | None
+    remarks: list[str]
+    exit_status: int = field(init=False)
+    headline: str = field(init=False)
+
+
+def compare_runs(old: StoredRun, new: StoredRun, *, threshold: float = DEFAULT_THRESHOLD) -> Comparison:
+    """`threshold` is the smallest change in time that counts, as a fraction."""
+    if old.header.command != new.header.command:
+        raise UsageError(
+            f"{old.name} is a {old.header.command} run and {new.name} is a {new.header.command} run; "
+            "compare two of one kind"
+        )
+    if not 0 <= threshold < math.inf:
+        raise UsageError(
+            f"the threshold is a fraction from 0 up, such as {DEFAULT_THRESHOLD}, not {threshold}"
+        )
+    is_perf = new.header.command == "perf"
+    matched, only_old, only_new = _match(old.rows, new.rows)
+    moved = matched["device"] != matched["device_old"]
+    # A wrong result is wrong on any device, but times from two devices say nothing about the kernel.
+    judged = matched[~moved] if is_perf else matched
+    changed = judged[judged["status"] != judged["status_old"]]
+    broke = changed["status"].isin(FAILING) & ~changed["status_old"].isin([*FAILING, "xfail"])
+    passing = judged[(judged["status"] == "pass") & (judged["status_old"] == "pass")]
+    comparison = Comparison(
+        old,
+        new,
+        threshold,
+        only_old,
+        only_new,
+        new_failures=changed[broke],
+        other_statuses=changed[~broke],
+        grown_errors=passing[passing["max_abs_error"] > GROWN_ERROR * passing["max_abs_error_old"]],
+        timings=_timings(passing, threshold) if is_perf else [],
+        hardware=_hardware(old, new) if is_perf else None,
+        remarks=_remarks(old, new, moved.any() and not is_perf),
+    )
+    comparison.exit_status, comparison.headline = _conclusion(comparison, matched, judged)
+    return comparison
+
+
+def _match(old: pd.DataFrame, new: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+    """The rows of both runs, then those of one alone. A case that a run repeats is matched in order."""
+    key = [name for name in ("backend", "case", "cache") if name in new]
+    old_keys, new_keys = (
+        pd.MultiIndex.from_frame(rows[key].assign(turn=rows.groupby(key).cumcount())) for rows in (old, new)
+    )
+    places = old_keys.get_indexer(new_keys)
+    found = places >= 0
+    partners = old.iloc[places[found]].add_suffix("_old").set_axis(new.index[found])
+    return new[found].join(partners), old[~old_keys.isin(new_keys)], new[~found]
+
+
+def _timings(passing: pd.DataFrame, threshold: float) -> list[tuple[Any, Change]]:
+    timings: list[tuple[Any, Change]] = []
+    for _, own in passing.groupby("backend", sort=False):
+        rows: list[Any] = list(own.itertuples(index=False))
+        pairs = [
+            (
+                Timing(row.samples_us_old, row.copy_samples_us_old, row.timer_old, row.throttled_old),
+                Timing(row.samples_us, row.copy_samples_us, row.timer, row.throttled),
+            )
+            for row in rows
+        ]
+        timings += zip(rows, judge_timings(pairs, threshold, len(passing)), strict=True)
+    return timings
+
+
+def _hardware(old: StoredRun, new: StoredRun) -> Table | None:
+    """The timings on devices that only one of the runs used."""
+    shared = set(that_ran(old.rows)["device"]) & set(that_ran(new.rows)["device"])
+    rows = merge([old, new]).rows
+    return hardware_table(rows[~rows["device"].isin(shared)], every_backend=True) or None
+
+
+def _remarks(old: StoredRun, new: StoredRun, verified_elsewhere: bool) -> list[str]:
+    remarks = [
+        f"{age} run: {problem}"
+        for age, run in (("old", old), ("new", new))
+        for problem in judge([run], whole=False).problems
+    ]
+    if verified_elsewhere:
+        remarks.append("the runs used different devices; a new failure may be the device's doing")
+    return remarks
+
+
+def _conclusion(comparison: Comparison, matched: pd.DataFrame, judged: pd.DataFrame) -> tuple[int, str]:
+    outcomes = [change.outcome for _, change in comparison.timings]
+    counts = [
+        f"{outcomes.count(name):,} {name}"
+        for name in ("slower", "faster", "same", "too noisy")
+        if name in outcomes
+    ]
+    compared = int(((judged["status"] != "unsupported") & (judged["status_old"] != "unsupported")).sum())
+    failures = len(comparison.new_failures)
+    if failures:
+        counts.insert(0, counted(failures, "new failure"))
+    if len(comparison.grown_errors):
+        counts.append(counted(len(comparison.grown_errors), "grown error"))
+    if failing := int(comparison.new.rows["status"].isin(FAILING).sum()) - failures:
+        counts.append(f"{failing:,} failing before too or unmatched")
+    if lost := len(that_ran(comparison.only_old)) + int(
+        (comparison.other_statuses["status"] == "unsupported").sum()
+    ):
+        counts.append(f"{lost:,} no longer run")
+    tally = "; ".join(filter(None, (f"{counted(compared, 'case')} compared", ", ".join(counts))))
+    if failures or "slower" in outcomes:
+        return 1, f"REGRESSION: {tally}"
+    if compared:
+        return 0, f"NO REGRESSION{' SHOWN' * ('too noisy' in outcomes)}: {tally}"
+    if comparison.hardware:
+        return 0, "NO VERDICT: the runs used different devices, so this compares hardware"
+    if matched.empty:
+        return 3, "NOTHING COMPARED: the runs have no backend, case and cache mode in common"
+    return 3, "NOTHING COMPARED: no case that the runs have in common ran in both"

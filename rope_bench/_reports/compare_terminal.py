@@ -1,0 +1,115 @@
+"""A comparison of two runs, on a terminal."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+from rich.console import Console
+
+from rope_bench._reports.accuracy import that_ran
+from rope_bench._reports.compare import Comparison
+from rope_bench._reports.console import STYLES, print_table, say, say_unwrapped
+from rope_bench._reports.significance import Change
+from rope_bench._reports.speed import timing_flags, workload_name
+from rope_bench._reports.table import Cell, Group, Table, Tone
+from rope_bench._reports.text import ABSENT, error_size, measure, one_line
+from rope_bench._results.records import FAILING
+
+_CASES_LISTED = 20
+_TIMINGS_LISTED = 400
+_TONES: dict[str, Tone] = {"slower": "bad", "faster": "good", "same": "plain", "too noisy": "warn"}
+
+
+def print_comparison(console: Console, comparison: Comparison) -> None:
+    for age, run in (("old", comparison.old), ("new", comparison.new)):
+        devices = " and ".join(that_ran(run.rows)["device"].unique())
+        say(console, one_line(", ".join(filter(None, (f"{age}: {run.name}", run.header.started, devices)))))
+    grown = comparison.grown_errors
+    growth = (grown["max_abs_error"] / grown["max_abs_error_old"]).sort_values(ascending=False, kind="stable")
+    for table in (
+        _listing("Only in the old run", comparison.only_old, _status),
+        _listing("Only in the new run", comparison.only_new, _status),
+        _listing("Other changes of status", comparison.other_statuses, _status_change),
+        _listing("Grown errors that still pass", grown.loc[growth.index], _growth),
+        _timing_table(comparison),
+        comparison.hardware,
+        _listing("New failures", comparison.new_failures, _status_change),
+    ):
+        if table:
+            print_table(console, table)
+    console.print()
+    for remark in comparison.remarks:
+        say_unwrapped(console, one_line(remark), "yellow")
+    tone: Tone = "good" if comparison.exit_status == 0 else "bad" if comparison.exit_status == 1 else "warn"
+    say_unwrapped(console, comparison.headline, f"bold {STYLES[tone]}")
+
+
+def _listing(title: str, rows: pd.DataFrame, describe: Callable[[Any], Cell]) -> Table:
+    # Failures first, then each backend in turn.
+    order = pd.DataFrame({"fine": ~rows["status"].isin(FAILING), "turn": rows.groupby("backend").cumcount()})
+    shown = rows[rows.index.isin(order.sort_values(["fine", "turn"], kind="stable").index[:_CASES_LISTED])]
+    groups = [
+        Group(str(backend), [[_case(row), describe(row)] for row in own.itertuples(index=False)])
+        for backend, own in shown.groupby("backend", sort=False)
+    ]
+    captions = [f"… and {len(rows) - len(shown):,} more."] * (len(rows) > len(shown))
+    return Table(f"{title} ({len(rows):,})", ["case", "result"], "<<", groups, captions)
+
+
+def _case(row: Any) -> Cell:
+    return Cell(row.case, detail=f"{row.grid}, {row.cache}" if hasattr(row, "cache") else "")
+
+
+def _status(row: Any) -> Cell:
+    return Cell(row.status, "bad" if row.status in FAILING else "plain")
+
+
+def _status_change(row: Any) -> Cell:
+    cause = f" ({row.cause})" if isinstance(row.cause, str) else ""
+    return Cell(f"{row.status_old} → {row.status}{cause}", _status(row).tone, one_line(row.reason, 100))
+
+
+def _growth(row: Any) -> Cell:
+    return Cell(f"{error_size(row.max_abs_error_old)} → {error_size(row.max_abs_error)}")
+
+
+def _timing_table(comparison: Comparison) -> Table:
+    timings = comparison.timings
+    if len(timings) > _TIMINGS_LISTED:
+        timings = sorted(timings, key=lambda timing: list(_TONES).index(timing[1].outcome))[:_TIMINGS_LISTED]
+    lines: dict[str, list[tuple[Any, Change]]] = {}
+    for row, change in sorted(timings, key=lambda timing: timing[0].ordinal):
+        lines.setdefault(workload_name(row), []).append((row, change))
+    groups = []
+    for heading, line in lines.items():
+        backends = [row.backend for row, _ in line]
+        groups.append(
+            Group(heading, [_timing(*timing, backends.count(timing[0].backend) > 1) for timing in line])
+        )
+    captions = [f"A change counts when its whole range lies beyond {100 * comparison.threshold:g}%."]
+    if any(change.outcome == "too noisy" for _, change in timings):
+        captions.append("too noisy: a change within the range cannot be told from noise, nor ruled out.")
+    if left := len(comparison.timings) - len(timings):
+        captions.append(f"… and {left:,} more.")
+    return Table(
+        "Timings", ["backend", "old µs", "new µs", "change", "range", "result"], "<>>>><", groups, captions
+    )
+
+
+def _timing(row: Any, change: Change, ambiguous: bool) -> list[Cell]:
+    span = ABSENT if math.isnan(change.low) else f"{_percent(change.low)} to {_percent(change.high)}"
+    flags = [flag for flag in timing_flags(row) if flag != "noisy" or change.outcome != "too noisy"]
+    tone = "warn" if row.above_ceiling and change.outcome == "faster" else _TONES[change.outcome]
+    return [
+        Cell(row.backend, detail=row.case.rpartition("-")[2] if ambiguous else ""),
+        Cell(measure(row.time_us_old)),
+        Cell(measure(row.time_us)),
+        Cell(_percent(row.time_us / row.time_us_old) if row.time_us_old > 0 else ABSENT),
+        Cell(span),
+        Cell(change.outcome, tone, ", ".join(filter(None, (change.remark, *flags)))),
+    ]
+
+
+def _percent(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}" if abs(ratio - 1) < 0.1 else f"{ratio - 1:+.0%}"

@@ -1,0 +1,93 @@
+"""The HTML report: one file that needs no network."""
+
+import math
+from typing import Any, NamedTuple
+
+import jinja2
+import pandas as pd
+
+from rope_bench._cases.case import AXES, Case, case_text
+from rope_bench._reports import accuracy, overview, plots, speed, text
+from rope_bench._reports.features import feature_tables
+from rope_bench._reports.merged import Merged
+from rope_bench._reports.precision import precision_lines
+from rope_bench._results.records import FAILING
+from rope_bench._results.rows import NAN_RATIO
+
+CASES_SHOWN = 500
+
+
+class _Number(NamedTuple):
+    text: str
+    order: str  # read by JavaScript's Number()
+
+
+class _FailingCase(NamedTuple):
+    row: Any
+    cause: str
+    axes: str
+    numbers: list[_Number]
+
+
+def html_page(merged: Merged) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
+    )
+    verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
+    failing = merged.rows[merged.rows["status"].isin([*FAILING, "xfail"])]
+    return templates.get_template("report.html").render(
+        merged=merged,
+        overview=overview,
+        suites=list(dict.fromkeys(suite for run in merged.files for suite in run.header.suites)),
+        statuses=merged.rows["status"].value_counts().to_dict(),
+        features=feature_tables(verified),
+        errors=accuracy.error_table(verified),
+        precision=precision_lines(verified),
+        position_charts=plots.position_charts(verified),
+        bandwidth_charts=plots.bandwidth_charts(perf),
+        throughput=[table for table in speed.throughput_tables(perf) if table],
+        hardware=speed.hardware_table(perf),
+        unsupported=accuracy.unsupported_table(merged.rows),
+        environments=_environments(merged),
+        failing_count=len(failing),
+        failing=[_failing_case(row) for row in _fair_share(failing).itertuples(index=False)],
+    )
+
+
+def _fair_share(failing: pd.DataFrame) -> pd.DataFrame:
+    """Take from each kind of failure in turn, so that a common one cannot crowd out a rare one."""
+    turn = failing.groupby(["label", "status", "cause"], dropna=False).cumcount()
+    return failing.loc[turn.nsmallest(CASES_SHOWN).index.sort_values()]
+
+
+def _failing_case(row: Any) -> _FailingCase:
+    numbers = [
+        _Number(text.ratio(row.bound_ratio), _order(row.bound_ratio)),
+        _Number(text.error_size(row.max_abs_error), _order(row.max_abs_error)),
+    ]
+    if getattr(row, NAN_RATIO):
+        numbers = [_Number("NaN", "Infinity")] * 2
+    axes = case_text(Case(**{axis: getattr(row, axis) for axis in AXES}))
+    return _FailingCase(row, row.cause if isinstance(row.cause, str) else "", axes, numbers)
+
+
+def _order(value: float) -> str:
+    return "-1" if math.isnan(value) else "Infinity" if math.isinf(value) else f"{value:.6g}"
+
+
+def _environments(merged: Merged) -> list[tuple[list[str], dict[str, str]]]:
+    """Each distinct environment, after the files that were made in it."""
+    files: dict[tuple[tuple[str, str], ...], list[str]] = {}
+    for run in merged.files:
+        header = run.header
+        shard = "shard {}/{}".format(*header.shard) if header.shard[1] > 1 else ""
+        length = f"{run.end.seconds:,.1f} s" if run.end else "interrupted"
+        facts = ", ".join(filter(None, (header.command, *header.suites, shard, header.started, length)))
+        environment = {"rope-bench": header.version} | header.environment
+        files.setdefault(tuple(environment.items()), []).append(f"{run.name}: {facts}")
+    return [(names, dict(environment)) for environment, names in files.items()]

@@ -1,0 +1,145 @@
+"""Charts, as inline SVG. Titles and legends are left to the page, so no user's text reaches matplotlib."""
+
+import io
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import matplotlib
+import matplotlib.style
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullLocator
+
+from rope_bench._reports.accuracy import dtypes_of
+from rope_bench._reports.precision import position_rows
+from rope_bench._reports.speed import machines, timed
+
+# Colours that stay apart for colour-blind readers, on light and dark pages; each has its own marker.
+_COLOURS = ("#2f7fd6", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8f6fd9", "#9a9a2e")
+_MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "✚", ">": "▶"}
+_INK = "#7d8694"
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_POINTS_PER_SERIES = 300
+
+
+class Series(NamedTuple):
+    name: str
+    colour: str
+    symbol: str
+
+
+class Chart(NamedTuple):
+    title: str
+    svg: str
+    legend: list[Series]
+
+
+def position_charts(rows: pd.DataFrame) -> list[Chart]:
+    rows = position_rows(rows)
+    rows = rows[np.isfinite(rows["max_abs_error"]) & (rows["max_abs_error"] > 0)]
+    labels, charts = list(rows["label"].unique()), []
+    with matplotlib.style.context("default"):
+        for dtype in dtypes_of(rows):
+            axes, legend = _axes("position", "largest absolute error", width=4.0), []
+            for label, own in rows[rows["dtype"] == dtype].groupby("label", sort=False):
+                octave = np.ceil(np.log2(own["max_position"]))
+                worst = own[["max_position", "max_abs_error"]].groupby(octave).max()
+                colour, marker = _look(labels.index(label))
+                # Correct kernels have the same error, so staggered marks let each show on a shared line.
+                marks = (labels.index(label) % len(worst), len(labels)) if len(worst) > len(labels) else None
+                x, y = worst["max_position"], worst["max_abs_error"]
+                axes.plot(x, y, color=colour, marker=marker, markevery=marks, ms=4, lw=1.2)
+                legend.append(Series(str(label), colour, _MARKERS[marker]))
+            _scale_position_axes(axes)
+            charts.append(Chart(dtype, _svg(axes, f"position {dtype}"), legend))
+    return charts
+
+
+def _scale_position_axes(axes: Axes) -> None:
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log")
+    # Whole decades, so that a flat error looks flat.
+    low, high = np.log10(axes.dataLim.intervaly)
+    axes.set_ylim(10 ** np.floor(low - 0.3), 10 ** np.ceil(high + 0.3))
+    for axis, base in ((axes.xaxis, 2), (axes.yaxis, 10)):
+        axis.set_major_locator(LogLocator(base, numticks=7))
+        axis.set_minor_locator(NullLocator())
+        axis.set_major_formatter(_powers_of(base))
+
+
+def _powers_of(base: int) -> FuncFormatter:
+    return FuncFormatter(
+        lambda value, _: f"{base}{str(round(np.emath.logn(base, value))).translate(_SUPERSCRIPTS)}"
+    )
+
+
+def bandwidth_charts(rows: pd.DataFrame) -> list[Chart]:
+    rows = timed(rows)
+    if rows.empty:
+        return []
+    rows = rows[(rows["bytes"].fillna(0) > 0) & np.isfinite(rows["gbps"])]
+    backends, charts = list(rows["backend"].unique()), []
+    with matplotlib.style.context("default"):
+        for device, on_device in machines(rows):
+            for cache, own in on_device.groupby("cache", sort=False):
+                axes = _axes("bytes moved", "GB/s", width=5.2)
+                legend = _draw_bandwidth(axes, own.astype({"bytes": float}), backends)
+                charts.append(
+                    Chart(f"{device}, {cache} cache", _svg(axes, f"bandwidth {len(charts)}"), legend)
+                )
+    return charts
+
+
+def _draw_bandwidth(axes: Axes, rows: pd.DataFrame, backends: Sequence[str]) -> list[Series]:
+    legend = []
+    for backend, own in rows.groupby("backend", sort=False):
+        own = own.sort_values("bytes").iloc[:: 1 + len(own) // _POINTS_PER_SERIES]
+        colour, marker = _look(backends.index(backend))
+        doubted = own[["noisy", "throttled", "above_ceiling"]].astype(bool).any(axis="columns")
+        for points, fill in ((own[~doubted], colour), (own[doubted], "none")):
+            axes.plot(points["bytes"], points["gbps"], ls="", color=colour, marker=marker, ms=5, mfc=fill)
+        legend.append(Series(str(backend), colour, _MARKERS[marker]))
+    for device, own in rows[rows["copy_us"] > 0].groupby("device", sort=False):
+        speeds = pd.DataFrame({"bytes": own["bytes"], "gbps": own["bytes"] / own["copy_us"] / 1e3})
+        ceiling = speeds.groupby(np.round(2 * np.log2(own["bytes"]))).median()
+        axes.plot(ceiling["bytes"], ceiling["gbps"], color=_INK, ls="--", lw=1.3, marker="_", ms=9, zorder=1)
+        legend.append(
+            Series(f"copy on {device}" if rows["device"].nunique() > 1 else "copy (the ceiling)", _INK, "╌")
+        )
+    axes.set_xscale("log")
+    low, high = np.log10(axes.dataLim.intervalx)
+    axes.set_xlim(10 ** np.floor(low - 0.05), 10 ** np.ceil(high + 0.05))
+    axes.set_ylim(0, axes.dataLim.ymax * 1.08 or 1)
+    axes.xaxis.set_major_formatter(EngFormatter("B"))
+    axes.xaxis.set_minor_locator(NullLocator())
+    return legend
+
+
+def _look(number: int) -> tuple[str, str]:
+    return _COLOURS[number % len(_COLOURS)], list(_MARKERS)[number % len(_MARKERS)]
+
+
+def _axes(x_label: str, y_label: str, width: float) -> Axes:
+    axes = Figure(figsize=(width, 3.0), layout="constrained").subplots()
+    axes.set_xlabel(x_label, color=_INK)
+    axes.set_ylabel(y_label, color=_INK)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.spines["bottom"].set_color(_INK)
+    axes.tick_params(colors=_INK, length=0, pad=5)
+    axes.grid(color=_INK, alpha=0.22, lw=0.6)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def _svg(axes: Axes, salt: str) -> str:
+    text, figure = io.StringIO(), axes.figure
+    assert isinstance(figure, Figure)
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    # The salt keeps the ids that one chart refers to apart from those of the next.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": salt}):
+        figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
+    svg = text.getvalue()
+    return re.sub(r'(?<=<g) id="[^"]*"|(?<=\n) +', "", svg[svg.index("<svg") :])
