@@ -70,7 +70,7 @@ def compare_runs(old: StoredRun, new: StoredRun, *, threshold: float = DEFAULT_T
         grown_errors=passing[passing["max_abs_error"] > GROWN_ERROR * passing["max_abs_error_old"]],
         timings=_timings(passing, threshold) if is_perf else [],
         hardware=_hardware(old, new) if is_perf else None,
-        remarks=_remarks(old, new, moved.any() and not is_perf),
+        remarks=_remarks(old, new, not is_perf and bool(moved.any())),
     )
     comparison.exit_status, comparison.headline = _conclusion(comparison, matched, judged)
     return comparison
@@ -116,6 +116,8 @@ def _remarks(old: StoredRun, new: StoredRun, verified_elsewhere: bool) -> list[s
         for age, run in (("old", old), ("new", new))
         for problem in judge([run], whole=False).problems
     ]
+    if failing := int(new.rows["status"].isin(FAILING).sum()):
+        remarks.append(f"{counted(failing, 'case')} failed in the new run; `rope-bench report` says why")
     if verified_elsewhere:
         remarks.append("the runs used different devices; a new failure may be the device's doing")
     return remarks
@@ -134,8 +136,6 @@ def _conclusion(comparison: Comparison, matched: pd.DataFrame, judged: pd.DataFr
         counts.insert(0, counted(failures, "new failure"))
     if len(comparison.grown_errors):
         counts.append(counted(len(comparison.grown_errors), "grown error"))
-    if failing := int(comparison.new.rows["status"].isin(FAILING).sum()) - failures:
-        counts.append(f"{failing:,} failing before too or unmatched")
     if lost := len(that_ran(comparison.only_old)) + int(
         (comparison.other_statuses["status"] == "unsupported").sum()
     ):

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TextIO
 
+import pandas as pd
+
 from rope_bench._errors import UsageError
 from rope_bench._reports.junit import junit_xml
 from rope_bench._reports.markdown import markdown_summary
@@ -47,8 +49,9 @@ def _write(path: Path, fill: Callable[[TextIO], object]) -> None:
 
 def _write_csv(runs: Sequence[StoredRun], file: TextIO) -> None:
     rows = flat_rows(runs)
-    for name in rows.select_dtypes("str"):
-        rows[name] = rows[name].map({text: _inert(text) for text in rows[name].dropna().unique()})
+    for name, column in rows.items():
+        if isinstance(column.dtype, pd.StringDtype):
+            rows[name] = column.map({text: _inert(text) for text in column.dropna().unique()})
     rows.to_csv(file, index=False, lineterminator="\n")
 
 

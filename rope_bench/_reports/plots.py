@@ -81,7 +81,8 @@ def bandwidth_charts(rows: pd.DataFrame) -> list[Chart]:
     if rows.empty:
         return []
     rows = rows[(rows["bytes"].fillna(0) > 0) & np.isfinite(rows["gbps"])]
-    backends, charts = list(rows["backend"].unique()), []
+    backends = list(rows["backend"].unique())
+    charts: list[Chart] = []
     with matplotlib.style.context("default"):
         for device, on_device in machines(rows):
             for cache, own in on_device.groupby("cache", sort=False):

@@ -83,7 +83,10 @@ def read_run(path: Path) -> StoredRun:
     run = StoredRun(path.name, _header(path, next(objects, (1, {}))[1]))
     rows, frames = _rows(path, objects, run), []
     while batch := list(itertools.islice(rows, _ROWS_PER_FRAME)):
-        frames.append(row_frame(batch, run.header.command))
+        try:
+            frames.append(row_frame(batch, run.header.command))
+        except OverflowError:
+            raise UsageError(f"{path}: a row is damaged (an integer is too large)") from None
     run.rows = _in_plan_order(pd.concat(frames or [row_frame([], run.header.command)]), [run])
     return run
 

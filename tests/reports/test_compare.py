@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+
+from rope_bench._errors import UsageError
+from rope_bench._reports.compare import compare_runs
+from rope_bench._reports.compare_terminal import print_comparison
+
+WORKLOADS = 20
+
+
+def add_timing(run, samples, copies, **fields):
+    medians = {"time_us": float(np.median(samples)), "copy_us": float(np.median(copies))}
+    return run.timing(**medians, samples_us=samples.tolist(), copy_samples_us=copies.tolist(), **fields)
+
+
+@pytest.fixture
+def gpu_run(results):
+    random = np.random.default_rng(1)
+
+    def run(factor=1.0, copy_factor=1.0, workloads=WORKLOADS, **fields):
+        made = results("perf", "GPU")
+        for seq in range(workloads):
+            kernel, copy = 1 + random.normal(0, 0.003, (2, 10)) + random.normal(0, 0.002, (2, 1))
+            add_timing(made, 100 * factor * kernel, 90 * copy_factor * copy, seq=seq, **fields)
+        return made.read()
+
+    return run
+
+
+@pytest.fixture
+def cpu_run(results):
+    """Whole runs drift, the copy follows that only in part, and samples are correlated and have outliers."""
+    random = np.random.default_rng(2)
+
+    def run(factor=1.0, timer="host-clock"):
+        made, drift = results("perf"), random.uniform(0, 0.3)
+        for seq in range(WORKLOADS):
+            shared = np.convolve(random.normal(0, 0.03, 49), np.ones(10), "valid")
+            own = random.exponential(0.06, (2, 40)) + random.normal(0, 0.05, (2, 1))
+            kernel, copy = np.exp(drift + shared + own[0]), np.exp((drift + shared) / 2 + own[1])
+            add_timing(made, 100 * factor * kernel, 30 * copy, seq=seq, timer=timer)
+        return made.read()
+
+    return run
+
+
+def outcomes(comparison):
+    return {change.outcome for _, change in comparison.timings}
+
+
+@pytest.mark.parametrize(
+    ("factor", "outcome", "exit_status"),
+    [(1.0, "same", 0), (1.01, "same", 0), (1.06, "slower", 1), (0.9, "faster", 0)],
+)
+def test_a_steady_gpu(gpu_run, factor, outcome, exit_status):
+    comparison = compare_runs(gpu_run(), gpu_run(factor))
+    assert (outcomes(comparison), comparison.exit_status) == ({outcome}, exit_status)
+
+
+@pytest.mark.parametrize("workloads", [1, WORKLOADS])
+def test_five_percent_on_a_gpu_is_caught(gpu_run, workloads):
+    for _ in range(5):
+        assert compare_runs(gpu_run(workloads=workloads), gpu_run(1.05, workloads=workloads)).exit_status == 1
+
+
+def test_the_threshold(gpu_run):
+    assert outcomes(compare_runs(gpu_run(), gpu_run(1.05), threshold=0.1)) == {"same"}
+    for threshold in (-0.1, float("nan"), float("inf")):
+        with pytest.raises(UsageError, match="threshold"):
+            compare_runs(gpu_run(), gpu_run(), threshold=threshold)
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        {"factor": 1.2, "copy_factor": 1.2},
+        {"copy_factor": 0.8},
+        {"factor": 1.2, "throttled": True},
+        {"factor": 1.2, "timer": "cuda-events"},
+    ],
+    ids=["the copy slowed too", "only the copy moved", "throttled", "another timer"],
+)
+def test_what_is_not_the_kernels_doing_is_no_regression(gpu_run, new):
+    comparison = compare_runs(gpu_run(), gpu_run(**new))
+    assert (outcomes(comparison), comparison.exit_status) == ({"too noisy"}, 0)
+    assert comparison.headline == "NO REGRESSION SHOWN: 20 cases compared; 20 too noisy"
+
+
+@pytest.mark.parametrize("samples", [[], [200.0], [0.0] * 10, [200.0] * 9 + ["nan"]])
+def test_unusable_samples_give_no_verdict(results, printed, samples):
+    old, new = results("perf").timing(100).read(), results("perf").timing(200, samples_us=samples).read()
+    assert outcomes(compare_runs(old, new)) == {"too noisy"}
+    assert "too few samples" in printed(print_comparison, compare_runs(old, new))
+
+
+@pytest.mark.parametrize("timer", ["host-clock", "opencl-events"])
+def test_noisy_cores_raise_no_false_alarm_and_show_double_work(cpu_run, timer):
+    assert sum(compare_runs(cpu_run(1, timer), cpu_run(1, timer)).exit_status for _ in range(10)) <= 1
+    assert [compare_runs(cpu_run(1, timer), cpu_run(2, timer)).exit_status for _ in range(5)] == [1] * 5
+
+
+@pytest.mark.parametrize("command", ["verify", "perf"])
+@pytest.mark.parametrize(
+    ("old", "new", "exit_status"),
+    [
+        *(("pass", status, 1) for status in ("fail", "error", "crash", "timeout")),
+        ("unsupported", "fail", 1),
+        ("fail", "fail", 0),
+        ("fail", "crash", 0),
+        ("xfail", "fail", 0),
+        ("pass", "xfail", 0),
+        ("fail", "pass", 0),
+        ("pass", "unsupported", 3),
+    ],
+)
+def test_changes_of_status(results, printed, command, old, new, exit_status):
+    comparison = compare_runs(results(command).row(old).read(), results(command).row(new).read())
+    assert comparison.exit_status == exit_status
+    assert (f"{old} → {new}" in printed(print_comparison, comparison)) == (old != new)
+
+
+def test_grown_errors_and_lone_cases_are_listed_but_pass(results, printed):
+    old = results().row(max_abs_error=1e-7).row(seq=1).row(seq=2)
+    new = results().row(seq=3).row(seq=2).row(max_abs_error=3e-7)
+    comparison = compare_runs(old.read(), new.read())
+    assert comparison.headline == "NO REGRESSION: 2 cases compared; 1 grown error, 1 no longer run"
+    assert (list(comparison.only_old["seq"]), list(comparison.only_new["seq"])) == ([1], [3])
+    text = printed(print_comparison, comparison)
+    assert all(part in text for part in ("1.0e-07 → 3.0e-07", "f32-b2s1h4d32", "f32-b2s3h4d32"))
+
+
+def test_a_repeated_case_is_matched_once(results):
+    old, new = results().row().row().read(), results().row().row().row().read()
+    assert compare_runs(old, new).headline == "NO REGRESSION: 2 cases compared"
+
+
+def test_runs_with_nothing_in_common(results, printed):
+    old = results("perf").timing(100).read()
+    for new in (
+        results("perf").timing(100, cache="warm"),
+        results("perf").timing(100, "other"),
+        results("perf"),
+    ):
+        comparison = compare_runs(old, new.read())
+        assert comparison.exit_status == 3
+        assert "NOTHING COMPARED" in printed(print_comparison, comparison)
+    with pytest.raises(UsageError, match=r"is a perf run and .* is a verify run"):
+        compare_runs(old, results().row().read())
+
+
+def test_different_devices_compare_hardware(results, printed):
+    old = results("perf", "Large").timing(100).timing(100, seq=1).read()
+    new = results("perf", "Small").timing(400, copy_us=200).row("fail", seq=1).read()
+    comparison = compare_runs(old, new)
+    text = " ".join(printed(print_comparison, comparison).split())
+    assert (comparison.exit_status, comparison.timings) == (0, [])
+    assert "Large mine 100 2,000 0.90 1.00× Small mine 400 500 0.50 0.250×" in text
+    assert "NO VERDICT" in text
+    assert "1 case failed in the new run" in text
+
+
+def test_a_wrong_result_is_a_regression_on_any_device(results):
+    comparison = compare_runs(results(device="A").row().read(), results(device="B").row("fail").read())
+    assert comparison.exit_status == 1
+    assert "different devices" in comparison.remarks[-1]
+
+
+def test_an_interrupted_run_is_said_to_be(results, printed):
+    comparison = compare_runs(results().row().row(seq=1).read(), results().row().read(ended=False))
+    assert "new run: run2.jsonl was interrupted" in printed(print_comparison, comparison)
+
+
+def test_users_text_stays_text(hostile_runs, printed):
+    verify, here, there = hostile_runs
+    for old, new in ((verify, verify), (here, here), (here, there)):
+        text = printed(print_comparison, compare_runs(old, new), width=400)
+        assert text.replace("\n", "").isprintable()
+        assert "[red]x[/] :smile:" in text
