@@ -1,26 +1,31 @@
 """Whether two runs' timings differ by more than their noise. docs/compare.md explains the method.
 
-Every change is the natural logarithm of new ÷ old.
+The arithmetic is on the logarithms of times, so a difference is a ratio.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median, quantiles
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import stats
+from scipy.special import stdtrit
 
 Samples: TypeAlias = NDArray[np.float64]
 Outcome: TypeAlias = Literal["slower", "faster", "same", "too noisy"]
 
-FALSE_ALARM_RATE = 0.01  # for a whole comparison, shared among its rows
+_FALSE_ALARM_RATE = 0.01  # for a whole comparison, shared among its rows
 _FEWEST_SAMPLES = 5
 _MOST_BLOCKS = 10
-# What a process's timings may shift by from one run to the next, which no sample within a run can show.
-_DRIFT_PER_SCATTER = 2.0
-_HOST_CLOCK_DRIFT = math.log(1.15)
-_MOST_DRIFT = math.log(1.35)
+_NORMAL_QUARTILE_RANGE = 1.349
+# What timings may shift by from one process to the next, which no sample within a run can show.
+_GPU_DRIFT_US = 0.15
+_CPU_DRIFT = (math.log(1.15), math.log(1.35))  # on a quiet machine, and at most
+# On shared cores one workload can take five times as long in the next process, but most do not.
+# A change needs one of these quorums: (more than this share of the workloads, at least so many, by a factor).
+_CPU_QUORUMS = ((1 / 2, 1, 1.15), (1 / 3, 3, 1.5), (0, 1, 8.0))
+_GPU_LIKE_UNREST = 0.02
 
 
 class Timing(NamedTuple):
@@ -34,90 +39,123 @@ class Change(NamedTuple):
     """The range in which new ÷ old lies."""
 
     outcome: Outcome
-    low: float
-    high: float
+    low: float = math.nan
+    high: float = math.nan
     remark: str = ""
 
 
-class _Estimate(NamedTuple):
+class _Evidence(NamedTuple):
     change: float
-    margin: float
+    margin: float  # from the samples alone
+    copy_change: float
+    scatter: float
+    time_us: float
+    throttling: int  # 1 if only the new run was throttled, -1 if only the old one
+
+    @property
+    def readings(self) -> tuple[float, float]:
+        """What slowed the copy may have slowed the kernel too, or not."""
+        return self.change, self.change - self.copy_change
 
 
 def judge_timings(pairs: Sequence[tuple[Timing, Timing]], threshold: float, family: int) -> list[Change]:
     """`pairs` are the old and new timings of one backend; `family` counts those of all backends."""
-    usable = [pair for pair in pairs if not _obstacle(*pair)]
-    drift = _drift(usable) if usable else 0.0
-    return [_judge(old, new, math.log1p(threshold), drift, FALSE_ALARM_RATE / family) for old, new in pairs]
+    weighed = [_weigh(old, new, _FALSE_ALARM_RATE / family) for old, new in pairs]
+    usable = [evidence for evidence in weighed if isinstance(evidence, _Evidence)]
+    limit = math.log1p(threshold)
+    if usable and _is_cpu(pairs[0][1].timer, _unrest(usable)):
+        changes = _judge_on_cpu(usable, limit)
+    else:
+        changes = (_judge(each, limit, each.scatter + _GPU_DRIFT_US / each.time_us) for each in usable)
+    return [next(changes) if isinstance(each, _Evidence) else each for each in weighed]
 
 
-def _obstacle(old: Timing, new: Timing) -> str:
+def _weigh(old: Timing, new: Timing, alpha: float) -> _Evidence | Change:
     if old.timer != new.timer:
-        return f"timed by {old.timer}, then by {new.timer}"
-    if not (_enough(old.kernel) and _enough(new.kernel)):
-        return "too few samples"
-    return ""
+        return Change("too noisy", remark=f"timed by {old.timer}, then by {new.timer}")
+    before, after, copy_before, copy_after = map(_logs, (old.kernel, new.kernel, old.copy, new.copy))
+    if not (before and after):
+        return Change("too noisy", remark="too few samples")
+    return _Evidence(
+        change=median(after) - median(before),
+        margin=_welch_margin(_block_medians(before), _block_medians(after), alpha),
+        copy_change=median(copy_after) - median(copy_before) if copy_before and copy_after else 0.0,
+        scatter=max(_scatter(before), _scatter(after)),
+        time_us=math.exp(median(before)),
+        throttling=new.throttled - old.throttled,
+    )
 
 
-def _enough(samples: Samples) -> bool:
-    return len(samples) >= _FEWEST_SAMPLES and bool(np.all(np.isfinite(samples) & (samples > 0)))
+def _logs(samples: Samples) -> list[float]:
+    """Empty where the samples are too few, or are not times."""
+    times = samples.tolist()
+    usable = len(times) >= _FEWEST_SAMPLES and all(0 < time < math.inf for time in times)
+    return [math.log(time) for time in times] if usable else []
 
 
-def _copy_change(old: Timing, new: Timing) -> float:
-    if not (_enough(old.copy) and _enough(new.copy)):
+def _scatter(logs: list[float]) -> float:
+    """A standard deviation that outliers do not move."""
+    low, _, high = quantiles(logs, method="inclusive")
+    return (high - low) / _NORMAL_QUARTILE_RANGE
+
+
+def _block_medians(logs: list[float]) -> list[float]:
+    """Neighbouring samples share their luck, so each block of them counts as one observation."""
+    count = min(len(logs), _MOST_BLOCKS)
+    return [median(logs[len(logs) * i // count : len(logs) * (i + 1) // count]) for i in range(count)]
+
+
+def _welch_margin(a: list[float], b: list[float], alpha: float) -> float:
+    first, second = _variance_of_mean(a), _variance_of_mean(b)
+    if first + second < 1e-24:
         return 0.0
-    return math.log(np.median(new.copy) / np.median(old.copy))
+    freedom = (first + second) ** 2 / (first**2 / (len(a) - 1) + second**2 / (len(b) - 1))
+    return -float(stdtrit(freedom, alpha)) * math.sqrt(first + second)
 
 
-def _drift(pairs: Sequence[tuple[Timing, Timing]]) -> float:
-    """A machine that is unsteady within a run, or whose copies moved between runs, earns more doubt."""
-    scatter = np.median([max(_scatter(old.kernel), _scatter(new.kernel)) for old, new in pairs])
-    copies = np.median([abs(_copy_change(old, new)) for old, new in pairs])
-    floor = _HOST_CLOCK_DRIFT if pairs[0][0].timer == "host-clock" else 0.0
-    return min(floor + max(_DRIFT_PER_SCATTER * float(scatter), float(copies)), _MOST_DRIFT)
+def _variance_of_mean(values: list[float]) -> float:
+    mean = fmean(values)
+    return sum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values)
 
 
-def _scatter(samples: Samples) -> float:
-    """The standard deviation that the quartiles imply."""
-    low, high = np.quantile(np.log(samples), (0.25, 0.75))
-    return float(high - low) / 1.349
+def _unrest(evidence: Sequence[_Evidence]) -> float:
+    """How unsteady the machine is: within a run, or by its copies from one run to the other."""
+    return max(2 * median(e.scatter for e in evidence), median(abs(e.copy_change) for e in evidence))
 
 
-def _judge(old: Timing, new: Timing, limit: float, drift: float, alpha: float) -> Change:
-    if obstacle := _obstacle(old, new):
-        return Change("too noisy", math.nan, math.nan, obstacle)
-    change, margin = _estimate(old.kernel, new.kernel, alpha)
-    # What slowed the copy may have slowed the kernel too, or not: the range holds both readings.
-    readings = (change, change - _copy_change(old, new))
-    doubt = math.hypot(margin, drift)
-    low, high = min(readings) - doubt, max(readings) + doubt
-    outcome: Outcome = "too noisy"
-    remark = ""
+def _is_cpu(timer: str, unrest: float) -> bool:
+    # OpenCL has one timer for both kinds of device.
+    return timer == "host-clock" or (not timer.startswith("cuda") and unrest > _GPU_LIKE_UNREST)
+
+
+def _judge_on_cpu(evidence: Sequence[_Evidence], limit: float) -> Iterator[Change]:
+    drift = min(_CPU_DRIFT[0] + _unrest(evidence), _CPU_DRIFT[1])
+    confirmed = {
+        "slower": _has_quorum([min(each.readings) for each in evidence]),
+        "faster": _has_quorum([-max(each.readings) for each in evidence]),
+    }
+    for each in evidence:
+        change = _judge(each, limit, drift)
+        if not confirmed.get(change.outcome, True):
+            change = change._replace(outcome="too noisy", remark="too few workloads agree")
+        yield change
+
+
+def _has_quorum(shifts: list[float]) -> bool:
+    for share, least, factor in _CPU_QUORUMS:
+        count = sum(shift > math.log(factor) for shift in shifts)
+        if count >= least and count > share * len(shifts):
+            return True
+    return False
+
+
+def _judge(evidence: _Evidence, limit: float, drift: float) -> Change:
+    doubt = math.hypot(evidence.margin, drift)
+    low, high = min(evidence.readings) - doubt, max(evidence.readings) + doubt
+    span = (math.exp(low), math.exp(high))
     if low > limit or high < -limit:
-        slow, fast = (new, old) if low > limit else (old, new)
-        if slow.throttled and not fast.throttled:
-            remark = "the slower run was throttled"
-        else:
-            outcome = "slower" if low > limit else "faster"
-    elif abs(change) <= limit and high - low <= 2 * limit:
-        outcome = "same"
-    return Change(outcome, math.exp(low), math.exp(high), remark)
-
-
-def _estimate(old: Samples, new: Samples, alpha: float) -> _Estimate:
-    """The change in the median, and Welch's interval for it."""
-    blocks = [_block_medians(old), _block_medians(new)]
-    variances = [float(block.var(ddof=1)) / len(block) for block in blocks]
-    change = math.log(np.median(new) / np.median(old))
-    if sum(variances) < 1e-24:
-        return _Estimate(change, 0.0)
-    freedom = sum(variances) ** 2 / sum(v**2 / (len(b) - 1) for v, b in zip(variances, blocks, strict=True))
-    return _Estimate(change, float(stats.t.isf(alpha, freedom)) * math.sqrt(sum(variances)))
-
-
-def _block_medians(samples: Samples) -> Samples:
-    """Neighbouring samples share their luck, so consecutive blocks of them count as one observation each."""
-    count = min(len(samples), _MOST_BLOCKS)
-    size = len(samples) // count
-    medians: Samples = np.median(np.log(samples[-count * size :]).reshape(count, size), axis=1)
-    return medians
+        if evidence.throttling * evidence.change > 0:
+            return Change("too noisy", *span, "the slower run was throttled")
+        return Change("slower" if low > limit else "faster", *span)
+    same = abs(evidence.change) <= limit and high - low <= 2 * limit
+    return Change("same" if same else "too noisy", *span)

@@ -41,8 +41,8 @@ def ratio(value: float) -> str:
     """A ratio to a limit. One that is over the limit never reads as 1.00."""
     if math.isnan(value):
         return ABSENT
-    if value >= 999.5:
-        return f"{value:.1e}"
+    if value >= 9999.5:
+        return f"{value:.0e}"
     return measure(max(value, 1.01)) if value > 1 else f"{value:.2f}"
 
 

@@ -32,13 +32,13 @@ def cpu_run(results):
     """Whole runs drift, the copy follows that only in part, and samples are correlated and have outliers."""
     random = np.random.default_rng(2)
 
-    def run(factor=1.0, timer="host-clock"):
+    def run(factor=1.0, timer="host-clock", moved=WORKLOADS):
         made, drift = results("perf"), random.uniform(0, 0.3)
         for seq in range(WORKLOADS):
             shared = np.convolve(random.normal(0, 0.03, 49), np.ones(10), "valid")
             own = random.exponential(0.06, (2, 40)) + random.normal(0, 0.05, (2, 1))
             kernel, copy = np.exp(drift + shared + own[0]), np.exp((drift + shared) / 2 + own[1])
-            add_timing(made, 100 * factor * kernel, 30 * copy, seq=seq, timer=timer)
+            add_timing(made, 100 * (factor if seq < moved else 1) * kernel, 30 * copy, seq=seq, timer=timer)
         return made.read()
 
     return run
@@ -97,6 +97,26 @@ def test_unusable_samples_give_no_verdict(results, printed, samples):
 def test_noisy_cores_raise_no_false_alarm_and_show_double_work(cpu_run, timer):
     assert sum(compare_runs(cpu_run(1, timer), cpu_run(1, timer)).exit_status for _ in range(10)) <= 1
     assert [compare_runs(cpu_run(1, timer), cpu_run(2, timer)).exit_status for _ in range(5)] == [1] * 5
+
+
+@pytest.mark.parametrize(("factor", "moved", "exit_status"), [(4, 2, 0), (3, 8, 1), (20, 1, 1)])
+def test_on_a_cpu_a_change_needs_enough_workloads_or_enough_size(
+    cpu_run, printed, factor, moved, exit_status
+):
+    comparison = compare_runs(cpu_run(), cpu_run(factor, moved=moved))
+    assert comparison.exit_status == exit_status
+    assert ("too few workloads agree" in printed(print_comparison, comparison, width=120)) == (
+        not exit_status
+    )
+
+
+@pytest.mark.parametrize("timer", ["cuda-graph", "opencl-events"])
+def test_on_a_gpu_one_slower_workload_is_enough(results, timer):
+    old, new = results("perf"), results("perf")
+    for seq in range(WORKLOADS):
+        old.timing(100, seq=seq, timer=timer)
+        new.timing(100 if seq else 105, seq=seq, timer=timer)
+    assert compare_runs(old.read(), new.read()).headline == "REGRESSION: 20 cases compared; 1 slower, 19 same"
 
 
 @pytest.mark.parametrize("command", ["verify", "perf"])

@@ -83,7 +83,8 @@ def test_sorting_and_filtering(results, in_browser):
             input.dispatchEvent(new Event("input"));
             return `${shown()} ${document.querySelector("#cases output").value}`;
         };
-        return [shown(), click(3), click(3), click(1), ...["float16", "HEADS=3", "float16 heads=3", "[(", ""].map(type)];
+        const queries = ["float16", "HEADS=3", "float16 heads=3", "[(", ""];
+        return [shown(), click(3), click(3), click(1), ...queries.map(type)];
         """,
     )
     assert answer[:4] == ["ABCDE", "ECADB", "BDACE", "EABCD"]
