@@ -1,1 +1,19 @@
 """The float64 oracle for rotary position embedding."""
+
+from rope_reference._rope import Rope
+from rope_reference._tables import (
+    batched_rotary_position_embedding,
+    complex_mul,
+    fused_partial_rope,
+    rotate,
+    rotate_transpose,
+)
+
+__all__ = [
+    "Rope",
+    "batched_rotary_position_embedding",
+    "complex_mul",
+    "fused_partial_rope",
+    "rotate",
+    "rotate_transpose",
+]

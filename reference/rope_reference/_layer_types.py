@@ -1,0 +1,107 @@
+"""Splits a model's settings by layer type, where its layers rotate differently."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rope_reference._arguments import whole
+from rope_reference._spellings import Settings
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+_GEMMA_4 = ("gemma4_text", "gemma4_unified_text", "diffusion_gemma_text", "embedding_gemma2_text")
+_LISTS_BY_LAYER = {
+    "rope_theta": "rope_theta",
+    "layer_rope_theta": "layer_rope_theta",
+    "partial_rotary_factors": "partial_rotary_factor",
+    "num_attention_heads_per_layer": "num_attention_heads",
+}
+
+
+def split_by_layer_type(
+    model_type: str, settings: Settings, default_block: Mapping[str, Any]
+) -> dict[str | None, Settings]:
+    """The settings of each layer type that rotates, each with one flat `rope_parameters`."""
+    block = settings.get("rope_scaling") or settings.get("rope_parameters") or default_block
+    if not isinstance(block, Mapping):
+        raise ValueError(f"rope_parameters or rope_scaling must be a mapping, not {block!r}")
+    blocks = _blocks(model_type, settings, block)
+    overrides = _layer_overrides(settings)
+    if None in blocks and len({repr(override) for override in overrides.values()}) > 1:
+        blocks = dict.fromkeys(overrides, blocks[None])
+    if used := [name for name in blocks if name in settings.get("layer_types", ())]:
+        blocks = {name: blocks[name] for name in used}
+    layers = {}
+    for name, parameters in blocks.items():
+        override = overrides.get(name, {}) if name else next(iter(overrides.values()), {})
+        layer = settings | _family_overrides(model_type, settings, name) | override
+        if "layer_rope_theta" in override:
+            parameters = {**parameters, "rope_theta": override["layer_rope_theta"]}
+        layers[name] = layer | {"rope_parameters": parameters}
+    return layers
+
+
+def _blocks(model_type: str, settings: Settings, block: Mapping[str, Any]) -> dict[str | None, Settings]:
+    """The rope block of each layer type, from the current spelling or a family's older one."""
+    nested, flat = _nested(block), {} if _nested(block) else dict(block)
+    current, scaling = _nested(settings.get("rope_parameters", {})), flat
+    full, sliding = (nested or current).get(FULL, {}), (nested or current).get(SLIDING, {})
+    match model_type:
+        case "gemma3_text" | "gemma3n_text" | "t5gemma2_text" | "t5gemma2_decoder":
+            local = {"rope_theta": settings.get("rope_local_base_freq", 10000)}
+            return {FULL: full | scaling, SLIDING: local | sliding}
+        case "modernbert" | "modernbert-decoder":
+            return {
+                FULL: {"rope_theta": settings.get("global_rope_theta", 160000)} | full | scaling,
+                SLIDING: {"rope_theta": settings.get("local_rope_theta", 10000)} | sliding | scaling,
+            }
+        case "olmo3" | "step3p5":
+            return {FULL: full | scaling, SLIDING: sliding}
+        case "deepseek_v4" if not nested:
+            base = {"rope_theta": settings.get("compress_rope_theta", 160000)}
+            return {"main": {}, "compress": {"attention_factor": 1.0} | scaling | base}
+        case "molmo2_text" if flat and "rope_scaling_layers" in settings:
+            if len(settings["rope_scaling_layers"]) != settings.get("num_hidden_layers"):
+                return {"scaled": flat, "unscaled": {**flat, "rope_type": "default"}}
+    return nested or {None: flat}
+
+
+def _nested(block: object) -> dict[str | None, Settings]:
+    """A null in place of a layer type's block means that those layers do not rotate."""
+    items = block.items() if isinstance(block, Mapping) else ()
+    return {name: dict(inner) for name, inner in items if isinstance(inner, Mapping)}
+
+
+def _family_overrides(model_type: str, settings: Settings, layer_type: str | None) -> Settings:
+    if model_type in _GEMMA_4 and layer_type == FULL and "per_layer_config" not in settings:
+        always = model_type in ("diffusion_gemma_text", "embedding_gemma2_text")
+        heads = settings.get("num_global_key_value_heads", 1 if model_type == "embedding_gemma2_text" else 0)
+        own_keys = (
+            {"num_key_value_heads": heads} if heads and settings.get("attention_k_eq_v", always) else {}
+        )
+        return {"head_dim": settings.get("global_head_dim", 512)} | own_keys
+    if model_type == "mimo_v2_flash" and layer_type == SLIDING:
+        return {"num_key_value_heads": 2 * whole("num_key_value_heads", settings.get("num_key_value_heads"))}
+    if layer_type == SLIDING and "num_sliding_attention_heads" in settings:
+        return {"num_attention_heads": settings["num_sliding_attention_heads"]}
+    return {}
+
+
+def _layer_overrides(settings: Settings) -> dict[str | None, Settings]:
+    """What the config sets layer by layer, gathered by layer type."""
+    lists = {
+        new: settings[key] for key, new in _LISTS_BY_LAYER.items() if isinstance(settings.get(key), list)
+    }
+    by_index = {int(index): values for index, values in settings.get("per_layer_config", {}).items()}
+    if not lists and not by_index:
+        return {}
+    layer_types = settings.get("layer_types") or [None] * max(map(len, lists.values()), default=0)
+    overrides: dict[str | None, Settings] = {}
+    for index, name in enumerate(layer_types):
+        given = {key: values[index] for key, values in lists.items() if index < len(values)}
+        given |= {
+            key: value for key, value in by_index.get(index, {}).items() if "head" in key or "rope" in key
+        }
+        if given.get("layer_rope_theta") != 0 and overrides.setdefault(name, given) != given:
+            raise ValueError(f"layers of one type ({name}) differ: {overrides[name]} and {given}")
+    if not overrides:
+        raise ValueError("the settings given layer by layer need layer_types, and a layer that rotates")
+    return overrides

@@ -1,0 +1,149 @@
+"""Reads a transformers config.json into the facts that decide each layer type's rotation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rope_reference._arguments import even, positive, whole
+from rope_reference._families import Family, families
+from rope_reference._layer_types import split_by_layer_type
+from rope_reference._pairs import Pairing
+from rope_reference._rope_block import normalised_block
+from rope_reference._scaling import scaled_frequencies
+from rope_reference._sections import SectionLayout, pair_axes
+from rope_reference._spellings import Settings, text_model
+
+_ASSUMED_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class Layer:
+    heads: int
+    k_heads: int
+    head_dim: int
+    rotary_start: int
+    rotary_dim: int
+    pairing: Pairing
+    output_pairing: Pairing
+    conjugate: bool
+    max_position_embeddings: int
+    rope_parameters: dict[str, Any]  # as `scaled_frequencies` takes them
+    section_layout: SectionLayout | None
+    sections: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    model_type: str  # empty if the config names none
+    assumptions: tuple[str, ...]
+    layers: dict[str | None, Layer]  # the one key is None where the layer types share their settings
+
+    def layer(self, layer_type: str | None) -> Layer:
+        first, *others = self.layers.values()
+        if None in self.layers or (layer_type is None and all(other == first for other in others)):
+            return first
+        if layer_type not in self.layers:
+            raise ValueError(f"layer_type must be one of {list(self.layers)}, not {layer_type!r}")
+        return self.layers[layer_type]
+
+
+def read_model(config: Mapping[str, Any]) -> Model:
+    """Raises ValueError for a model with no RoPE, an unsupported layout, or a senseless value."""
+    if not isinstance(config, Mapping):
+        raise ValueError(f"a config must be a mapping, as in config.json, not {type(config).__name__}")
+    model_type, settings = text_model(config)
+    family, notes = families().get(model_type), list[str]()
+    if family is None:
+        family = _assumed_family(model_type, settings, notes)
+    layers = {
+        name: _layer(model_type, family, layer_settings, name, notes)
+        for name, layer_settings in split_by_layer_type(model_type, settings, family.default_block).items()
+    }
+    return Model(str(config.get("model_type") or model_type), tuple(dict.fromkeys(notes)), layers)
+
+
+def _assumed_family(model_type: str, settings: Settings, notes: list[str]) -> Family:
+    unknown = f"The model_type {model_type!r} is unknown" if model_type else "The config has no model_type"
+    if "qk_rope_head_dim" in settings and settings.get("rope_interleave", True):
+        notes.append(f"{unknown}: assumed DeepSeek-V3's layout, a trailing span read adjacent, written half.")
+        return Family("adjacent", "half")
+    pairing: Pairing = "adjacent" if settings.get("rope_interleave") else "half"
+    notes.append(f"{unknown}: assumed {pairing} pairing.")
+    return Family(pairing, pairing)
+
+
+def _layer(model_type: str, family: Family, settings: Settings, name: str | None, notes: list[str]) -> Layer:
+    if "max_position_embeddings" not in settings:
+        notes.append(f"The config has no max_position_embeddings: assumed {_ASSUMED_CONTEXT}.")
+    context = whole("max_position_embeddings", settings.get("max_position_embeddings", _ASSUMED_CONTEXT))
+    if model_type and "num_attention_heads" not in settings:
+        notes.append("The config has no num_attention_heads: assumed 1.")
+    heads = whole("num_attention_heads", settings.get("num_attention_heads", 1))
+    head_dim, start, width = _span(model_type, family, settings, notes)
+    parameters = normalised_block(model_type, settings, width, context, by_layer=bool(name), notes=notes)
+    scaled_frequencies(
+        width, parameters, max_position_embeddings=context, seq_len=None
+    )  # refuses a bad block
+    layout, sections = _sections(family, settings["rope_parameters"], parameters["rope_type"], width, notes)
+    plain_halves = family.output_pairing == "half" and settings.get("rope_interleave") is False
+    return Layer(
+        heads=heads,
+        k_heads=whole("num_key_value_heads", settings.get("num_key_value_heads", heads)),
+        head_dim=head_dim,
+        rotary_start=start,
+        rotary_dim=width,
+        pairing="half" if plain_halves else family.pairing,
+        output_pairing=family.output_pairing,
+        conjugate=model_type == "nanochat",
+        max_position_embeddings=context,
+        rope_parameters=parameters,
+        section_layout=layout,
+        sections=sections,
+    )
+
+
+def _span(model_type: str, family: Family, settings: Settings, notes: list[str]) -> tuple[int, int, int]:
+    """(head_dim, rotary_start, rotary_dim)"""
+    block = settings["rope_parameters"]
+    trailing = "qk_rope_head_dim" in (family.defaults or settings)
+    if trailing and "qk_nope_head_dim" in settings and model_type != "deepseek_v4":
+        start = whole("qk_nope_head_dim", settings["qk_nope_head_dim"], least=0)
+        width = even("qk_rope_head_dim", settings["qk_rope_head_dim"])
+        return start + width, start, width
+    if "head_dim" in settings:
+        head_dim = whole("head_dim", settings["head_dim"])
+    elif "hidden_size" in settings and "num_attention_heads" in settings:
+        head_dim = whole("hidden_size", settings["hidden_size"]) // settings["num_attention_heads"]
+    else:
+        raise ValueError("the config needs head_dim, or hidden_size and num_attention_heads")
+    share = block.get("partial_rotary_factor")
+    width = settings.get("qk_rope_head_dim" if trailing else "rotary_dim")
+    if share is None and (width is None or trailing):
+        share = settings.get("partial_rotary_factor")
+    if block.get("rope_type", block.get("type")) == "proportional":
+        width = head_dim
+    elif share is not None:
+        width = int(head_dim * positive("partial_rotary_factor", share))
+        if share != 1 and family.defaults and not trailing and "partial_rotary_factor" not in family.defaults:
+            notes.append(f"Applied partial_rotary_factor, which transformers' {model_type} does not support.")
+    width = even("the rotated width", head_dim if width is None else width)
+    if width > head_dim:
+        raise ValueError(f"the rotated width {width} exceeds head_dim {head_dim}")
+    return head_dim, head_dim - width if trailing else 0, width
+
+
+def _sections(
+    family: Family, block: Settings, rope_type: str, width: int, notes: list[str]
+) -> tuple[SectionLayout | None, tuple[int, ...]]:
+    if rope_type == "axial":
+        return "blocked", (width // 4, width // 4)
+    sections, layout = block.get("mrope_section") or family.sections, family.section_layout
+    if not sections:
+        return None, ()
+    if not isinstance(sections, list | tuple):
+        raise ValueError(f"mrope_section must be a list of pair counts, not {sections!r}")
+    if layout is None:
+        layout = "alternating" if block.get("mrope_interleaved") or block.get("interleaved") else "blocked"
+        notes.append(f"Assumed that the axes of mrope_section are {layout}.")
+    pair_axes(layout, sections, width // 2)  # refuses sections that do not fit
+    return layout, tuple(sections)
