@@ -25,10 +25,10 @@ def _reach(rows: pd.DataFrame) -> str:
     good = (rows["precision_ratio"] <= 1).groupby(rows["max_position"]).all()
     holds = good.index[good.cummin()]
     last = good.index[-1]
-    if len(holds) == len(good):
-        return f"{_GOOD} up to position {last:,}, the largest tested"
     furthest = rows[rows["max_position"] == last]
     error = furthest["max_abs_error"].max()
+    if len(holds) == len(good):
+        return f"{_GOOD} up to position {last:,}, the largest tested (error {error_size(error)})"
     if furthest[NAN_RATIO].any():
         ending = f"at {last:,} the result is NaN"
     elif math.isnan(error):

@@ -92,6 +92,15 @@ def _fastest(rows: list[Any]) -> Any:
     return min(ranked, key=lambda row: row.time_us, default=None)
 
 
+def _praise(rows: list[Any]) -> list[str]:
+    """Times whose confidence intervals overlap share the first place."""
+    best = _fastest(rows)
+    if best is None or sum(map(_is_timed, rows)) < 2:
+        return [""] * len(rows)
+    leads = [row is best or (not row.above_ceiling and row.time_low_us <= best.time_high_us) for row in rows]
+    return [("fastest" if sum(leads) == 1 else "joint fastest") * lead for lead in leads]
+
+
 def timing_flags(row: Any) -> list[str]:
     flags = [word for column, word in _FLAGS.items() if getattr(row, column)]
     return flags + ["launch gaps"] * (row.timer == "cuda-events")
@@ -140,15 +149,18 @@ def throughput_tables(rows: pd.DataFrame) -> list[Table]:
 
 
 def _throughput_lines(rows: list[Any]) -> list[list[Cell]]:
-    winner = _fastest(rows) if sum(map(_is_timed, rows)) > 1 else None
     lines = []
-    for row, form in zip(rows, _forms(rows), strict=True):
+    for row, form, praise in zip(rows, _forms(rows), _praise(rows), strict=True):
         name = Cell(row.label.removesuffix(f" ({row.device})"))
         if _is_timed(row):
-            note = _note(row, form, "fastest" if row is winner else "")
+            note = _note(row, form, praise)
             lines.append([name, *_numbers(row), Cell(measure(row.host_us)), note])
         else:
-            why = row.cause if isinstance(row.cause, str) else one_line(row.reason, 60)
+            why = (
+                row.cause
+                if isinstance(row.cause, str) and row.cause != "unknown"
+                else one_line(row.reason, 60)
+            )
             failure = Cell(
                 f"{row.status}: {why}" if why else row.status, "warn" if row.status == "xfail" else "bad"
             )

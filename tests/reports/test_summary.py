@@ -103,6 +103,13 @@ def test_only_right_and_plausible_timings_are_ranked(results, summary):
     assert text.count("fastest") == 1
 
 
+def test_overlapping_intervals_share_the_first_place(results, summary):
+    run = results("perf")
+    for name, time in (("a", 100), ("b", 103), ("c", 110)):
+        run.timing(time, name, time_low_us=time - 2, time_high_us=time + 2)
+    assert re.findall(r"(\w) .*joint fastest", summary(run.read())) == ["a", "b"]
+
+
 def test_forms_of_one_workload_share_a_line(results, summary):
     run = results("perf").timing(100, "a").timing(110, "b").timing(120, "c", inplace=True)
     text = words(summary(run.read()))
