@@ -16,6 +16,10 @@ class Unsupported(Exception):
     """One case cannot run on this device, for a reason that is not the kernel's fault."""
 
 
+class NoGradient(Exception):
+    """A kernel that declares `backward` is cut off from autograd."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a mistyped name, with the nearest valid one."""
     choices = list(known)

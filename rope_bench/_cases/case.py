@@ -32,13 +32,15 @@ Scaling: TypeAlias = Literal[
 ]
 Data: TypeAlias = Literal["normal", "asymmetric", "tiny", "huge", "cancelling", "nonfinite"]
 Context: TypeAlias = Literal["plain", "autocast", "tf32", "busy-stream"]
-Calls: TypeAlias = Literal["once", "longer", "other-base", "other-positions", "other-dtype", "other-width"]
+Calls: TypeAlias = Literal[
+    "once", "longer", "shorter", "other-base", "other-positions", "other-dtype", "other-width"
+]
 
 ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 SHORT_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 
 
-class Case(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cache_hash=True, gc=False):
+class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False):
     """A small value that determines a kernel's inputs. Its attributes are the result columns.
 
     The id hashes the attributes that differ from these defaults, so a default must never change,
@@ -75,11 +77,11 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, cache_
 
 
 AXES: tuple[str, ...] = Case.__struct_fields__
+_DEFAULTS = msgspec.structs.asdict(Case())
 
 
 def changed_axes(case: Case) -> dict[str, Any]:
-    changed: dict[str, Any] = msgspec.to_builtins(case)
-    return changed
+    return {axis: value for axis, value in all_axes(case).items() if value != _DEFAULTS[axis]}
 
 
 def all_axes(case: Case) -> dict[str, Any]:

@@ -25,6 +25,9 @@ class Runtime(Protocol):
     def finish(self) -> None:
         """Wait for every launch, and leave its results in the job's tensors."""
 
+    def refresh(self) -> None:
+        """Take in what the harness has written to the jobs' tensors since they were prepared."""
+
     def release(self) -> None:
         """Drop whatever was held for the jobs prepared so far."""
 

@@ -1,0 +1,75 @@
+"""A job, in the one form that all four of our kernels take."""
+
+from typing import NamedTuple
+
+import torch
+
+from rope_backends._frequencies import pack_frequencies
+from rope_bench import Job
+
+
+class Operands(NamedTuple):
+    """Tables are [rows, pairs] with `positions`, and otherwise broadcast to [batch, seq, heads, pairs]."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    q_out: torch.Tensor
+    k_out: torch.Tensor
+    cos: torch.Tensor | None
+    sin: torch.Tensor | None
+    second_cos: torch.Tensor | None  # for a pair's second output, if it has factors of its own
+    second_sin: torch.Tensor | None
+    positions: torch.Tensor | None  # [axes, batch, seq]
+    frequencies: torch.Tensor | None  # from `pack_frequencies`, in place of tables
+    pair_axis: torch.Tensor | None
+    magnitude: float
+    read_adjacent: bool
+    write_adjacent: bool
+    rotary_start: int
+    conjugate: bool
+
+
+def operands_of(job: Job) -> Operands:
+    """The backward pass is the same rotation, with the pairings and the two sines swapped, and conjugated."""
+    case = job.case
+    cos = sin = second_cos = second_sin = frequencies = None
+    if case.source == "angles":
+        frequencies = job.constant("frequencies", pack_frequencies(job.inv_freq))
+    elif case.source == "full-table":
+        adjacent = case.output_pairing == "adjacent"
+        cos, second_cos = split_pairs(job.cos[:, :, None], adjacent)
+        sin, second_sin = split_pairs(job.sin[:, :, None], adjacent)[:: -1 if case.backward else 1]
+    else:
+        cos, sin = (_broadcastable(table, job) for table in (job.cos, job.sin))
+    read, written = (case.pairing, case.output_pairing)[:: -1 if case.backward else 1]
+    by_position = case.source == "position-table" or (
+        case.source == "angles" and case.positions != "sequence"
+    )
+    return Operands(
+        *(job.q, job.k, job.q_out, job.k_out, cos, sin, second_cos, second_sin),
+        positions=job.positions if by_position else None,
+        frequencies=frequencies,
+        pair_axis=job.pair_axis if by_position and case.sections != "none" else None,
+        magnitude=job.magnitude if case.source == "angles" else 1.0,
+        read_adjacent=read == "adjacent",
+        write_adjacent=written == "adjacent",
+        rotary_start=case.rotary_start,
+        conjugate=case.conjugate != case.backward,
+    )
+
+
+def split_pairs(span: torch.Tensor, adjacent: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of each pair's first and second channel."""
+    pairs = span.shape[-1] // 2
+    return (span[..., 0::2], span[..., 1::2]) if adjacent else (span[..., :pairs], span[..., pairs:])
+
+
+def _broadcastable(table: torch.Tensor, job: Job) -> torch.Tensor:
+    match job.case.source:
+        case "table":
+            return table[None, : job.case.seq, None]
+        case "one-row":
+            return table[None, :1, None]
+        case "batch-table":
+            return table[:, :, None]
+    return table

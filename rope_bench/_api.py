@@ -1,0 +1,91 @@
+"""`verify` and `perf` from Python."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from rope_bench._cases.spelling import spelled_axes
+from rope_bench._errors import Unavailable
+from rope_bench._plugin.spec import parse_specs
+from rope_bench._reports.verdict import judge
+from rope_bench._results.reading import flat_rows, read_run
+from rope_bench._runs.known_failures import KnownFailures
+from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Command, Request, parse_shard, select
+from rope_bench._runs.run import execute
+
+_Path = str | PathLike[str]
+
+
+def verify(
+    *backends: object,
+    suite: _Path | Sequence[_Path] = (),
+    model: _Path | Mapping[str, Any] | None = None,
+    axes: Mapping[str, object] | None = None,
+    device: str | None = None,
+    arithmetic: str | None = None,
+    angles: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    max_failures: int | None = None,
+    isolate: bool = True,
+    shard: str | None = None,
+    known_failures: _Path | None = None,
+    out: _Path | None = None,
+) -> pd.DataFrame:
+    """Check functions, Backends or `-b` texts, and return one row for each case.
+
+    Failures are rows, not exceptions. Raises Unavailable where the command would exit with 3.
+    """
+    return _run("verify", **locals())
+
+
+def perf(
+    *backends: object,
+    suite: _Path | Sequence[_Path] = (),
+    model: _Path | Mapping[str, Any] | None = None,
+    axes: Mapping[str, object] | None = None,
+    device: str | None = None,
+    arithmetic: str | None = None,
+    angles: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    isolate: bool = True,
+    cache: str = "cold",
+    seconds: float = DEFAULT_SECONDS,
+    out: _Path | None = None,
+) -> pd.DataFrame:
+    """Check and time each workload, and return one row for each. The arguments are those of `verify`."""
+    return _run("perf", **locals())
+
+
+def _run(
+    command: Command,
+    backends: Sequence[object],
+    suite: Any,
+    model: Any,
+    axes: Mapping[str, object] | None,
+    out: _Path | None,
+    shard: str | None = None,
+    known_failures: _Path | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    suites = [suite] if isinstance(suite, str | PathLike) else suite
+    flat = [one for given in backends for one in (given if isinstance(given, list | tuple) else [given])]
+    request = Request(
+        command=command,
+        specs=parse_specs(flat, options["isolate"]),
+        selection=select(command, suites, [] if model is None else [model], spelled_axes(axes or {})),
+        shard=parse_shard(shard),
+        known_failures=KnownFailures.load(Path(known_failures) if known_failures else None),
+        **options,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        execute(request, path := Path(out) if out else Path(folder, "run.jsonl"))
+        run = read_run(path)
+    # An empty frame would pass every `(rows.status == "pass").all()`.
+    if (verdict := judge([run], whole=False)).exit_status == 3:
+        reasons = [f"{record.backend}: {record.unavailable}" for record in run.backends if record.unavailable]
+        raise Unavailable("; ".join([verdict.headline, *verdict.problems, *reasons]))
+    return flat_rows([run])

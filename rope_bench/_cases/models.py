@@ -1,0 +1,160 @@
+"""Grids made from a model's config.json."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rope_bench._cases.grid import Axes, Grid
+from rope_bench._cases.scaling import PARAMETER_TYPES
+from rope_bench._cases.spelling import CHOICES, axis_value
+from rope_bench._errors import UsageError
+from rope_reference._model_config import Layer, Model, read_model
+
+_LONGEST_SEQUENCE_ELEMENTS = 2**24
+_LARGEST_TABLE_ELEMENTS = 2**24
+_DTYPES = ("float32", "bfloat16", "float16")
+_WORKLOADS = (
+    ("decode", 1, 1, None),
+    ("decode", 64, 1, None),
+    ("prefill", 1, 512, "cpu"),
+    ("prefill", 4, 4096, "gpu"),
+)
+
+
+def fetch_config(source: str) -> tuple[str, Any]:
+    """A short name and the config, from a config.json, a model's folder or a Hugging Face id."""
+    path = Path(source).expanduser()
+    if path.exists() or path.suffix == ".json" or source.startswith((".", "/", "~")):
+        path = path / "config.json" if path.is_dir() else path
+        name = path.resolve().parent.name if path.name == "config.json" else path.stem
+    else:
+        name, path = source, _download(source)
+    try:
+        return name, json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: not valid JSON ({error})") from None
+
+
+def _download(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, "config.json"))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"{repository} is no file or folder, and Hugging Face gave no config for it: {reason}"
+        ) from None
+
+
+def understood(name: str, config: Mapping[str, Any]) -> Model:
+    try:
+        return read_model(config)
+    except ValueError as error:
+        raise UsageError(f"model {name}: {error}") from None
+
+
+def describe_model(name: str, model: Model) -> Iterator[str]:
+    for layer_type, layer in model.layers.items():
+        parameters = layer.rope_parameters
+        last = layer.rotary_start + layer.rotary_dim - 1
+        written = f", written {layer.output_pairing}" * (layer.output_pairing != layer.pairing)
+        facts = [
+            f"{layer.heads} + {layer.k_heads} heads of {layer.head_dim}",
+            f"channels {layer.rotary_start} to {last} rotate",
+            f"{layer.pairing} pairing{written}{', conjugate' * layer.conjugate}",
+            f"base {parameters['rope_theta']:.10g}",
+            f"{parameters['rope_type']} scaling".replace("default", "no"),
+            *([f"{layer.section_layout} sections {list(layer.sections)}"] if layer.sections else []),
+            f"context {_context(layer):,}",
+        ]
+        yield f"{_title(name, layer_type)} ({model.model_type or 'no model_type'}): {'; '.join(facts)}."
+    if model.assumptions:
+        yield from model.assumptions
+        yield "To override, use --set, as in --set pairing=adjacent or --set rotary_dim=64."
+
+
+def model_grids(name: str, model: Model, command: str) -> list[Grid]:
+    make = _workloads if command == "perf" else _checks
+    return [grid for kind, layer in model.layers.items() for grid in make(_title(name, kind), layer)]
+
+
+def _title(name: str, layer_type: str | None) -> str:
+    return f"{name} {layer_type}" if layer_type else name
+
+
+def _context(layer: Layer) -> int:
+    """The longest context that the model claims: YaRN and linear scaling may reach past the stated one."""
+    parameters = layer.rope_parameters
+    trained = parameters.get("original_max_position_embeddings", layer.max_position_embeddings)
+    stretched = trained * parameters.get("factor", 1) if parameters["rope_type"] in ("yarn", "dynamic") else 0
+    return min(2**31, max(layer.max_position_embeddings, int(stretched)))
+
+
+def _axes(layer: Layer) -> Axes:
+    parameters = layer.rope_parameters
+    kept = {key: value for key, value in parameters.items() if key in PARAMETER_TYPES and value is not None}
+    if parameters["rope_type"] != "proportional":
+        kept.pop("partial_rotary_factor", None)
+    same = layer.output_pairing == layer.pairing
+    values = {
+        **{
+            axis: getattr(layer, axis)
+            for axis in ("heads", "k_heads", "head_dim", "rotary_dim", "rotary_start")
+        },
+        "pairing": layer.pairing,
+        "output_pairing": "same" if same else layer.output_pairing,
+        "conjugate": layer.conjugate,
+        "base": parameters["rope_theta"],
+        "scaling": parameters["rope_type"],
+        "scaling_parameters": kept | {"max_position_embeddings": layer.max_position_embeddings},
+    }
+    return {axis: (axis_value(axis, value),) for axis, value in values.items()}
+
+
+def _sections(layer: Layer) -> tuple[str, ...]:
+    """Text alone needs no sections, so kernels without them are judged on that."""
+    sizes = ",".join(map(str, layer.sections))
+    return (f"{layer.section_layout}:{sizes}", "none") if layer.sections else ("none",)
+
+
+def _checks(name: str, layer: Layer) -> list[Grid]:
+    context, axes = _context(layer), _axes(layer)
+    lengths = {
+        layer.max_position_embeddings,
+        layer.rope_parameters.get("original_max_position_embeddings", 0),
+    }
+    around = [length + step for length in sorted(lengths) for step in (-2, -1, 0) if 2 < length <= context]
+    reach = tuple(dict.fromkeys([40, *(p for p in around if p < 2**31), context - 1]))
+    shapes = {"dtype": _DTYPES, "batch": (1, 2), "seq": (1, 3), "inplace": (False, True)}
+    shapes |= {"layout": ("contiguous", "heads-first", "packed-qkv"), "table_dtype": CHOICES["table_dtype"]}
+    placed = {**axes, **shapes, "positions": ("scattered", "offset"), "sections": _sections(layer)}
+    rows = min(context, _LARGEST_TABLE_ELEMENTS // layer.rotary_dim)
+    tokens = min(context, _LONGEST_SEQUENCE_ELEMENTS // (2 * layer.head_dim))
+    return [
+        Grid(name, {**placed, "source": ("angles", "batch-table"), "max_position": reach}, sample=48),
+        Grid(
+            f"{name}, table by position",
+            {**placed, "source": ("position-table",), "max_position": (rows - 1,)},
+            2,
+        ),
+        Grid(
+            f"{name}, from position 0", {**axes, **shapes, "seq": (2, 5), "source": ("table", "angles")}, 12
+        ),
+        Grid(
+            f"{name}, long sequence",
+            {**axes, "batch": (1,), "seq": (tokens,), "heads": (1,), "k_heads": (1,)},
+            1,
+        ),
+    ]
+
+
+def _workloads(name: str, layer: Layer) -> list[Grid]:
+    axes = {**_axes(layer), "dtype": ("bfloat16",), "sections": _sections(layer)[:1]}
+    return [
+        Grid(f"{phase} {name}", {**axes, "batch": (batch,), "seq": (seq,)}, None, device, {"inplace": True})
+        for phase, batch, seq, device in _WORKLOADS
+    ]

@@ -1,0 +1,162 @@
+"""From grids and what a backend supports to the cases that it runs."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rope_bench._cases.case import Case
+from rope_bench._cases.grid import Axes, Grid
+from rope_bench._cases.resolve import Impossible, resolve
+from rope_bench._cases.spelling import CHOICES
+from rope_bench._errors import UsageError
+
+_CANDIDATES_PER_CASE = 3
+_DRAWS_PER_CASE = 100
+_MIN_DRAWS = 3000
+
+
+class Planned(NamedTuple):
+    case: Case
+    grid: str
+    unsupported: str | None
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What one backend can run."""
+
+    device_kind: str
+    axes: Mapping[str, Sequence[object]]
+    takes_k: bool
+    predicate: Callable[[Case], str | None]
+
+    def why_unsupported(self, case: Case) -> str | None:
+        for axis, allowed in self.axes.items():
+            if getattr(case, axis) not in allowed:
+                return f"does not take {axis} = {getattr(case, axis)}"
+        return self.predicate(case)
+
+    def supports(self, case: Case | None) -> bool:
+        return case is not None and self.why_unsupported(case) is None
+
+
+def plan(grids: Iterable[Grid], scope: Scope) -> list[Planned]:
+    """The same on every machine for the same scope. A case that two grids make belongs to the first."""
+    planned: dict[Case, Planned] = {}
+    for grid in grids:
+        if grid.device in (None, scope.device_kind):
+            axes = {**_open_axes(grid, scope), **grid.axes}
+            cases = _sampled(grid.name, axes, grid.sample, scope) if grid.sample else _crossed(axes)
+            for case in cases:
+                if case not in planned:
+                    planned[case] = Planned(case, grid.name, scope.why_unsupported(case))
+    return list(planned.values())
+
+
+def refuse_impossible(grids: Sequence[Grid], axes: Iterable[str] | None = None) -> None:
+    """Raise UsageError for a listed value that is in no case, as it would go untested unnoticed."""
+    for axis in axes if axes is not None else grids[0].axes:
+        for value in dict.fromkeys(grids[0].axes[axis]):
+            trials = (
+                {"source": "angles"} | values
+                for grid in grids
+                for values in itertools.islice(_shuffled(grid.with_axes({axis: (value,)}).axes, ""), 500)
+            )
+            if (reason := _why_none_resolves(trials)) is not None:
+                place = f"{grids[0].origin}: grid {grids[0].name!r}: " if axes is None else ""
+                raise UsageError(f"{place}{reason}")
+
+
+def _why_none_resolves(trials: Iterable[Mapping[str, Any]]) -> str | None:
+    reason = None
+    for values in trials:
+        try:
+            resolve(values)
+        except Impossible as error:
+            reason = str(error)
+        else:
+            return None
+    return reason
+
+
+def _open_axes(grid: Grid, scope: Scope) -> Axes:
+    """An axis that a grid leaves open takes the grid's preference, or else the backend's first choice."""
+    listed = grid.axes
+    chosen: dict[str, tuple[object, ...]] = {
+        axis: (allowed[0],) for axis, allowed in scope.axes.items() if allowed
+    }
+    if len(scope.axes.get("output_pairing", ())) != 1:
+        chosen.pop("output_pairing", None)
+    wants_positions = any(
+        value not in ("sequence", "none")
+        for axis in ("positions", "sections")
+        for value in listed.get(axis, ())
+    )
+    if wants_positions:
+        sources = scope.axes.get("source", CHOICES["source"])
+        by_position = [source for source in sources if source not in ("table", "one-row")]
+        chosen["source"] = tuple(by_position[:1] or sources[:1])
+    return chosen | {axis: (v,) for axis, v in grid.prefer.items() if v in scope.axes.get(axis, (v,))}
+
+
+def _crossed(axes: Axes) -> Iterator[Case]:
+    for values in itertools.product(*axes.values()):
+        try:
+            yield resolve(dict(zip(axes, values, strict=True)))
+        except Impossible:
+            continue
+
+
+def _shuffled(axes: Axes, seed: str) -> Iterator[dict[str, Any]]:
+    """Combinations in random order: each once if they are few, otherwise drawn without end."""
+    # random() is the one method whose sequence Python promises to keep.
+    draw = random.Random(seed).random
+    if math.prod(map(len, axes.values())) <= _MIN_DRAWS:
+        for values in sorted(itertools.product(*axes.values()), key=lambda _: draw()):
+            yield dict(zip(axes, values, strict=True))
+        return
+    while True:
+        yield {axis: values[int(draw() * len(values))] for axis, values in axes.items()}
+
+
+def _narrowed(axes: Axes, scope: Scope) -> Axes:
+    def allowed(axis: str, value: Any) -> bool:
+        if axis not in scope.axes or (axis, value) == ("output_pairing", "same"):
+            return True
+        return (value.partition("{")[0] if axis == "scaling" else value) in scope.axes[axis]
+
+    narrowed = {axis: tuple(v for v in values if allowed(axis, v)) for axis, values in axes.items()}
+    return narrowed if scope.takes_k else narrowed | {"k_heads": (0,)}
+
+
+def _sampled(name: str, listed: Axes, limit: int, scope: Scope) -> list[Case]:
+    """Supported cases that cover each value, then each two values together, as far as `limit` allows."""
+    axes = _narrowed(dict(sorted(listed.items())), scope)
+    if not all(axes.values()):
+        return []
+    varied = [axis for axis, values in axes.items() if len(set(values)) > 1]
+    candidates: dict[Case, list[tuple[str, Any]]] = {}
+    for values in itertools.islice(_shuffled(axes, name), max(limit * _DRAWS_PER_CASE, _MIN_DRAWS)):
+        try:
+            case = resolve(values)
+        except Impossible:
+            continue
+        if scope.supports(case):
+            candidates.setdefault(case, [(axis, values[axis]) for axis in varied])
+            if len(candidates) >= limit * _CANDIDATES_PER_CASE:
+                break
+    chosen: dict[Case, None] = {}
+    for strength in (1, 2):
+        covered = {part for case in chosen for part in itertools.combinations(candidates[case], strength)}
+        for case, settings in candidates.items():
+            if not covered.issuperset(parts := list(itertools.combinations(settings, strength))):
+                covered.update(parts)
+                chosen[case] = None
+    # A backend that takes a part of the grid needs only that part of the cases.
+    sizes = [count for values in listed.values() if (count := len(set(values))) > 1]
+    all_pairs = sum(a * b for a, b in itertools.combinations(sizes, 2))
+    share = len(covered) / all_pairs if all_pairs else 1.0
+    return list(chosen | dict.fromkeys(candidates))[: min(limit, max(len(chosen), math.ceil(limit * share)))]

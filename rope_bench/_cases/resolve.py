@@ -1,0 +1,112 @@
+"""One value for each axis, made into a consistent case."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rope_bench._cases import scaling
+from rope_bench._cases.case import Case, all_axes, is_partial
+
+_OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
+_LARGEST_TABLE = 2**22
+_DEFAULT_MAX_POSITION = 40
+_DEFAULT_SECTIONS = {"blocked": (2, 3, 3), "alternating": (6, 5, 5)}
+
+
+class Impossible(Exception):
+    """These values do not go together. A grid leaves the combination out."""
+
+
+def resolve(values: Mapping[str, Any]) -> Case:
+    """Axes that have no effect are set to their defaults, so that equal tests are equal cases."""
+    axes = _OPEN | dict(values)
+    _fit_span(axes)
+    _fit_factors(axes)
+    _fit_positions(axes)
+    if axes["output_pairing"] == "same":
+        axes["output_pairing"] = axes["pairing"]
+    if axes["inplace"] or axes["layout"] == "contiguous":
+        axes["out_layout"] = "same"
+    if axes["layout"] == "expanded" and axes["inplace"]:
+        raise Impossible("an expanded tensor cannot be written in place")
+    case = Case(**axes)
+    try:
+        scaling.frequencies(case)
+    except ValueError as error:
+        raise Impossible(str(error)) from None
+    return case
+
+
+def vary(case: Case, **changes: Any) -> Case | None:
+    """The case with some axes changed, or None if there is no such case. A whole-head span stays whole."""
+    axes = all_axes(case)
+    if not is_partial(case):
+        axes["rotary_dim"] = 1.0
+    if changes.get("scaling", case.scaling) != case.scaling:
+        axes["scaling_parameters"] = ""
+    try:
+        return resolve(axes | changes)
+    except Impossible:
+        return None
+
+
+def _fit_span(axes: dict[str, Any]) -> None:
+    head_dim, width = axes["head_dim"], axes["rotary_dim"]
+    if isinstance(width, float):
+        width = axes["rotary_dim"] = max(2, int(head_dim * width) // 2 * 2)
+    if width > head_dim:
+        raise Impossible(f"rotary_dim {width} is wider than head_dim {head_dim}")
+    if axes["rotary_start"] == "end":
+        axes["rotary_start"] = head_dim - width
+    if axes["rotary_start"] + width > head_dim:
+        raise Impossible(
+            f"rotary_start {axes['rotary_start']} and rotary_dim {width} reach past head_dim {head_dim}"
+        )
+
+
+def _fit_factors(axes: dict[str, Any]) -> None:
+    axes["scaling"], brace, parameters = axes["scaling"].partition("{")
+    if brace:
+        axes["scaling_parameters"] = brace + parameters
+    source, pairs = axes["source"], axes["rotary_dim"] // 2
+    if axes["scaling"] in ("proportional", "axial") and axes["rotary_dim"] != axes["head_dim"]:
+        raise Impossible(f"{axes['scaling']} scaling rotates the whole head")
+    if axes["scaling"] == "dynamic" and pairs == 1:
+        raise Impossible("dynamic scaling needs more than one pair")
+    if axes["scaling"] == "axial":
+        if pairs % 2 or source in ("table", "one-row"):
+            raise Impossible("axial scaling needs an even number of pairs, and positions")
+        axes["sections"] = "blocked:1,1"
+    if source == "angles" or axes["dtype"] == "float32":
+        axes["table_dtype"] = "same"
+    if source not in ("table", "one-row", "position-table"):
+        axes["spare_rows"] = 0
+    if source in ("table", "one-row"):
+        axes |= {"positions": "sequence", "sections": "none"}
+    if source == "head-table" and axes["k_heads"]:
+        axes["k_heads"] = axes["heads"]  # one table serves q and k
+    if axes["sections"] != "none":
+        axes["sections"] = _fit_sections(axes["sections"], pairs)
+
+
+def _fit_sections(sections: str, pairs: int) -> str:
+    """Sizes that do not add up to the pairs are taken as proportions."""
+    layout, sizes = scaling.section_sizes(sections)
+    sizes = sizes or _DEFAULT_SECTIONS[layout]
+    if pairs < len(sizes) or not sum(sizes):
+        raise Impossible(f"{pairs} pairs cannot be shared among sections {sections}")
+    if sum(sizes) != pairs:
+        later = [max(1, size * pairs // sum(sizes)) for size in sizes[1:]]
+        sizes = (pairs - sum(later), *later)
+        if sizes[0] < 1:
+            raise Impossible(f"{pairs} pairs cannot be shared among sections {sections}")
+    return f"{layout}:{','.join(map(str, sizes))}"
+
+
+def _fit_positions(axes: dict[str, Any]) -> None:
+    kind = axes["positions"]
+    largest = axes["max_position"] or _DEFAULT_MAX_POSITION
+    if kind == "offset":
+        largest = max(largest, axes["seq"] - 1 + axes["batch"])
+    axes["max_position"] = 0 if kind in ("sequence", "packed") else largest
+    if axes["source"] == "position-table" and (kind == "negative" or axes["max_position"] > _LARGEST_TABLE):
+        raise Impossible(f"a table by position id holds positions 0 to {_LARGEST_TABLE} only")

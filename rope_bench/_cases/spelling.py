@@ -1,0 +1,147 @@
+"""An axis value as people write it, turned into the one spelling that the harness uses."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
+from msgspec import Meta
+
+from rope_bench._cases.case import AXES, Case
+from rope_bench._cases.scaling import PARAMETER_TYPES
+from rope_bench._errors import UsageError, unknown_name
+
+_TYPES = get_type_hints(Case)
+CHOICES: dict[str, tuple[Any, ...]] = {
+    axis: (False, True) if kind is bool else get_args(kind)
+    for axis, kind in _TYPES.items()
+    if kind is bool or get_origin(kind) is Literal
+} | {"output_pairing": ("same", "half", "adjacent")}
+
+_DTYPE_ALIASES = {
+    **dict.fromkeys(("f16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("f32", "fp32", "float"), "float32"),
+    **dict.fromkeys(("f64", "fp64", "double"), "float64"),
+    "bf16": "bfloat16",
+}
+_ALIASES = {
+    "dtype": _DTYPE_ALIASES,
+    "table_dtype": _DTYPE_ALIASES,
+    "pairing": {"interleaved": "adjacent", "neox": "half"},
+    "output_pairing": {"interleaved": "adjacent", "neox": "half"},
+    "scaling": {"default": "none"},
+}
+_Count = Annotated[int, Meta(ge=0, le=2**40)]
+_NUMBER_TYPES: dict[str, Any] = {
+    "head_dim": Annotated[int, Meta(ge=2, le=2**20)],
+    "max_position": Annotated[int, Meta(ge=0, le=2**31 - 1)],
+    "base": Annotated[float, Meta(gt=1, le=1e30)],
+}
+_SECTIONS = re.compile(r"none|blocked(:\d+(,\d+)+)?|alternating(:\d+,\d+,\d+)?")
+
+
+def axis_name(name: str, also: Sequence[str] = ()) -> str:
+    """`also` holds the other keys that a mistyped name may have meant."""
+    spelled = name.strip().lower().replace("-", "_")
+    if spelled not in AXES:
+        raise unknown_name("axis", name, (*AXES, *also))
+    return spelled
+
+
+def axis_value(axis: str, value: object) -> Any:
+    """Raises UsageError for a value that no case could have."""
+    try:
+        if axis in _SPECIAL:
+            return _SPECIAL[axis](value)
+        if _TYPES[axis] is bool:
+            return msgspec.convert(value, bool, strict=False)
+        if axis in CHOICES:
+            return _choice(axis, value)
+        return msgspec.convert(value, _NUMBER_TYPES.get(axis, _Count), strict=False)
+    except (msgspec.ValidationError, json.JSONDecodeError) as error:
+        raise UsageError(f"{axis} cannot be {value!r}: {error}") from None
+
+
+def _choice(axis: str, value: object) -> str:
+    word = str(value).strip().lower().removeprefix("torch.").replace("_", "-")
+    word = _ALIASES.get(axis, {}).get(word, word)
+    if word not in CHOICES[axis]:
+        raise unknown_name(axis, value, CHOICES[axis])
+    return word
+
+
+def _rotary_dim(value: object) -> int | float:
+    """A count of channels, or a float: a share of the head."""
+    width: int | float = 1.0 if value == "all" else msgspec.convert(value, int | float, strict=False)
+    if isinstance(width, float) and 0 < width <= 1:
+        return width
+    if not width >= 2 or width % 2:
+        raise UsageError(
+            f"rotary_dim cannot be {value!r}: channels rotate in pairs, so give an even count, "
+            "or a share of the head such as 0.5"
+        )
+    return int(width)
+
+
+def _rotary_start(value: object) -> int | str:
+    return "end" if value == "end" else int(msgspec.convert(value, _Count, strict=False))
+
+
+def _scaling(value: object) -> str:
+    """A rope type's name, or a table of its parameters, which is kept as JSON."""
+    if not isinstance(value, dict):
+        return _choice("scaling", value)
+    parameters = dict(value)
+    if "rope_type" not in parameters:
+        raise UsageError("a scaling table needs a rope_type")
+    return f"{_choice('scaling', parameters.pop('rope_type'))}{_scaling_parameters(parameters)}"
+
+
+def _scaling_parameters(value: object) -> str:
+    given = json.loads(value or "{}") if isinstance(value, str) else value
+    parameters = {}
+    for key, setting in msgspec.convert(given, dict[str, Any]).items():
+        if key not in PARAMETER_TYPES:
+            raise unknown_name("scaling parameter", key, PARAMETER_TYPES)
+        try:
+            parameters[key] = msgspec.convert(setting, PARAMETER_TYPES[key])
+        except msgspec.ValidationError as error:
+            raise UsageError(f"scaling parameter {key} cannot be {setting!r}: {error}") from None
+    return json.dumps(parameters, sort_keys=True, separators=(",", ":")) if parameters else ""
+
+
+def _sections(value: object) -> str:
+    text = "".join(str(value).lower().split())
+    if not _SECTIONS.fullmatch(text):
+        raise UsageError(
+            f"sections cannot be {value!r}: write none, blocked or alternating, "
+            "with sizes if you like (blocked:16,24,24)"
+        )
+    return text
+
+
+_SPECIAL: dict[str, Callable[[object], Any]] = {
+    "rotary_dim": _rotary_dim,
+    "rotary_start": _rotary_start,
+    "scaling": _scaling,
+    "scaling_parameters": _scaling_parameters,
+    "sections": _sections,
+}
+
+
+def parse_setting(text: str) -> tuple[str, tuple[Any, ...]]:
+    """`AXIS=V1,V2`, as `--set` takes it."""
+    name, equals, values = text.partition("=")
+    if not equals or not values.strip():
+        raise UsageError(f"expected AXIS=VALUE, such as dtype=bfloat16, not {text!r}")
+    axis = axis_name(name)
+    # The commas inside section sizes and inside JSON do not separate values.
+    separator = {"sections": r",(?=\s*[a-zA-Z])", "scaling_parameters": r"(?<=}),"}.get(axis, ",")
+    return axis, tuple(axis_value(axis, value.strip()) for value in re.split(separator, values))
+
+
+def spelled_axes(axes: Mapping[str, object]) -> dict[str, tuple[Any, ...]]:
+    """Axes given from Python, each with one value or a list."""
+    lists = {axis_name(name): v if isinstance(v, list | tuple | range) else [v] for name, v in axes.items()}
+    return {axis: tuple(axis_value(axis, value) for value in values) for axis, values in lists.items()}

@@ -1,0 +1,116 @@
+"""Suites: TOML files of grids. docs/suites.md describes the format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from rope_bench._cases.case import AXES
+from rope_bench._cases.grid import Grid
+from rope_bench._cases.models import model_grids, understood
+from rope_bench._cases.spelling import axis_name, axis_value
+from rope_bench._cases.toml import listed, read_toml
+from rope_bench._errors import UsageError, unknown_name
+
+MAX_CASES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    description: str
+    grids: tuple[Grid, ...]
+
+
+class _SuiteFile(msgspec.Struct):
+    description: str = ""
+    include: list[str] | str = []
+    defaults: dict[str, Any] = {}
+    grid: list[dict[str, Any]] | dict[str, Any] = []
+    models: dict[str, dict[str, Any]] = {}
+
+
+class _GridOptions(msgspec.Struct):
+    name: str = ""
+    sample: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    device: Literal["cpu", "gpu"] | None = None
+    prefer: dict[str, Any] = {}
+
+
+def builtin_suites() -> dict[str, Path]:
+    folder = Path(str(resources.files("rope_suites")))
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def load_suite(name: str, folder: Path = Path(), including: Sequence[Path] = ()) -> Suite:
+    """A built-in suite by its name, or a TOML file by its path."""
+    path = _locate(name, folder)
+    if path.resolve() in including:
+        raise UsageError(f"{path} includes itself")
+    origin = f"suite {name}" if name.lower() in builtin_suites() else str(path)
+    try:
+        content = _read(path)
+        grids = [
+            _grid(table, content.defaults, f"{path.stem} {number}", origin)
+            for number, table in enumerate(listed(content.grid), 1)
+        ]
+        for model, config in content.models.items():
+            grids += model_grids(model, understood(model, config), "verify")
+    except (UsageError, msgspec.ValidationError) as error:
+        raise UsageError(f"{origin}: {error}") from None
+    included = [
+        load_suite(other, path.parent, [*including, path.resolve()]) for other in listed(content.include)
+    ]
+    grids = [*(grid for suite in included for grid in suite.grids), *grids]
+    if not grids:
+        raise UsageError(f"{origin}: has no [[grid]]")
+    return Suite(path.stem, content.description, tuple(grids))
+
+
+def refuse_oversized(grids: Sequence[Grid]) -> None:
+    if (total := sum(grid.size for grid in grids)) > MAX_CASES:
+        largest = max(grids, key=lambda grid: grid.size)
+        raise UsageError(
+            f"{largest.origin}: grid {largest.name!r} brings the run to {total:,} cases, past the limit of "
+            f"{MAX_CASES:,}; cross fewer values, or draw some with `sample = N`"
+        )
+
+
+def _locate(name: str, folder: Path) -> Path:
+    known = builtin_suites()
+    if name.lower() in known:
+        return known[name.lower()]
+    path = folder / Path(name).expanduser()
+    if path.suffix or len(Path(name).parts) > 1 or path.is_file():
+        return path
+    raise unknown_name("suite", name, known)
+
+
+def _read(path: Path) -> _SuiteFile:
+    document = read_toml(path)
+    for key in document:
+        if key in AXES:
+            raise UsageError(f"axis {key!r} must stand under [[grid]] or [defaults]")
+        if key not in _SuiteFile.__struct_fields__:
+            raise unknown_name("key", key, _SuiteFile.__struct_fields__)
+    return msgspec.convert(document, _SuiteFile)
+
+
+def _grid(table: dict[str, Any], defaults: dict[str, Any], unnamed: str, origin: str) -> Grid:
+    options = msgspec.convert(defaults | table, _GridOptions)
+    name, axes = options.name or unnamed, {}
+    for key, values in (*defaults.items(), *table.items()):
+        if key in _GridOptions.__struct_fields__:
+            continue
+        try:
+            axis = axis_name(key, also=_GridOptions.__struct_fields__)
+            axes[axis] = tuple(axis_value(axis, value) for value in listed(values))
+            if not axes[axis]:
+                raise UsageError(f"{axis} has no values")
+        except UsageError as error:
+            raise UsageError(f"grid {name!r}: {error}") from None
+    prefer = {axis_name(key): axis_value(axis_name(key), value) for key, value in options.prefer.items()}
+    return Grid(name, axes, options.sample, options.device, prefer, origin)

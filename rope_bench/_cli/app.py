@@ -1,0 +1,55 @@
+"""The `rope-bench` command."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from rope_bench._cli import listing, reporting, running
+from rope_bench._errors import UsageError
+from rope_bench._reports.console import say_unwrapped
+from rope_bench._version import __version__
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit status: 0 passed; 1 a failure or a regression; 2 bad usage or input; 3 could not run.",
+)
+for command in (
+    running.verify,
+    running.perf,
+    reporting.report,
+    reporting.compare,
+    listing.backends,
+    listing.suites,
+):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rope-bench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Is a RoPE kernel right? If not, why? How close is it to the hardware's limit?"""
+
+
+def main() -> None:
+    errors = Console(stderr=True)
+    warnings.showwarning = lambda message, *_: say_unwrapped(errors, f"warning: {message}", "yellow")
+    try:
+        app(prog_name="rope-bench")
+    except UsageError as error:
+        say_unwrapped(errors, f"error: {error}", "red")
+        sys.exit(2)

@@ -1,0 +1,88 @@
+"""`backends` and `suites`."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rope_bench._cases.planning import Scope, plan
+from rope_bench._cases.suite import Suite, builtin_suites, load_suite, refuse_oversized
+from rope_bench._cli import options
+from rope_bench._errors import UsageError
+from rope_bench._plugin.spec import BUILT_IN, Spec, parse_specs, registered
+from rope_bench._reports.console import say
+from rope_bench._reports.text import counted
+from rope_bench._runs.request import Request, select
+from rope_bench._workers.forkserver import ForkServer, fork_server
+
+_NAME_WIDTH = 18
+
+
+def backends(chosen: options.Backends = None, device: options.Device = None) -> None:
+    """Show what can run here, proved by running a kernel, and what the rest need."""
+    names = dict.fromkeys([*BUILT_IN, *sorted(registered().names)])
+    specs = parse_specs(chosen) if chosen else [Spec(name, name) for name in names]
+    request = Request(command="verify", specs=specs, selection=select("verify", ["smoke"]), device=device)
+    console, working = Console(), True
+    with fork_server() as server:
+        for spec in specs:
+            works, words = _proved(request, spec, server)
+            _entry(console, spec.label, words, "green" if works else "dim")
+            working &= works
+    raise typer.Exit(0 if working or not chosen else 3)
+
+
+def _proved(request: Request, spec: Spec, server: ForkServer | None) -> tuple[bool, str]:
+    from rope_bench._runs.checking import checked
+    from rope_bench._runs.track import Track
+
+    try:
+        track = Track(request, spec, server, None)
+    except UsageError as error:
+        return False, str(error).removeprefix(f"{spec.text}: ")
+    if track.unavailable or not track.plan:
+        return False, f"unavailable: {track.unavailable or 'it supports no case of smoke'}"
+    result, about = checked(track.worker, track.plan[0].case), track.description
+    track.worker.close()
+    if result.status != "pass":
+        return False, f"opens on {about.device}, but a first case ends in {result.status}: {result.reason}"
+    details = filter(
+        None, (about.library, about.driver, "interpreted" * (about.interpreted or result.interpreted))
+    )
+    return True, f"runs on {about.device} ({'; '.join(details)})"
+
+
+def suites(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[SUITE]", help="Show this suite's grids and axes.")
+    ] = None,
+) -> None:
+    """Show what each suite covers, with its cases for a backend that supports everything."""
+    console = Console()
+    for suite in map(load_suite, [name] if name else builtin_suites()):
+        refuse_oversized(suite.grids)
+        _entry(console, suite.name, f"{suite.description} {_size(suite)}.".strip(), "cyan")
+        for grid in suite.grids if name else ():
+            notes = [f"{grid.sample} sampled" * bool(grid.sample), f"{grid.device} only" * bool(grid.device)]
+            say(console, ", ".join(filter(None, [grid.name, *notes])), "bold", indent=2)
+            axes = (
+                f"{axis} = {', '.join(map(str, dict.fromkeys(values)))}" for axis, values in grid.axes.items()
+            )
+            say(console, "; ".join(axes), indent=4)
+
+
+def _size(suite: Suite) -> str:
+    kinds = ("cpu", "gpu") if any(grid.device for grid in suite.grids) else ("cpu",)
+    cpu, *gpu = (len(plan(suite.grids, Scope(kind, {}, True, lambda _: None))) for kind in kinds)
+    return f"{counted(cpu, 'case')} on a CPU, {gpu[0]:,} on a GPU" if gpu else counted(cpu, "case")
+
+
+def _entry(console: Console, name: str, words: str, style: str) -> None:
+
+    line = Table.grid(padding=(0, 2))
+    line.add_column(width=_NAME_WIDTH, overflow="fold")
+    line.add_column(overflow="fold")
+    line.add_row(Text(name, style), Text(words))
+    console.print(line)

@@ -1,0 +1,62 @@
+"""`report` and `compare`. pandas is imported inside them, so that `--help` stays quick."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from rope_bench._cli import options
+from rope_bench._cli.outputs import refuse_bad_exports
+from rope_bench._errors import UsageError
+
+
+def report(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Results files: runs, or a run's shards.")
+    ],
+    csv: options.Csv = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
+    junit: options.Junit = None,
+) -> None:
+    """Merge stored runs into tables and exports. Timings from several devices give a hardware comparison."""
+    exports = {"csv": csv, "html": html, "markdown": markdown, "junit": junit}
+    refuse_bad_exports(files, list(exports.values()))
+    present(files, exports, whole=True)
+
+
+def present(files: Sequence[Path], exports: Mapping[str, Path | None], whole: bool) -> None:
+    from rope_bench._reports.exports import write_exports
+    from rope_bench._reports.terminal import print_summary
+    from rope_bench._reports.verdict import judge
+    from rope_bench._results.reading import read_run
+
+    runs = [read_run(file) for file in files]
+    write_exports(runs, whole=whole, **exports)
+    print_summary(Console(), runs, whole=whole)
+    raise typer.Exit(judge(runs, whole=whole).exit_status)
+
+
+def compare(
+    old: Annotated[Path, typer.Argument(metavar="OLD", help="The baseline's results file.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The candidate's results file.")],
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="The smallest change of time that counts. Default: 0.03, which is 3%."
+        ),
+    ] = None,
+) -> None:
+    """Say what got slower or began to fail, and exit with 1 if anything did. Two devices get no verdict."""
+    from rope_bench._reports.compare import DEFAULT_THRESHOLD, compare_runs
+    from rope_bench._reports.compare_terminal import print_comparison
+    from rope_bench._results.reading import read_run
+
+    if threshold is not None and not 0 <= threshold < 1:
+        raise UsageError(f"--threshold is a share, such as 0.05 for 5%, not {threshold:g}")
+    share = DEFAULT_THRESHOLD if threshold is None else threshold
+    comparison = compare_runs(read_run(old), read_run(new), threshold=share)
+    print_comparison(Console(), comparison)
+    raise typer.Exit(comparison.exit_status)

@@ -1,0 +1,49 @@
+"""Guards for the outputs that a kernel allocates itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from rope_bench._inputs.job import Job
+from rope_bench._inputs.layouts import Placement
+
+_UNINITIALISED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
+_INITIALISED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros, torch.clone, torch.Tensor.clone}
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_MOST_GUARDED = 8
+
+
+class GuardedAllocations(TorchFunctionMode):
+    """Moves new tensors of q's or k's size between guards, and poisons those from `torch.empty` and its kin.
+
+    Without this an overrun would corrupt the heap, and an unwritten element could hold an earlier result.
+    """
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self._job, self._remaining = job, _MOST_GUARDED
+        self._sizes = {job.q.numel(), job.k.numel()} - {0}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling() or not (func in _UNINITIALISED or func in _INITIALISED):
+            return result
+        plain = type(result) is torch.Tensor and result.dtype in _FLOATS and not result.requires_grad
+        if not plain or result.device != self._job.q.device or "out" in (kwargs or {}):
+            return result
+        if self._remaining and result.numel() in self._sizes and 0 not in result.stride():
+            self._remaining -= 1
+            guarded = self._guarded(result)
+            result = guarded.copy_(result) if func in _INITIALISED else guarded
+        return self._job._poisoned(result) if func in _UNINITIALISED else result
+
+    def _guarded(self, like: torch.Tensor) -> torch.Tensor:
+        name, placement = "a tensor that it allocated", Placement(tuple(like.shape), like.stride())
+        view = self._job._buffer({name: placement}, like.dtype)[name]
+        # A new tensor starts at offset 0 of its storage, and code may count on that.
+        storage = view.untyped_storage()[view.storage_offset() * view.element_size() :]
+        return like.new_empty(0).set_(storage, 0, like.shape, like.stride())

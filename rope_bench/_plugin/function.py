@@ -1,0 +1,151 @@
+"""The function form of a kernel, built on the Backend protocol."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from rope_bench._cases.case import Case
+from rope_bench._cases.scaling import rope_config
+from rope_bench._errors import NoGradient
+from rope_bench._inputs.job import Job
+from rope_bench._inputs.problem import widen
+from rope_bench._interpreter import holds_interpreted_kernel
+from rope_bench._plugin.declaration import Declaration, declaration_of
+from rope_bench._plugin.devices import torch_device
+from rope_bench._plugin.protocol import Launch, Profile
+from rope_bench._plugin.signature import Signature
+
+
+class FunctionBackend:
+    """Calls a function with the arguments that it names."""
+
+    def __init__(
+        self, function: Callable[..., Any], declared: Declaration | None = None, library: str = ""
+    ) -> None:
+        self.function, self._library = function, library
+        self.declared = declared or declaration_of(function)
+        self.signature = Signature(function, self.declared)
+        self._names = self.signature.names
+
+    def open(self, device: str | None) -> Profile:
+        return Profile(
+            tensors=torch_device(device),
+            arithmetic=self.declared.arithmetic,
+            angles=self.declared.angles,
+            frequencies=self.signature.frequencies,
+            axes=self.signature.axes(),
+            takes_k="k" in self._names,
+            library=self._library,
+            untested=self.signature.untested,
+            interpreted=holds_interpreted_kernel(getattr(self.function, "__globals__", {})),
+        )
+
+    def why_unsupported(self, case: Case) -> str | None:
+        return self.signature.why_unsupported(case)
+
+    def prepare(self, job: Job) -> Launch:
+        call = partial(self.function, **self._settings(job))
+        if job.case.backward:
+            return self._backward(job, call)
+        if "out" not in self._names:
+            return self._forward(call, (job.q, job.k), None)
+        return self._forward(call, (job.q, job.k), (job.q_out, job.k_out))
+
+    def _forward(
+        self, call: Callable[..., Any], inputs: Sequence[torch.Tensor], outs: Sequence[torch.Tensor] | None
+    ) -> Launch:
+        """Anything may come back from the function; the harness judges its form."""
+        q, k = (self._ordered(tensor) for tensor in inputs)
+        if "k" in self._names:
+            return lambda: self._restored(call(q=q, k=k), inputs)
+        used = (q, k) if inputs[1].shape[2] else (q,)
+        if outs is None:
+            return lambda: self._restored([call(x=x) for x in used] + [k] * (2 - len(used)), inputs)
+        # In place, `out` is the very object that `x` is.
+        pairs = [(x, x if o is i else self._ordered(o)) for x, i, o in zip(used, inputs, outs, strict=False)]
+
+        def fill() -> Sequence[torch.Tensor]:
+            for x, out in pairs:
+                call(x=x, out=out)
+            return outs
+
+        return fill
+
+    def _restored(self, results: Any, inputs: Sequence[torch.Tensor]) -> Any:
+        """Results in [batch, seq, heads, head_dim] order. An in-place kernel need not return any."""
+        if not isinstance(results, tuple | list) or len(results) != len(inputs):
+            return results
+        if results[0] is None:
+            return None
+        return results if self.declared.order == "bshd" else [self._ordered(result) for result in results]
+
+    def _ordered(self, tensor: Any) -> Any:
+        swap = self.declared.order == "bhsd" and isinstance(tensor, torch.Tensor) and tensor.dim() == 4
+        return tensor.transpose(1, 2) if swap else tensor
+
+    def _backward(self, job: Job, call: Callable[..., Any]) -> Launch:
+        """The forward pass is preparation; the launch is autograd's backward pass."""
+        count = 2 if "k" in self._names or job.case.k_heads else 1
+        leaves = [torch.ones_like(gradient).requires_grad_() for gradient in (job.q, job.k)]
+        gradients = [job.q, job.k]
+        inputs = leaves
+        if self.declared.inplace:
+            # A leaf cannot be overwritten, and such a kernel may overwrite the gradient too.
+            inputs, gradients = [leaf.clone() for leaf in leaves], [_private_copy(g) for g in gradients]
+        outs = [torch.empty_like(x) for x in inputs] if "out" in self._names else None
+        results = self._forward(call, inputs, outs)() or inputs
+
+        def backward() -> Sequence[torch.Tensor]:
+            used = [number for number in range(count) if gradients[number].numel()]
+            if not used:
+                return gradients
+            if not all(results[number].requires_grad for number in used):
+                raise NoGradient
+            found = torch.autograd.grad(
+                [results[number] for number in used],
+                [leaves[number] for number in used],
+                [gradients[number] for number in used],
+                retain_graph=True,
+                allow_unused=True,
+            )
+            if any(gradient is None for gradient in found):
+                raise NoGradient
+            return [dict(zip(used, found, strict=True)).get(n, gradients[n]) for n in range(2)]
+
+        return backward
+
+    def _settings(self, job: Job) -> dict[str, Any]:
+        case = job.case
+        makers: dict[str, Callable[[], Any]] = {
+            "cos": lambda: self._table(job, "cos"),
+            "sin": lambda: self._table(job, "sin"),
+            "positions": lambda: job.positions if "pair_axis" in self._names else job.positions[0],
+            "inv_freq": lambda: job.inv_freq,
+            "base": lambda: case.base,
+            "config": lambda: rope_config(case),
+            "magnitude": lambda: job.magnitude,
+            "pair_axis": lambda: job.pair_axis,
+            "rotary_dim": lambda: case.rotary_dim,
+            "rotary_start": lambda: case.rotary_start,
+            "interleaved": lambda: case.pairing == "adjacent",
+            "conjugate": lambda: case.conjugate,
+            "inplace": lambda: case.inplace,
+            "use_1_row_sin_cos": lambda: case.source == "one-row",
+        }
+        return {name: make() for name, make in makers.items() if name in self._names}
+
+    def _table(self, job: Job, name: str) -> Any:
+        case, table = job.case, getattr(job, name)
+        if self.declared.tables == "full" and case.source == "batch-table":
+            return job.constant(name, widen(table, table, case.output_pairing))
+        if self.declared.tables != "broadcast":
+            return table
+        if case.source in ("table", "one-row"):
+            table = table[None, : case.seq if case.source == "table" else 1]
+        return self._ordered(table if case.source == "head-table" else table[:, :, None])
+
+
+def _private_copy(gradient: torch.Tensor) -> torch.Tensor:
+    return gradient[:, :1].clone().expand_as(gradient) if gradient.stride(1) == 0 else gradient.clone()

@@ -1,0 +1,73 @@
+"""A results file as it grows, one flushed line at a time."""
+
+import math
+import threading
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rope_bench._errors import UsageError
+from rope_bench._results.reading import StoredRun, read_run
+from rope_bench._results.records import Record, RunRecord
+
+
+class ResultsFile:
+    """Never overwrites. `earlier` is what a resumed file already held."""
+
+    def __init__(self, path: Path, header: RunRecord, resume: bool) -> None:
+        self.path, self._lock = path, threading.Lock()
+        self.earlier: StoredRun | None = None
+        try:
+            if path.is_file() and path.stat().st_size:
+                self.earlier = _resumable(path, header, resume)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("ab")
+        except OSError as error:
+            raise UsageError(f"{path}: cannot be written ({error.strerror})") from None
+        if self.earlier is None:
+            self.write(header)
+
+    def write(self, *records: Record | Mapping[str, Any]) -> None:
+        lines = b"".join(msgspec.json.encode(record) + b"\n" for record in records)
+        with self._lock:
+            self._file.write(lines)
+            self._file.flush()
+
+    def write_row(self, columns: Mapping[str, Any]) -> None:
+        stored = {name: _stored(value) for name, value in columns.items() if value is not None}
+        self.write({"record": "row"} | stored)
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+
+def _stored(value: Any) -> Any:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _resumable(path: Path, header: RunRecord, resume: bool) -> StoredRun:
+    if not resume:
+        raise UsageError(
+            f"{path} already exists; choose another --out, remove it, or pass --resume to finish it"
+        )
+    with warnings.catch_warnings(action="ignore"):
+        earlier = read_run(path)
+    if (earlier.header.plan, earlier.header.shard) != (header.plan, header.shard):
+        raise UsageError(
+            f"{path} was started with other backends, suites or options; resume it with the same ones"
+        )
+    content = path.read_bytes()
+    whole = content.rfind(b"\n") + 1
+    with path.open("r+b") as file:
+        try:
+            msgspec.json.decode(content[whole:])
+        except msgspec.DecodeError:
+            file.truncate(whole)  # a line that was cut off; its case runs again
+        else:
+            file.seek(0, 2)
+            file.write(b"\n")
+    return earlier

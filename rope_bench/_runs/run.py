@@ -1,0 +1,91 @@
+"""A whole `verify` or `perf` run, from a request to a results file."""
+
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from rope_bench._cases.case import case_id
+from rope_bench._errors import UsageError
+from rope_bench._results.records import EndRecord, NoteRecord, RunRecord
+from rope_bench._results.writing import ResultsFile
+from rope_bench._runs.environment import environment
+from rope_bench._runs.findings import findings
+from rope_bench._runs.request import Request
+from rope_bench._runs.timing import time_tracks
+from rope_bench._runs.track import Progress, Track
+from rope_bench._runs.verifying import verify_track
+from rope_bench._version import __version__
+from rope_bench._workers.forkserver import ForkServer, fork_server
+
+
+def execute(
+    request: Request,
+    path: Path,
+    resume: bool = False,
+    progress: Progress | None = None,
+    server: ForkServer | None = None,
+) -> None:
+    """Whatever ends the run, the file keeps every finished row."""
+    start, existed = time.monotonic(), path.exists()
+    file = ResultsFile(path, _header(request), resume)
+    tracks: list[Track] = []
+    try:
+        if file.earlier and file.earlier.end:
+            return
+        with fork_server(request.isolate, server) as server:
+            # One thread a worker makes every figure of `verify` independent of the machine's size.
+            threads = 1 if request.command == "verify" and request.isolate else None
+            try:
+                tracks += (Track(request, spec, server, threads) for spec in request.specs)
+                _refuse_unknown_ids(request, tracks)
+            except UsageError:
+                if not file.earlier:
+                    path.write_bytes(b"") if existed else path.unlink()
+                raise
+            _run(request, tracks, file, progress)
+        stale = request.known_failures.stale(sharded=request.shard[1] > 1)
+        file.write(
+            *(NoteRecord(text=text) for text in stale), EndRecord(seconds=round(time.monotonic() - start, 1))
+        )
+    finally:
+        for track in tracks:
+            track.worker.close()
+        file.close()
+
+
+def _run(request: Request, tracks: Sequence[Track], file: ResultsFile, progress: Progress | None) -> None:
+    for track in tracks:
+        track.begin(file, progress)
+    if request.command == "perf":
+        time_tracks(request, tracks)
+    explained = {finding.backend for finding in file.earlier.findings} if file.earlier else set()
+    for track in tracks:
+        if request.command == "verify":
+            verify_track(track)
+        track.note_if_stopped()
+        if track.spec.label not in explained:
+            file.write(*findings(track))
+        track.worker.close()
+
+
+def _header(request: Request) -> RunRecord:
+    return RunRecord(
+        command=request.command,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        version=__version__,
+        suites=request.selection.names,
+        plan=request.plan_hash,
+        shard=request.shard,
+        environment=environment(),
+    )
+
+
+def _refuse_unknown_ids(request: Request, tracks: Sequence[Track]) -> None:
+    if request.selection.ids and not all(track.unavailable for track in tracks):
+        found = {case_id(planned.case) for track in tracks for planned in track.plan}
+        if missing := sorted(request.selection.ids - found):
+            raise UsageError(
+                f"no case {missing[0]} in {', '.join(request.selection.names)}: give the -b, -s and --set "
+                "that made it, or spell the case out, as a finding's command does"
+            )

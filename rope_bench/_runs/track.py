@@ -1,0 +1,140 @@
+"""One backend's part in a run: its worker, its plan, and the rows so far."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from rope_bench._cases.case import Case, all_axes, case_id
+from rope_bench._cases.planning import Planned
+from rope_bench._errors import Unavailable, UsageError
+from rope_bench._plugin.spec import Spec
+from rope_bench._results.records import FAILING, BackendRecord, NoteRecord
+from rope_bench._results.writing import ResultsFile
+from rope_bench._runs.request import Request
+from rope_bench._workers.forkserver import ForkServer
+from rope_bench._workers.messages import Description, Opening, Result, WorkerLost
+from rope_bench._workers.worker import Worker
+
+_MOST_LOST_IN_A_ROW = {"crash": 20, "timeout": 4}
+_MOST_LOST_SECONDS = 170.0
+_PLANNING_PATIENCE = 100.0
+
+
+class Progress(Protocol):
+    def start(self, label: str, total: int) -> None: ...
+    def advance(self, label: str, failed: bool) -> None: ...
+
+
+class Task(NamedTuple):
+    ordinal: int
+    planned: Planned
+
+
+class Failure(NamedTuple):
+    case: Case
+    status: Any
+    cause: Any
+    reason: str
+
+
+class Track:
+    """Opens the backend and plans its cases. `unavailable` says why, if that could not be done."""
+
+    def __init__(self, request: Request, spec: Spec, server: ForkServer | None, threads: int | None) -> None:
+        self.request, self.spec = request, spec
+        opening = Opening(spec, request.device, request.arithmetic, request.angles, threads)
+        self.worker = Worker(server, opening, request.timeout)
+        self.unavailable, self.stopped = "", ""
+        self.description = Description("", "", "", "", "", "", False, [])
+        self.plan: list[Planned] = []
+        self.tasks: list[Task] = []
+        self.passes: list[Case] = []
+        self.failures: list[Failure] = []
+        self._lock, self._lost_in_a_row, self._lost_seconds = threading.Lock(), 0, 0.0
+        try:
+            self.description = self.worker.call("describe")
+            self.plan = self.worker.call("plan", request.selection.grids, patience=_PLANNING_PATIENCE)
+        except Unavailable as error:
+            self.unavailable = str(error)
+        except WorkerLost as lost:
+            self.unavailable = f"it was lost while its cases were planned: {lost.result.reason}"
+        if ids := request.selection.ids:
+            self.plan = [planned for planned in self.plan if case_id(planned.case) in ids]
+
+    def begin(self, file: ResultsFile, progress: Progress | None) -> None:
+        """Write the backend's record, and take up what a resumed file already holds."""
+        self._file, self._progress, label, about = file, progress, self.spec.label, self.description
+        index, count = self.request.shard
+        tasks = [Task(n, planned) for n, planned in enumerate(self.plan) if n % count == index - 1]
+        record = BackendRecord(
+            backend=label,
+            named=self.spec.named,
+            unavailable=self.unavailable,
+            **{name: value for name, value in vars(about).items() if name != "kind"},
+            planned=len(tasks),
+            supported=sum(not planned.unsupported for planned in self.plan),
+        )
+        earlier = [old for old in file.earlier.backends if old.backend == label] if file.earlier else []
+        if not earlier:
+            file.write(record)
+        elif (earlier[0].device, earlier[0].planned) != (record.device, record.planned):
+            raise UsageError(
+                f"{file.path}: {label} ran on another device, or other cases, when this run was started"
+            )
+        done: set[int] = set()
+        if file.earlier:
+            rows = file.earlier.rows
+            for row in rows[rows["backend"] == label].fillna({"cause": ""}).to_dict("records"):
+                done.add(row["ordinal"])
+                self._count(self.plan[row["ordinal"]].case, row)  # type: ignore[arg-type]
+                self.request.known_failures.applied(row)  # type: ignore[arg-type]
+        self.tasks = [task for task in tasks if task.ordinal not in done]
+        if progress and self.tasks:
+            progress.start(label, len(self.tasks))
+
+    def record(self, task: Task, result: Result, seconds: float = 0.0) -> None:
+        case = task.planned.case
+        row: Mapping[str, Any] = {
+            "backend": self.spec.label,
+            "device": self.description.device,
+            "case": case_id(case),
+            "grid": task.planned.grid,
+            "ordinal": task.ordinal,
+            "status": result.status,
+            "reason": result.reason,
+            "interpreted": result.interpreted or self.description.interpreted,
+            **all_axes(case),
+            "cause": result.cause,
+            **result.columns,
+        }
+        with self._lock:
+            row = self.request.known_failures.applied(row)
+            self._file.write_row(row)
+            self._count(case, row)
+            self._consider_stopping(result, seconds)
+            if self._progress:
+                self._progress.advance(self.spec.label, row["status"] in FAILING)
+
+    def _count(self, case: Case, row: Mapping[str, Any]) -> None:
+        if row["status"] == "pass":
+            self.passes.append(case)
+        elif row["status"] in FAILING:
+            self.failures.append(Failure(case, row["status"], row["cause"], row["reason"]))
+
+    def _consider_stopping(self, result: Result, seconds: float) -> None:
+        if result.status in _MOST_LOST_IN_A_ROW:
+            self._lost_in_a_row += 1
+            self._lost_seconds += seconds
+            if (
+                self._lost_in_a_row >= _MOST_LOST_IN_A_ROW[result.status]
+                or self._lost_seconds > _MOST_LOST_SECONDS
+            ):
+                self.stopped = f"it keeps {'crashing' if result.status == 'crash' else 'hanging'}"
+        elif result.status != "unsupported":
+            self._lost_in_a_row = 0
+        if (limit := self.request.max_failures) and len(self.failures) >= limit:
+            self.stopped = f"it reached --max-failures {limit}"
+
+    def note_if_stopped(self) -> None:
+        if self.stopped:
+            self._file.write(NoteRecord(backend=self.spec.label, text=f"given up on, as {self.stopped}"))

@@ -1,0 +1,110 @@
+"""One case and a copy of the same bytes, set up for sampling. docs/timing.md states the method."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+from rope_bench._cases.case import Case
+from rope_bench._checks.subject import Subject
+from rope_bench._inputs.job import Job
+from rope_bench._inputs.memory import Guarding
+from rope_bench._inputs.problem import Problem
+from rope_bench._plugin.protocol import Launch
+from rope_bench._timing.throttling import throttle_sensor
+from rope_bench._timing.traffic import needed_bytes
+from rope_bench._workers.messages import Sample, TimingSetup
+
+_CACHE_MULTIPLE = 4
+_MOST_LAUNCHES = {"gpu": 256, "cpu": 32}
+_MOST_TABLE_BYTES = 2**30
+_SAMPLE_SECONDS = 0.004  # long enough to bury the timer's own cost
+_WARM_UP_SECONDS = 0.1
+_GROWTH_BITS = 6.0  # how far in-place data may grow or shrink before it is restored
+
+
+class Bench:
+    def __init__(self, subject: Subject, case: Case, cold: bool) -> None:
+        self._runtime, self._cold = subject.runtime, cold
+        self._problem = problem = Problem(case, subject.profile.tensors)
+        self._throttled = throttle_sensor(subject.profile.tensors)
+        size = needed_bytes(problem)
+        count = self._set_count(size)
+        first = Job(problem, Guarding())
+        self._pristine = {name: x.clone() for name, x in first._inputs.items()}
+        self._jobs = [
+            first,
+            *(
+                Job(problem, Guarding(), lambda p: self._pristine[p.tensor][p.index])
+                for _ in range(count - 1)
+            ),
+        ]
+        launches = [subject.backend.prepare(job) for job in self._jobs]
+        self._launches_left = self._launches_between_restores()
+        # Data that has been through the cache only once is cold only if there was enough of it.
+        repeatable = not cold or count * size >= _CACHE_MULTIPLE * self._runtime.cache_bytes
+        timer, self._kernel, self._passes = self._sampler(launches, repeatable, self._launches_left)
+        ways = zip(*(self._runtime.copies(size // 2) for _ in range(count)), strict=True)
+        copies = [self._sampler(way, repeatable)[1] for way in ways]
+        self._copy = min(copies, key=lambda copy: min(copy() for _ in range(3)))
+        self.setup = TimingSetup(timer, size, self._host_us(launches) if timer != "host-clock" else math.nan)
+        self._restore()
+        start = time.perf_counter()
+        while time.perf_counter() - start < _WARM_UP_SECONDS:
+            self.sample()
+
+    def sample(self) -> Sample:
+        if self._launches_left < self._passes:
+            self._restore()
+        self._launches_left -= self._passes
+        return Sample(self._kernel(), self._copy(), self._throttled())
+
+    def _set_count(self, size: int) -> int:
+        if not self._cold:
+            return 1
+        table_bytes = 0 if self._problem.case.source == "angles" else 2 * self._problem.tables[0].nbytes
+        # A CPU is slow enough to time over a few launches, each sample following a flush.
+        multiple = _CACHE_MULTIPLE if self._runtime.kind == "gpu" else 1 / 8
+        enough = math.ceil(multiple * self._runtime.cache_bytes / max(size, 1))
+        return max(1, min(enough, _MOST_LAUNCHES[self._runtime.kind], _MOST_TABLE_BYTES // (table_bytes + 1)))
+
+    def _sampler(
+        self, launches: Sequence[Launch], repeatable: bool, most_passes: float = math.inf
+    ) -> tuple[str, Callable[[], float], int]:
+        """The timer's name, a function that gives microseconds a launch, and its passes over the sets."""
+        for launch in launches:
+            launch()  # compiling is never timed
+        timer, run = self._runtime.stopwatch(launches, self._cold)
+        passes = 1
+        if repeatable:
+            wanted = math.ceil(_SAMPLE_SECONDS / min(run(), run()))
+            passes = int(max(1, min(wanted, _MOST_LAUNCHES["gpu"] // len(launches), most_passes)))
+            timer, run = self._runtime.stopwatch([*launches] * passes, self._cold)
+        return timer, lambda: run() * 1e6 / (passes * len(launches)), passes
+
+    def _host_us(self, launches: Sequence[Launch]) -> float:
+        """The time that the caller is held for, with the device's queue never full."""
+        launch, batches = launches[0], []
+        for _ in range(9):
+            start = time.perf_counter()
+            for _ in range(16):
+                launch()
+            batches.append((time.perf_counter() - start) / 16)
+            self._kernel()  # waits for the device
+        return statistics.median(batches) * 1e6
+
+    def _launches_between_restores(self) -> float:
+        """Rotating in place again and again multiplies by the magnitude, and by the tables' rounding."""
+        problem = self._problem
+        if not problem.case.inplace:
+            return math.inf
+        rounding = 0.0 if problem.case.source == "angles" else 2.0**-8
+        return _GROWTH_BITS / max(abs(math.log2(problem.magnitude)) + rounding, 1e-6)
+
+    def _restore(self) -> None:
+        self._launches_left = self._launches_between_restores()
+        if self._problem.case.inplace:
+            for job in self._jobs:
+                for name, tensor in job._inputs.items():
+                    tensor.copy_(self._pristine[name])
+            self._runtime.refresh()

@@ -1,0 +1,160 @@
+"""The queues and clocks of torch's own devices."""
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from rope_bench._plugin.protocol import Launch
+
+_UNKNOWN_CACHE_BYTES = 64 * 2**20
+
+
+def host_cache_bytes() -> int:
+    """The CPU's largest cache."""
+    files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max(
+        (int(file.read_text().strip().rstrip("K")) * 1024 for file in files), default=_UNKNOWN_CACHE_BYTES
+    )
+
+
+def _torch_copy(size: int, device: str) -> Sequence[Launch]:
+    source = torch.empty(max(1, size // 4), dtype=torch.int32, device=device).random_()
+    target = torch.ones_like(source)
+
+    def copy() -> None:
+        target.copy_(source)
+
+    return [copy]
+
+
+class HostRuntime:
+    kind = "cpu"
+
+    def __init__(self) -> None:
+        self.cache_bytes = host_cache_bytes()
+        self._flush = torch.empty(0)
+
+    def finish(self) -> None:
+        """A launch on the CPU has finished when it returns."""
+
+    def refresh(self) -> None:
+        """Kernels read the tensors themselves."""
+
+    def release(self) -> None:
+        """Nothing is held."""
+
+    def copies(self, size: int) -> Sequence[Launch]:
+        return _torch_copy(size, "cpu")
+
+    def stopwatch(self, launches: Sequence[Launch], cold: bool) -> tuple[str, Callable[[], float]]:
+        if cold and not self._flush.numel():
+            self._flush = torch.zeros(self.cache_bytes // 2, dtype=torch.int32)
+
+        def run() -> float:
+            if cold:
+                self._flush.add_(1)
+            start = time.perf_counter()
+            # Results are kept, or each would be written to the memory that the last one left in the cache.
+            results = [launch() for launch in launches] if cold else _run_all(launches)
+            elapsed = time.perf_counter() - start
+            del results
+            return elapsed
+
+        return "host-clock", run
+
+
+def _run_all(launches: Sequence[Launch]) -> list[object]:
+    for launch in launches:
+        launch()
+    return []
+
+
+class CudaRuntime:
+    """Everything runs on one side stream, so that a launch on the default stream is out of order."""
+
+    kind = "gpu"
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        torch.cuda.set_device(device)
+        self._stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._stream)
+        self.cache_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
+        self._flush = torch.empty(0)
+
+    def finish(self) -> None:
+        torch.cuda.synchronize()
+
+    def refresh(self) -> None:
+        """Kernels read the tensors themselves."""
+
+    def release(self) -> None:
+        """Nothing is held."""
+
+    def copies(self, size: int) -> Sequence[Launch]:
+        return _torch_copy(size, self._device)
+
+    def stopwatch(self, launches: Sequence[Launch], cold: bool) -> tuple[str, Callable[[], float]]:
+        if cold and not self._flush.numel():
+            self._flush = torch.empty(self.cache_bytes, dtype=torch.int32, device=self._device)
+        graph = self._captured(launches, cold)
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+
+        def run() -> float:
+            # The GPU is kept busy while the host queues the launches, so that it never waits for them.
+            torch.cuda._sleep(200_000 if graph else 20_000_000)
+            if cold:
+                self._flush.zero_()
+            start.record()
+            if graph:
+                graph.replay()
+            else:
+                kept = [launch() for launch in launches] if cold else _run_all(launches)
+                del kept
+            stop.record()
+            stop.synchronize()
+            return float(start.elapsed_time(stop)) / 1e3
+
+        return "cuda-graph" if graph else "cuda-events", run
+
+    def _captured(self, launches: Sequence[Launch], cold: bool) -> torch.cuda.CUDAGraph | None:
+        """None for a kernel that cannot be captured, such as one that waits for the device."""
+        if not self._can_capture(launches[0]):
+            return None
+        graph, kept = torch.cuda.CUDAGraph(), {}
+        with torch.cuda.graph(graph, stream=self._stream):
+            for launch in launches:
+                # Results are kept, or each would be written to the lines that the last one left in the cache.
+                kept[id(launch) if cold else 0] = launch()
+        return graph
+
+    def _can_capture(self, launch: Launch) -> bool:
+        # A failed capture leaves torch's allocator in disorder, so find the common cause beforehand.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            launch()
+        except RuntimeError:
+            return False
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
+        try:
+            with torch.cuda.graph(graph, stream=self._stream):
+                launch()
+        except RuntimeError:
+            torch.cuda.set_stream(self._stream)
+            return False
+        return _node_count(graph) > 0
+
+
+def _node_count(graph: torch.cuda.CUDAGraph) -> int:
+    """A kernel that launches on another stream leaves the graph empty, which would time as nothing."""
+
+    count = ctypes.c_size_t()
+    ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(
+        ctypes.c_void_p(graph.raw_cuda_graph()), None, ctypes.byref(count)
+    )
+    return count.value

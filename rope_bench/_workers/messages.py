@@ -1,0 +1,65 @@
+"""What passes between the parent and a worker. The parent unpickles these without importing torch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rope_bench._plugin.spec import Spec
+from rope_bench._results.records import Cause, Status, Worst
+from rope_reference._bound import Angles, Arithmetic
+
+OVERRUN_MARK = "rope-bench overrun: "
+
+
+@dataclass(frozen=True)
+class Opening:
+    spec: Spec
+    device: str | None = None
+    arithmetic: Arithmetic | None = None
+    angles: Angles | None = None
+    threads: int | None = None  # for torch on the CPU; None leaves its default
+
+
+@dataclass(frozen=True)
+class Description:
+    kind: str
+    device: str
+    driver: str
+    library: str
+    arithmetic: str
+    angles: str
+    interpreted: bool
+    untested: list[str]
+
+
+@dataclass
+class Result:
+    status: Status
+    reason: str = ""
+    cause: Cause | None = None
+    worst: Worst | None = None
+    interpreted: bool = False
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TimingSetup:
+    timer: str
+    bytes: int
+    host_us: float
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Microseconds a call."""
+
+    kernel_us: float
+    copy_us: float
+    throttled: bool
+
+
+class WorkerLost(Exception):
+    """The worker crashed or hung. The next call gets a fresh one."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result

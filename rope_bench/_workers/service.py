@@ -1,0 +1,139 @@
+"""What a worker does when the parent asks."""
+
+import gc
+import os
+import pickle
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+import torch
+
+from rope_bench._cases.case import Case
+from rope_bench._cases.grid import Grid
+from rope_bench._cases.planning import Planned, plan
+from rope_bench._checks.launching import DeviceLost, refuse_if_too_large
+from rope_bench._checks.subject import open_subject
+from rope_bench._checks.trial import run_trial
+from rope_bench._diagnosis.explanation import Explanation
+from rope_bench._diagnosis.investigator import Investigator
+from rope_bench._diagnosis.redeclaring import right_declaration
+from rope_bench._errors import Unavailable, Unsupported, UsageError
+from rope_bench._interpreter import interpret_triton, launch_count
+from rope_bench._plugin.devices import runs_on_cpu
+from rope_bench._plugin.loading import load_backend, user_traceback
+from rope_bench._timing.bench import Bench
+from rope_bench._workers.messages import Description, Opening, Result, Sample, TimingSetup, WorkerLost
+from rope_bench._workers.segfault import report_overruns
+
+_ERROR_COLUMNS = ("max_abs_error", "max_ulp", "nmse", "bound_ratio", "precision_ratio")
+
+
+class Service:
+    def __init__(self, opening: Opening) -> None:
+        if opening.threads:
+            torch.set_num_threads(opening.threads)
+        if runs_on_cpu(opening.device):
+            interpret_triton()
+        try:
+            backend = load_backend(opening.spec)
+            self._subject = open_subject(backend, opening.device, opening.arithmetic, opening.angles)
+        except (Unavailable, UsageError):
+            raise
+        except Exception as error:
+            raise Unavailable(f"it failed to open:\n{user_traceback(error)}") from None
+        self._investigator = Investigator(self._subject)
+        self._bench: Bench | None = None
+
+    def describe(self) -> Description:
+        profile, contract = self._subject.profile, self._subject.contract
+        return Description(
+            self._subject.runtime.kind,
+            profile.device,
+            profile.driver,
+            profile.library,
+            contract.arithmetic,
+            contract.angles,
+            profile.interpreted,
+            list(profile.untested),
+        )
+
+    def plan(self, grids: Sequence[Grid]) -> list[Planned]:
+        return plan(grids, self._subject.scope)
+
+    def check(self, case: Case, repeat: bool = True) -> Result:
+        if reason := self._subject.scope.why_unsupported(case):
+            return Result("unsupported", reason)
+        launches = launch_count()
+        try:
+            refuse_if_too_large(case, self._subject.profile.tensors)
+            trial = run_trial(self._subject, case, repeat)
+        except Unsupported as error:
+            return Result("unsupported", str(error))
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            return Result("unsupported", f"needs more memory: {'. '.join(str(error).split('. ')[:2])}")
+        result = Result("pass", "; ".join(trial.symptoms.values()), interpreted=launch_count() > launches)
+        if trial.symptoms:
+            result.status = "error" if "raised" in trial.symptoms else "fail"
+        if trial.errors:
+            result.columns = {name: getattr(trial.errors, name) for name in _ERROR_COLUMNS}
+            result.worst = trial.errors.worst
+        return result
+
+    def diagnose(self, case: Case) -> tuple[Case, Explanation | None]:
+        """The plainest case with the same fault, and the fault's cause."""
+        plain = self._investigator.reduce(case)
+        return plain, self._investigator.explain(plain)
+
+    def explain(self, case: Case) -> Explanation | None:
+        return self._investigator.explain(case)
+
+    def right_declaration(self, failing: Sequence[Case], causes: set[str], raises: bool) -> str:
+        return right_declaration(self._subject, failing, causes, raises)
+
+    def start_timing(self, case: Case, cold: bool) -> TimingSetup | Result:
+        try:
+            self._bench = Bench(self._subject, case, cold)
+        except (Unsupported, torch.OutOfMemoryError, MemoryError) as error:
+            return Result("unsupported", f"could not be timed: {str(error).partition('. ')[0]}")
+        except Exception as error:
+            return Result("error", f"while being timed: {type(error).__name__}: {error}", "unknown")
+        return self._bench.setup
+
+    def sample(self) -> Sample:
+        assert self._bench is not None
+        return self._bench.sample()
+
+    def release(self) -> None:
+        """Give memory back, as the workers of other backends share the device."""
+        self._bench = None
+        self._subject.runtime.release()
+        if self._subject.profile.tensors != "cpu":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def serve_requests(connection: Connection) -> None:
+    """The first request is an Opening; each later one names a method. Each reply is (raised, value)."""
+    service = None
+    # Whatever the fork server imported never dies, so collections need not walk it.
+    gc.freeze()
+    while True:
+        request = connection.recv()
+        try:
+            if service is None:
+                service = Service(request)
+                report_overruns()
+                reply: tuple[bool, object] = (False, None)
+            else:
+                reply = (False, getattr(service, request[0])(*request[1]))
+        except (UsageError, Unavailable) as error:
+            reply = (True, error)
+        except DeviceLost as error:
+            cause = {"illegal memory": "out-of-bounds", "misaligned": "layout"}
+            found = next((value for words, value in cause.items() if words in str(error)), "unknown")
+            reply = (True, WorkerLost(Result("crash", str(error), found)))  # type: ignore[arg-type]
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        connection.send_bytes(pickle.dumps(reply))

@@ -1,0 +1,99 @@
+"""The parent's handle on a backend: calls that survive a crash or a hang."""
+
+import os
+import signal
+import tempfile
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any
+
+from rope_bench._errors import Unavailable
+from rope_bench._workers.forkserver import ForkServer
+from rope_bench._workers.messages import OVERRUN_MARK, Opening, Result, WorkerLost
+
+if TYPE_CHECKING:
+    from rope_bench._workers.service import Service
+
+_OPENING_SECONDS = 900.0  # a first build of a CUDA extension can take minutes
+_LOG_TAIL_BYTES = 2000
+
+
+class Interrupted(Exception):
+    """The run is being stopped, so a lost worker is nobody's fault."""
+
+
+class Worker:
+    """Starts on the first call, and again after it is lost. With no server it runs in this process."""
+
+    def __init__(self, server: ForkServer | None, opening: Opening, timeout: float) -> None:
+        self._server, self.opening, self._timeout = server, opening, timeout
+        self._process: tuple[int, Connection] | None = None
+        self._service: Service | None = None
+
+    def fresh(self) -> "Worker":
+        return Worker(self._server, self.opening, self._timeout)
+
+    @property
+    def isolated(self) -> bool:
+        return self._server is not None
+
+    def call(self, method: str, *arguments: object, patience: float = 1.0) -> Any:
+        """Call a method of `Service`, waiting `patience` times the timeout. Raises WorkerLost."""
+        if self._server is None:
+            from rope_bench._workers.service import Service
+
+            self._service = self._service or Service(self.opening)
+            return getattr(self._service, method)(*arguments)
+        try:
+            if self._process is None:
+                self._start(self._server)
+            return self._exchange((method, arguments), self._timeout * patience)
+        except (WorkerLost, Unavailable, OSError):
+            if self._server.closed:
+                raise Interrupted from None
+            raise
+
+    def _start(self, server: ForkServer) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
+        self._process = server.spawn(self._log.fileno())
+        try:
+            self._exchange(self.opening, _OPENING_SECONDS)
+        except WorkerLost as lost:
+            raise Unavailable(f"it was lost while opening: {lost.result.reason}") from None
+
+    def _exchange(self, request: object, seconds: float) -> Any:
+        assert self._process is not None
+        connection = self._process[1]
+        try:
+            connection.send(request)
+            if not connection.poll(min(seconds, 1e6)):
+                self.close()
+                raise WorkerLost(Result("timeout", f"no answer within {seconds:g} s", "unknown"))
+            raised, value = connection.recv()
+        except (EOFError, ConnectionError):
+            raise WorkerLost(self._post_mortem()) from None
+        if raised:
+            self.close()
+            raise value
+        return value
+
+    def _post_mortem(self) -> Result:
+        size = os.fstat(self._log.fileno()).st_size
+        tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
+        lines = tail.decode(errors="replace").strip().splitlines()
+        code = self.close()
+        if lines and lines[-1].startswith(OVERRUN_MARK):
+            return Result(
+                "crash", f"it touches memory {lines[-1].removeprefix(OVERRUN_MARK)}", "out-of-bounds"
+            )
+        ending = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        said = f"; its last output: {lines[-1][:300]}" if lines else ""
+        return Result("crash", f"its process {ending}{said}", "unknown")
+
+    def close(self) -> int:
+        if self._process is None or self._server is None:
+            return 0
+        (pid, connection), self._process = self._process, None
+        code = 0 if self._server.closed else self._server.reap(pid)
+        connection.close()
+        self._log.close()
+        return code
