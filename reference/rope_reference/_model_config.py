@@ -117,16 +117,16 @@ def _span(model_type: str, family: Family, settings: Settings, notes: list[str])
     else:
         raise ValueError("the config needs head_dim, or hidden_size and num_attention_heads")
     share = block.get("partial_rotary_factor")
-    width = settings.get("qk_rope_head_dim" if trailing else "rotary_dim")
-    if share is None and (width is None or trailing):
+    channels = settings.get("qk_rope_head_dim" if trailing else "rotary_dim")
+    if share is None and (channels is None or trailing):
         share = settings.get("partial_rotary_factor")
     if block.get("rope_type", block.get("type")) == "proportional":
-        width = head_dim
+        channels = head_dim
     elif share is not None:
-        width = int(head_dim * positive("partial_rotary_factor", share))
+        channels = int(head_dim * positive("partial_rotary_factor", share))
         if share != 1 and family.defaults and not trailing and "partial_rotary_factor" not in family.defaults:
             notes.append(f"Applied partial_rotary_factor, which transformers' {model_type} does not support.")
-    width = even("the rotated width", head_dim if width is None else width)
+    width = even("the rotated width", head_dim if channels is None else channels)
     if width > head_dim:
         raise ValueError(f"the rotated width {width} exceeds head_dim {head_dim}")
     return head_dim, head_dim - width if trailing else 0, width
