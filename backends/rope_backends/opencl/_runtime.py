@@ -1,0 +1,129 @@
+"""An OpenCL queue as the harness sees it: mirrored buffers, and a clock made of profiling events."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyopencl as cl
+import torch
+
+from rope_backends.opencl._discovery import is_cpu
+from rope_bench import Unsupported
+from rope_bench._plugin.protocol import Launch
+from rope_bench._timing.runtimes import host_cache_bytes
+
+_TRANSFER_BYTES = 2**28
+_SMALLEST_GPU_CACHE = 64 * 2**20  # NVIDIA reports 4 MB for a cache of 50
+_COPY = """
+kernel void copy(global const uint4 *source, global uint4 *target) {
+    target[get_global_id(0)] = source[get_global_id(0)];
+}
+"""
+
+
+class OpenCLRuntime:
+    def __init__(self, queue: cl.CommandQueue) -> None:
+        self._queue, self._on_cpu = queue, is_cpu(queue.device)
+        self.kind = "cpu" if self._on_cpu else "gpu"
+        reported = max(queue.device.global_mem_cache_size, _SMALLEST_GPU_CACHE)
+        self.cache_bytes: int = host_cache_bytes() if self._on_cpu else reported
+        self._mirrors: dict[int, tuple[torch.Tensor, cl.Buffer]] = {}
+        self._events: list[cl.Event] | None = None
+        self._copier: cl.Program | None = None
+        self._flush: Launch | None = None
+
+    def mirror(self, tensor: torch.Tensor) -> cl.Buffer:
+        """A buffer over the tensor's whole storage, guards included."""
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in self._mirrors:
+            if (size := storage.nbytes()) > (limit := self._queue.device.max_mem_alloc_size):
+                raise Unsupported(
+                    f"needs a buffer of {size / 2**30:.1f} GiB; the device allows {limit / 2**30:.1f}"
+                )
+            flat, flags = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage), cl.mem_flags
+            if self._on_cpu:
+                # The kernel works on the tensor's own pages, so that guard pages guard it too.
+                buffer = cl.Buffer(
+                    self._queue.context, flags.READ_WRITE | flags.USE_HOST_PTR, hostbuf=flat.numpy()
+                )
+            else:
+                buffer = cl.Buffer(self._queue.context, flags.READ_WRITE, size)
+                self._upload(flat, buffer)
+            self._mirrors[storage.data_ptr()] = flat, buffer
+        return self._mirrors[storage.data_ptr()][1]
+
+    def _upload(self, flat: torch.Tensor, buffer: cl.Buffer) -> None:
+        for number, part in enumerate(flat.split(_TRANSFER_BYTES)):
+            cl.enqueue_copy(self._queue, buffer, part.cpu().numpy(), dst_offset=number * _TRANSFER_BYTES)
+
+    def _remap(self, buffer: cl.Buffer, access: int) -> None:
+        """Mapping is how OpenCL is told to make a host pointer and its buffer agree."""
+        array, _ = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (buffer.size,), np.uint8)
+        array.base.release(self._queue)
+
+    def launcher(self, enqueue: Callable[[], cl.Event]) -> Launch:
+        def launch() -> None:
+            event = enqueue()
+            if self._events is not None:
+                self._events.append(event)
+
+        return launch
+
+    def finish(self) -> None:
+        for flat, buffer in self._mirrors.values():
+            if self._on_cpu:
+                self._remap(buffer, cl.map_flags.READ)
+                continue
+            staging = torch.empty(min(len(flat), _TRANSFER_BYTES), dtype=torch.uint8)
+            for number, part in enumerate(flat.split(_TRANSFER_BYTES)):
+                cl.enqueue_copy(
+                    self._queue, staging[: len(part)].numpy(), buffer, src_offset=number * _TRANSFER_BYTES
+                )
+                part.copy_(staging[: len(part)])
+        self._queue.finish()
+
+    def refresh(self) -> None:
+        for flat, buffer in self._mirrors.values():
+            if self._on_cpu:
+                self._remap(buffer, cl.map_flags.WRITE_INVALIDATE_REGION)
+            else:
+                self._upload(flat, buffer)
+
+    def release(self) -> None:
+        self._mirrors.clear()
+
+    def stopwatch(self, launches: Sequence[Launch], cold: bool) -> tuple[str, Callable[[], float]]:
+        self._queue.finish()
+        if cold and not self._flush:
+            self._flush = self.copies(2 * self.cache_bytes)[1]
+
+        def run() -> float:
+            if cold and self._flush:
+                self._flush()
+            self._events = events = []
+            for launch in launches:
+                launch()
+            self._events = None
+            self._queue.finish()
+            if not events:
+                raise RuntimeError("the launch enqueued nothing through OpenCLDevice.launcher")
+            return float(sum(event.profile.end - event.profile.start for event in events)) / 1e9
+
+        return "opencl-events", run
+
+    def copies(self, size: int) -> Sequence[Launch]:
+        """The runtime's own copy, and a kernel's: some runtimes copy on a single thread."""
+        queue, vectors = self._queue, -(-size // 4096) * 256
+        self._copier = self._copier or cl.Program(queue.context, _COPY).build()
+        source, target = (cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, vectors * 16) for _ in range(2))
+        for buffer in (source, target):
+            cl.enqueue_fill_buffer(
+                queue, buffer, np.random.default_rng(0).integers(2**63, size=8), 0, vectors * 16
+            )
+        kernel = cl.Kernel(self._copier, "copy")
+        kernel.set_args(source, target)
+        by_runtime = self.launcher(lambda: cl.enqueue_copy(queue, target, source, byte_count=max(size, 1)))
+        # The closure names the buffers, which keeps them alive.
+        by_kernel = self.launcher(
+            lambda _=(source, target): cl.enqueue_nd_range_kernel(queue, kernel, (vectors,), None)
+        )  # type: ignore[misc]
+        return [by_runtime, by_kernel]
