@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from rope_bench._cases.case import Case
@@ -48,7 +48,7 @@ def plan(grids: Iterable[Grid], scope: Scope) -> list[Planned]:
     planned: dict[Case, Planned] = {}
     for grid in grids:
         if grid.device in (None, scope.device_kind):
-            axes = {**_open_axes(grid, scope), **grid.axes}
+            axes = _all_axes(grid, scope)
             cases = _sampled(grid.name, axes, grid.sample, scope) if grid.sample else _crossed(axes)
             for case in cases:
                 if case not in planned:
@@ -80,6 +80,14 @@ def _why_none_resolves(trials: Iterable[Mapping[str, Any]]) -> str | None:
         else:
             return None
     return reason
+
+
+def _all_axes(grid: Grid, scope: Scope) -> Axes:
+    """A preference gives way where it would leave the backend none of a crossed grid's cases."""
+    preferred, plain = ({**_open_axes(g, scope), **grid.axes} for g in (grid, replace(grid, prefer={})))
+    if grid.sample or preferred == plain or any(map(scope.supports, _crossed(preferred))):
+        return preferred
+    return plain if any(map(scope.supports, _crossed(plain))) else preferred
 
 
 def _open_axes(grid: Grid, scope: Scope) -> Axes:

@@ -42,7 +42,8 @@ class Track:
 
     def __init__(self, request: Request, spec: Spec, server: ForkServer | None, threads: int | None) -> None:
         self.request, self.spec = request, spec
-        opening = Opening(spec, request.device, request.arithmetic, request.angles, threads)
+        timing = request.command == "perf"
+        opening = Opening(spec, request.device, request.arithmetic, request.angles, threads, timing)
         self.worker = Worker(server, opening, request.timeout)
         self.unavailable, self.stopped = "", ""
         self.description = Description("", "", "", "", "", "", False, [])

@@ -17,6 +17,7 @@ class Opening:
     arithmetic: Arithmetic | None = None
     angles: Angles | None = None
     threads: int | None = None  # for torch on the CPU; None leaves its default
+    timing: bool = False
 
 
 @dataclass(frozen=True)

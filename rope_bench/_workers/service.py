@@ -38,6 +38,8 @@ class Service:
         try:
             backend = load_backend(opening.spec)
             self._subject = open_subject(backend, opening.device, opening.arithmetic, opening.angles)
+            if opening.timing and (timed := self._subject.profile.for_timing):
+                self._subject = open_subject(timed, opening.device, opening.arithmetic, opening.angles)
         except (Unavailable, UsageError):
             raise
         except Exception as error:
