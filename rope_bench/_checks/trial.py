@@ -27,7 +27,7 @@ class Trial:
 
 def run_trial(subject: Subject, case: Case, repeat: bool = True) -> Trial:
     # Earlier calls are made but not judged: their own faults belong to their own cases.
-    earlier = [Problem(step, subject.profile.tensors) for step in _earlier_calls(subject, case)]
+    earlier = [Problem(step, subject.profile.tensors) for step in earlier_calls(subject, case)]
     held = [(problem, launch_once(subject, problem, Guarding()).outputs) for problem in earlier]
     before = [_checksums(*call) for call in held]
     problem = Problem(case, subject.profile.tensors)
@@ -110,7 +110,7 @@ def _checksums(problem: Problem, outputs: Mapping[str, torch.Tensor]) -> list[in
     return sums
 
 
-def _earlier_calls(subject: Subject, case: Case) -> Iterator[Case]:
+def earlier_calls(subject: Subject, case: Case) -> Iterator[Case]:
     """The calls that precede the case on the same instance, to expose state that outlives a call."""
     changes: dict[str, list[dict[str, object]]] = {
         "once": [],

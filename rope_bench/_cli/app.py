@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from rope_bench._cli import listing, reporting, running
+from rope_bench._cli import auditing, listing, reporting, running
 from rope_bench._errors import UsageError
 from rope_bench._reports.console import say_unwrapped
 from rope_bench._version import __version__
@@ -24,6 +24,7 @@ for command in (
     running.perf,
     reporting.report,
     reporting.compare,
+    auditing.audit,
     listing.backends,
     listing.suites,
 ):

@@ -20,13 +20,18 @@ _SHRINKING_SECONDS = 20.0
 _DECLARATION_PATIENCE = 2.0
 
 
-def findings(track: Track) -> list[FindingRecord]:
+def grouped(failures: Sequence[Failure]) -> list[list[Failure]]:
+    """The failures of each finding, the main one first."""
     groups: dict[tuple[str, str], list[Failure]] = {}
-    for failure in sorted(track.failures, key=lambda failure: case_id(failure.case)):
+    for failure in sorted(failures, key=lambda failure: case_id(failure.case)):
         # Without a cause, only the way in which cases failed can tell their faults apart.
         manner = failure.status + failure.reason.partition(":")[0] * (failure.status == "error")
         groups.setdefault((failure.cause, manner if failure.cause == "unknown" else ""), []).append(failure)
-    found = [_finding(track, group) for group in sorted(groups.values(), key=len, reverse=True)]
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def findings(track: Track) -> list[FindingRecord]:
+    found = [_finding(track, group) for group in grouped(track.failures)]
     if found and all(failure.status in ("fail", "error") for failure in track.failures):
         found[0].declaration = _declaration(track)
     return found

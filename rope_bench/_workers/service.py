@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from rope_bench._audit.allclose import allclose_rejects
 from rope_bench._cases.case import Case
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned, plan
@@ -92,6 +93,9 @@ class Service:
 
     def right_declaration(self, failing: Sequence[Case], causes: set[str], raises: bool) -> str:
         return right_declaration(self._subject, failing, causes, raises)
+
+    def allclose_rejects(self, case: Case) -> bool:
+        return allclose_rejects(self._subject, case)
 
     def start_timing(self, case: Case, cold: bool) -> TimingSetup | Result:
         try:

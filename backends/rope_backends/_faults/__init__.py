@@ -1,0 +1,56 @@
+"""Planted faults: correct kernels with one step made wrong. `rope-bench audit` runs a suite against them.
+
+Importing this package imports neither torch nor a kernel.
+"""
+
+import importlib
+from importlib import resources
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from rope_bench._audit.catalogue import Fault
+from rope_bench._cases.case import Case
+from rope_bench._errors import Unavailable, unknown_name
+
+if TYPE_CHECKING:
+    from rope_bench._inputs.job import Job
+    from rope_bench._plugin.protocol import Backend, Launch, Profile
+
+# Each base is a module, and a table of the catalogue.
+_BASES = msgspec.toml.decode(
+    (resources.files(__name__) / "catalogue.toml").read_bytes(), type=dict[str, list[Fault]]
+)
+CATALOGUE = [fault for faults in _BASES.values() for fault in faults]
+
+
+class PlantedFault:
+    """`-b fault:NAME`. The name of a base gives that kernel with no fault."""
+
+    def __init__(self, name: str) -> None:
+        bases = {base: base for base in _BASES}
+        bases |= {fault.name: base for base, faults in _BASES.items() for fault in faults}
+        if name not in bases:
+            raise unknown_name("fault", name, bases)
+        self._name, self._base = name, bases[name]
+        self._needs = next((fault.device for fault in CATALOGUE if fault.name == name), None)
+
+    def open(self, device: str | None) -> "Profile":
+        try:
+            module = importlib.import_module(f"{__name__}.{self._base}")
+        except ModuleNotFoundError as error:
+            raise Unavailable(f"{error.name} is not installed") from None
+        self._backend: Backend = module.backend(None if self._name == self._base else self._name)
+        profile = self._backend.open(device)
+        kind = profile.runtime.kind if profile.runtime else "cpu" if profile.tensors == "cpu" else "gpu"
+        if self._needs == "gpu" and kind != "gpu":
+            raise Unavailable("needs a GPU")
+        if self._needs == "cpu" and kind != "cpu":
+            raise Unavailable("it leaves its buffers, which is safe on a CPU only: add --device cpu")
+        return profile
+
+    def why_unsupported(self, case: Case) -> str | None:
+        return self._backend.why_unsupported(case)
+
+    def prepare(self, job: "Job") -> "Launch":
+        return self._backend.prepare(job)

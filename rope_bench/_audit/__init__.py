@@ -1,0 +1,1 @@
+"""A suite, run against planted faults."""

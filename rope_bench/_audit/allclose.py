@@ -1,0 +1,35 @@
+"""The usual kernel test, for comparison: one launch, and a fixed tolerance on its result."""
+
+import torch
+
+from rope_bench._cases.case import Case
+from rope_bench._checks.accuracy import Judge
+from rope_bench._checks.launching import launch_once, refuse_if_too_large
+from rope_bench._checks.subject import Subject
+from rope_bench._checks.trial import earlier_calls
+from rope_bench._errors import Unsupported
+from rope_bench._inputs.memory import Guarding
+from rope_bench._inputs.problem import Problem
+
+_TOLERANCE = 1e-2
+
+
+def allclose_rejects(subject: Subject, case: Case) -> bool:
+    """An element within the bound does not count: allclose rejects those in correct kernels too."""
+    try:
+        refuse_if_too_large(case, subject.profile.tensors)
+        for step in (*earlier_calls(subject, case), case):
+            problem = Problem(step, subject.profile.tensors)
+            outcome = launch_once(subject, problem, Guarding())
+    except (Unsupported, torch.OutOfMemoryError, MemoryError):
+        return False
+    if outcome.fault:
+        return True
+    judge = Judge(problem, subject.contract)
+    for name, output in outcome.outputs.items():
+        for piece in problem.pieces(name):
+            found = judge.compare(piece, problem.values(piece), output[piece.index].to(problem.device))
+            close = torch.isclose(found.got, found.expected, _TOLERANCE, _TOLERANCE, equal_nan=True)
+            if ((found.ratio > 1) & ~close).any():
+                return True
+    return False

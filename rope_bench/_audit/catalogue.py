@@ -1,0 +1,30 @@
+"""The planted faults that installed packages offer, through the entry-point group `rope_bench.faults`."""
+
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+from typing import Literal
+
+import msgspec
+
+from rope_bench._errors import unknown_name
+from rope_bench._results.records import Cause
+
+
+class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str  # as in `-b fault:NAME`
+    kind: str
+    cause: Cause  # what a diagnosis should name
+    description: str
+    device: Literal["cpu", "gpu"] | None = None  # the only kind on which it can run
+    limits: bool = False  # it shows only on cases like those of the `limits` suite
+
+
+def planted_faults(names: Sequence[str] = ()) -> list[Fault]:
+    """Those named, or all."""
+    known: dict[str, Fault] = {
+        fault.name: fault for entry in entry_points(group="rope_bench.faults") for fault in entry.load()
+    }
+    for name in names:
+        if name not in known:
+            raise unknown_name("fault", name, known)
+    return [known[name] for name in dict.fromkeys(names) or known]

@@ -1,0 +1,61 @@
+"""`audit`."""
+
+import signal
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from rope_bench._audit.catalogue import planted_faults
+from rope_bench._cli import options
+from rope_bench._cli.progress import RunProgress
+from rope_bench._reports.console import STYLES, print_table, say, say_unwrapped
+from rope_bench._runs.request import DEFAULT_TIMEOUT, Request, Selection, select
+
+_INTERRUPTED = 130
+_Faults = Annotated[
+    list[str] | None, typer.Argument(metavar="[FAULT]...", help="Only these faults.", show_default=False)
+]
+_Failures = Annotated[
+    int, typer.Option("--max-failures", metavar="N", help="Name a fault's cause from its first N failures.")
+]
+
+
+def audit(
+    names: _Faults = None,
+    suites: options.Suites = None,
+    device: options.Device = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+    max_failures: _Failures = 5,
+    jobs: options.Jobs = None,
+) -> None:
+    """Run a suite against the planted faults. The default is `standard`, and `limits` for faults of size."""
+    from rope_bench._audit import running, summary
+
+    faults = planted_faults(names or ())
+    request = Request(
+        command="verify",
+        specs=(),
+        selection=select("verify", suites) if suites else Selection([], []),
+        device=device,
+        timeout=timeout,
+        max_failures=max_failures,
+        jobs=jobs,
+    )
+    console, progress = Console(), RunProgress(Console(stderr=True))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with progress.bars:
+            bar = progress.bars.add_task("faults", total=len(faults), failures="")
+            results = running.audit(request, faults, lambda _: progress.bars.advance(bar))
+    except KeyboardInterrupt:
+        raise typer.Exit(_INTERRUPTED) from None
+    print_table(console, summary.audit_table(results))
+    console.print()
+    for line in summary.remarks(results):
+        say(console, line)
+    ran = [result for result in results if not result.not_run]
+    status = 3 if not ran else int(not all(result.named for result in ran))
+    headline = f"{('PASSED', 'FAILED', '', 'NOTHING RAN')[status]}: {summary.totals(results)}"
+    say_unwrapped(console, headline, f"bold {STYLES['bad' if status else 'good']}")
+    raise typer.Exit(status)
