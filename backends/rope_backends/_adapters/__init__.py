@@ -1,0 +1,1 @@
+"""Other projects' kernels, unmodified. docs/conformance.md gives each one's contract and preconditions."""

@@ -1,0 +1,41 @@
+"""Importing the library that an adapter wraps."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from rope_bench import Unavailable, UsageError
+
+
+def require(module: str, advice: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Unavailable(f"{error}: {advice}") from None
+
+
+def existing_file(text: str) -> Path:
+    if not (path := Path(text).expanduser()).is_file():
+        raise UsageError(f"{text}: no such file")
+    return path
+
+
+def import_file(path: Path) -> ModuleType:
+    """A .py file or a compiled extension."""
+    stem = path.name.partition(".")[0]
+    # An extension's entry point is named after its file; a script's name must shadow no module.
+    name = f"rope_bench_adapted_{stem}" if path.suffix == ".py" else stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise UsageError(f"{path} is neither a Python file nor an extension module")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def file_version(path: Path) -> str:
+    """A lone file has no version but its content."""
+    return f"{path.name} sha256:{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}"

@@ -1,0 +1,48 @@
+"""What several adapters ask about a case's tensors."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from rope_bench import Case, Job
+from rope_bench._inputs.layouts import Placement, place
+from rope_bench._plugin.protocol import Launch
+
+BATCH, SEQ, HEADS, CHANNELS = range(4)
+
+
+def placements(case: Case) -> list[Placement]:
+    """Where q and k will lie, leaving out an empty one."""
+    views = [view for buffer in place(case, case.layout) for view in buffer.values()]
+    return [view for view in views if 0 not in view.shape]
+
+
+def merges(case: Case, outer: int, inner: int) -> bool:
+    """Whether two neighbouring axes of both q and k can be viewed as one, with no copy."""
+    return all(
+        1 in (shape[outer], shape[inner]) or strides[outer] == shape[inner] * strides[inner]
+        for shape, strides, _ in placements(case)
+    )
+
+
+def tokens(x: torch.Tensor) -> torch.Tensor:
+    """[batch × seq, heads, head_dim]. Unlike `flatten`, this raises where it would have to copy."""
+    return x.view(x.shape[BATCH] * x.shape[SEQ], *x.shape[HEADS:])
+
+
+def token_table(job: Job, table: torch.Tensor) -> torch.Tensor:
+    """A table by sequence index as [1, seq, pairs]; one that has a batch axis is left as it is."""
+    return table[None, : job.case.seq] if job.case.source == "table" else table
+
+
+def autograd_launch(
+    job: Job,
+    forward: Callable[[torch.Tensor, torch.Tensor], Sequence[torch.Tensor]],
+    gradients: Sequence[torch.Tensor] | None = None,
+) -> Launch:
+    """The forward pass is preparation; the launch is autograd's backward pass."""
+    leaves = [torch.ones_like(x).requires_grad_() for x in (job.q, job.k)]
+    # Not the leaves themselves, which a kernel may not overwrite.
+    results = forward(leaves[0].clone(), leaves[1].clone())
+    incoming = gradients or (job.q, job.k)
+    return lambda: torch.autograd.grad(results, leaves, incoming, retain_graph=True)

@@ -1,0 +1,89 @@
+"""flash-attention's Triton `apply_rotary`, with its offsets and packed sequences."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from rope_backends._adapters._importing import existing_file, file_version, import_file, require
+from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
+from rope_bench import Case, Job, Profile, UsageError
+from rope_bench._interpreter import holds_interpreted_kernel
+from rope_bench._plugin.devices import torch_device
+from rope_bench._plugin.protocol import Launch
+
+_ADVICE = "pip install flash-attn, or give its ops/triton/rotary.py as flash-attn:PATH"
+_WIDEST_HEAD = 256
+
+
+class FlashAttnBackend:
+    def __init__(self, path: str = "") -> None:
+        self._path = existing_file(path) if path else None
+
+    def open(self, device: str | None) -> Profile:
+        if self._path:
+            require("triton", "pip install triton")
+            module, version = import_file(self._path), file_version(self._path)
+        else:
+            version = require("flash_attn", _ADVICE).__version__
+            module = require("flash_attn.ops.triton.rotary", _ADVICE)
+        if not hasattr(module, "apply_rotary"):
+            raise UsageError(f"{module.__file__} has no apply_rotary")
+        self._apply = module.apply_rotary
+        return Profile(
+            tensors=torch_device(device),
+            axes={
+                "dtype": ("float32", "bfloat16", "float16"),
+                "source": ("table", "position-table"),
+                "sections": ("none",),
+                "out_layout": ("same",),
+            },
+            library=f"flash-attn {version}",
+            interpreted=holds_interpreted_kernel(vars(module)),
+        )
+
+    def why_unsupported(self, case: Case) -> str | None:
+        if case.output_pairing != case.pairing:
+            return "writes pairs as it reads them"
+        if case.rotary_start:
+            return "rotates a leading span only"
+        if case.head_dim > _WIDEST_HEAD:
+            return f"takes heads of up to {_WIDEST_HEAD}"
+        if case.positions == "packed":
+            return None if merges(case, BATCH, SEQ) else "packed sequences need one stride between tokens"
+        if case.positions not in ("sequence", "offset") and case.seq != 1:
+            return "takes one offset for each sequence, not a position for each token"
+        return None
+
+    def prepare(self, job: Job) -> Launch:
+        case = job.case
+        call = partial(
+            self._apply,
+            cos=job.cos,
+            sin=job.sin,
+            interleaved=case.pairing == "adjacent",
+            inplace=case.inplace,
+            conjugate=case.conjugate != case.backward,  # as its autograd wrapper does
+            **_placing(job),
+        )
+        q, k = (tokens(x) if case.positions == "packed" else x for x in (job.q, job.k))
+        if case.positions == "packed":
+            return lambda: (call(q).view(job.q.shape), call(k).view(job.k.shape) if case.k_heads else job.k)
+        return lambda: (call(q), call(k) if case.k_heads else k)
+
+
+def _placing(job: Job) -> dict[str, Any]:
+    """The arguments that choose each token's row."""
+    case = job.case
+    if case.positions == "sequence":
+        return {}
+    positions = job.positions[0]
+    if case.positions == "packed":
+        starts = (positions.flatten() == 0).nonzero().flatten()
+        boundaries = torch.cat([starts, starts.new_tensor([positions.numel()])]).int()
+        longest = int(positions.max()) + 1 if positions.numel() else 0
+        return {"cu_seqlens": job.constant("cu_seqlens", boundaries), "max_seqlen": longest}
+    offsets = positions[:, 0] if case.seq else positions.new_zeros(case.batch)
+    if case.batch == 1:
+        return {"seqlen_offsets": int(offsets)}
+    return {"seqlen_offsets": job.constant("seqlen_offsets", offsets.int())}

@@ -1,0 +1,118 @@
+"""FlashInfer's two forms: a packed table by position, and angles made in the kernel."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from rope_backends._adapters._importing import require
+from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements, tokens
+from rope_bench import Case, Job, Profile, Unavailable
+from rope_bench._cases.scaling import rope_config
+from rope_bench._plugin.devices import torch_device
+from rope_bench._plugin.protocol import Launch
+
+_AXES: dict[str, tuple[object, ...]] = {
+    "dtype": ("bfloat16", "float16"),
+    "conjugate": (False,),
+    "backward": (False,),
+    "inplace": (True, False),
+    "sections": ("none",),
+    "out_layout": ("same",),
+}
+_VECTOR = 8  # 16-bit elements in one 16-byte access
+_UNALIGNED = "needs {} on 16-byte boundaries; it does not check, and faults"
+
+
+class _FlashInfer:
+    def _load(self, device: str | None) -> str:
+        if (tensors := torch_device(device or "cuda")) == "cpu":
+            raise Unavailable("FlashInfer runs on NVIDIA GPUs only")
+        self._library = require("flashinfer", "pip install flashinfer-python")
+        # The first call compiles every rope kernel, which must not count against a case's time.
+        q = torch.zeros(1, 1, 64, dtype=torch.float16, device=tensors)
+        self._library.apply_rope_pos_ids(q, q, torch.zeros(1, dtype=torch.int64, device=tensors))
+        return tensors
+
+    def _function(self, name: str, case: Case) -> Any:
+        return getattr(self._library, f"{name}_inplace" if case.inplace else name)
+
+    def why_unsupported(self, case: Case) -> str | None:
+        if case.output_pairing != case.pairing:
+            return "writes pairs as it reads them"
+        if case.rotary_start:
+            return "rotates a leading span only"
+        if case.layout == "strided" or not merges(case, BATCH, SEQ):
+            return "needs a channel stride of 1, and one stride between tokens"
+        if case.head_dim % _VECTOR or any(view.offset % _VECTOR for view in placements(case)):
+            return _UNALIGNED.format("every head")
+        if case.pairing == "half" and case.rotary_dim // 2 % _VECTOR:
+            return _UNALIGNED.format("both halves of the span")
+        return None
+
+
+class FlashInferTableBackend(_FlashInfer):
+    def open(self, device: str | None) -> Profile:
+        return Profile(
+            tensors=self._load(device),
+            axes=_AXES | {"source": ("position-table",), "table_dtype": ("float32",)},
+            library=f"flashinfer {self._library.__version__}",
+        )
+
+    def why_unsupported(self, case: Case) -> str | None:
+        if not merges(case, HEADS, CHANNELS):
+            return "takes a token's heads as one dense row"
+        if case.rotary_dim % _VECTOR:
+            return _UNALIGNED.format("a table's cosines and sines")
+        return super().why_unsupported(case)
+
+    def prepare(self, job: Job) -> Launch:
+        case = job.case
+        q, k = (x.view(case.batch * case.seq, x.shape[HEADS] * case.head_dim) for x in (job.q, job.k))
+        table = job.constant("cos_sin_cache", torch.cat([job.cos, job.sin], dim=-1))
+        apply = self._function("apply_rope_with_cos_sin_cache", case)
+        is_neox = case.pairing == "half"
+        return _launch(job, partial(apply, job.positions.flatten(), q, k, case.head_dim, table, is_neox))
+
+
+class FlashInferAnglesBackend(_FlashInfer):
+    def open(self, device: str | None) -> Profile:
+        return Profile(
+            tensors=self._load(device),
+            angles="fast",
+            frequencies="scaled",
+            axes=_AXES | {"source": ("angles",), "scaling": ("none", "linear", "llama3")},
+            library=f"flashinfer {self._library.__version__}",
+        )
+
+    def why_unsupported(self, case: Case) -> str | None:
+        if case.head_dim not in (64, 128, 256, 512):
+            return "takes heads of 64, 128, 256 or 512"
+        return super().why_unsupported(case)
+
+    def prepare(self, job: Job) -> Launch:
+        case, config = job.case, rope_config(job.case)
+        parameters = config["rope_parameters"]
+        name, options = "apply_rope_pos_ids", dict[str, Any]()
+        if case.scaling == "llama3":
+            name = "apply_llama31_rope_pos_ids"
+            options = {key: float(parameters[key]) for key in ("low_freq_factor", "high_freq_factor")}
+            options["old_context_len"] = parameters["original_max_position_embeddings"]
+        call = partial(
+            self._function(name, case),
+            *(tokens(job.q), tokens(job.k), job.positions.flatten()),
+            rotary_dim=case.rotary_dim,
+            interleave=case.pairing == "adjacent",
+            rope_scale=1.0 if case.scaling == "none" else float(parameters["factor"]),
+            rope_theta=float(case.base),
+            **options,
+        )
+        return _launch(job, call)
+
+
+def _launch(job: Job, call: Callable[[], Any]) -> Launch:
+    if job.case.inplace:
+        return call
+    shapes = job.q.shape, job.k.shape
+    return lambda: [result.view(shape) for result, shape in zip(call(), shapes, strict=True)]

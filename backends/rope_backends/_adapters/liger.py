@@ -1,0 +1,65 @@
+"""Liger-Kernel's `liger_rotary_pos_emb`."""
+
+from functools import partial
+from importlib.metadata import version
+
+import torch
+
+from rope_backends._adapters._importing import require
+from rope_backends._adapters._tensors import autograd_launch, placements, token_table
+from rope_bench import Case, Job, Profile
+from rope_bench._interpreter import holds_interpreted_kernel
+from rope_bench._plugin.devices import torch_device
+from rope_bench._plugin.protocol import Launch
+
+_ADVICE = "pip install liger-kernel"
+
+
+class LigerBackend:
+    def open(self, device: str | None) -> Profile:
+        self._apply = require("liger_kernel.transformers.rope", _ADVICE).liger_rotary_pos_emb
+        return Profile(
+            tensors=torch_device(device),
+            arithmetic="native",  # it computes in the tables' dtype
+            axes={
+                "dtype": ("float32", "bfloat16", "float16"),
+                "source": ("table", "batch-table"),
+                "pairing": ("half",),
+                "output_pairing": ("half",),
+                "conjugate": (False,),
+                "inplace": (True, False),
+                "out_layout": ("same",),
+            },
+            library=f"liger-kernel {version('liger-kernel')}",
+            interpreted=holds_interpreted_kernel(vars(require("liger_kernel.ops.rope", _ADVICE))),
+        )
+
+    def why_unsupported(self, case: Case) -> str | None:
+        if case.rotary_start:
+            return "rotates a leading span only"
+        if not case.k_heads:
+            return "needs key heads"
+        if case.backward:
+            return "autograd does not return gradients in place" if case.inplace else None
+        overwritten = (
+            torch.empty_strided(shape, strides, device="meta").is_contiguous()
+            for shape, strides, _ in placements(case)
+        )
+        if any(tensor != case.inplace for tensor in overwritten):
+            return "overwrites a contiguous tensor, and copies any other"
+        return None
+
+    def prepare(self, job: Job) -> Launch:
+        cos, sin = (
+            job.constant(name, torch.cat([token_table(job, table)] * 2, dim=-1))
+            for name, table in (("cos", job.cos), ("sin", job.sin))
+        )
+
+        def forward(q: torch.Tensor, k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            q, k = self._apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+            return q.transpose(1, 2), k.transpose(1, 2)
+
+        if not job.case.backward:
+            return partial(forward, job.q, job.k)
+        # A contiguous gradient is overwritten too, as for any kernel that declares `inplace`.
+        return autograd_launch(job, forward, [x.clone() if x.is_contiguous() else x for x in (job.q, job.k)])

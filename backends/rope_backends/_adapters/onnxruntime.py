@@ -1,0 +1,130 @@
+"""onnxruntime's two RotaryEmbedding operators on the CPU, bound to the job's own memory."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from rope_backends._adapters._importing import require
+from rope_bench import Case, Job, Profile, Unavailable
+from rope_bench._cases.case import is_partial
+from rope_bench._errors import unknown_name
+from rope_bench._plugin.protocol import Launch
+
+_ADVICE = "pip install onnxruntime onnx"
+_DOMAINS = {"onnx": ("", 23), "microsoft": ("com.microsoft", 1)}
+_ELEMENT_TYPES = {torch.float32: 1, torch.int64: 7, torch.float16: 10}  # ONNX's TensorProto.DataType
+_IR_VERSION = 11  # the first with opset 23; onnx's own default may be too new for the runtime
+
+
+class OnnxRuntimeBackend:
+    def __init__(self, domain: str = "onnx") -> None:
+        if domain not in _DOMAINS:
+            raise unknown_name("operator domain", domain, _DOMAINS)
+        self._domain = domain
+
+    def open(self, device: str | None) -> Profile:
+        if (device or "cpu").lower() != "cpu":
+            raise Unavailable("this adapter uses onnxruntime's CPU provider; use --device cpu")
+        version = require("onnxruntime", _ADVICE).__version__
+        require("onnx", _ADVICE)
+        standard = self._domain == "onnx"
+        return Profile(
+            tensors="cpu",
+            axes={
+                "dtype": ("float32", "float16"),
+                "source": ("table", "position-table", *["batch-table"] * standard),
+                "layout": ("contiguous", "heads-first", "misaligned"),  # an ONNX tensor has no strides
+                "table_dtype": ("same",),
+                "conjugate": (False,),
+                "backward": (False,),
+                "inplace": (False,),
+                "out_layout": ("same",),
+            },
+            library=f"onnxruntime {version}, {'opset 23' if standard else 'com.microsoft'}",
+        )
+
+    def why_unsupported(self, case: Case) -> str | None:
+        if case.output_pairing != case.pairing:
+            return "writes pairs as it reads them"
+        if case.rotary_start:
+            return "rotates a leading span only"
+        if case.source == "position-table" and case.sections != "none":
+            return "takes one position for each token"
+        return None
+
+    def prepare(self, job: Job) -> Launch:
+        case = job.case
+        inputs, outputs = self._shared_inputs(job), {}
+        shared = tuple(inputs)
+        heads = {"q": case.heads} | ({"k": case.k_heads} if case.k_heads else {})
+        for name, x, out in zip(heads, (job.q, job.k), (job.q_out, job.k_out), strict=False):
+            inputs[name], outputs[f"{name}_out"] = _dense(x, case), _dense(out, case)
+        session = _session(
+            self._domain,
+            tuple((name, _ELEMENT_TYPES[x.dtype]) for name, x in inputs.items()),
+            shared,
+            tuple(heads.items()),
+            interleaved=case.pairing == "adjacent",
+            rotary_embedding_dim=case.rotary_dim if is_partial(case) else 0,
+        )
+        binding = session.io_binding()
+        for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+            for name, x in tensors.items():
+                # An empty tensor's data_ptr() is null, which onnxruntime refuses.
+                address = x.data_ptr() or x.untyped_storage().data_ptr()
+                bind(name, "cpu", 0, _ELEMENT_TYPES[x.dtype], tuple(x.shape), address)
+
+        def launch() -> None:
+            session.run_with_iobinding(binding)
+
+        return launch
+
+    def _shared_inputs(self, job: Job) -> dict[str, torch.Tensor]:
+        """The inputs after the first, in the operator's order."""
+        tables = {"cos": job.cos, "sin": job.sin}
+        if self._domain == "onnx":
+            return tables if job.case.source == "batch-table" else tables | {"positions": job.positions[0]}
+        if job.case.source == "table":
+            return {"positions": job.constant("the first position", torch.tensor([0]))} | tables
+        return {"positions": job.positions[0]} | tables
+
+
+def _dense(x: torch.Tensor, case: Case) -> torch.Tensor:
+    """The same memory as [batch, heads, seq, head_dim] or [batch, seq, heads × head_dim]."""
+    if case.layout == "heads-first":
+        return x.transpose(1, 2)
+    return x.view(case.batch, case.seq, x.shape[2] * case.head_dim)
+
+
+@lru_cache(maxsize=8)
+def _session(
+    domain: str,
+    inputs: tuple[tuple[str, int], ...],
+    shared: tuple[str, ...],
+    heads: tuple[tuple[str, int], ...],
+    **attributes: int,
+) -> Any:
+    """One graph with a node for q and a node for k."""
+    runtime, helper = require("onnxruntime", _ADVICE), require("onnx.helper", _ADVICE)
+    prefix, opset = _DOMAINS[domain]
+    nodes = [
+        helper.make_node(
+            "RotaryEmbedding", [x, *shared], [f"{x}_out"], domain=prefix, num_heads=n, **attributes
+        )
+        for x, n in heads
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "rope",
+        [helper.make_tensor_value_info(name, kind, None) for name, kind in inputs],
+        [helper.make_tensor_value_info(f"{x}_out", dict(inputs)[x], None) for x, _ in heads],
+    )
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid(prefix, opset)], ir_version=_IR_VERSION
+    )
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Threads that spin on after a run would slow whichever backend is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
