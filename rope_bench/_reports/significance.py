@@ -24,7 +24,9 @@ _GPU_DRIFT_US = 0.15
 _CPU_DRIFT = (math.log(1.15), math.log(1.35))  # on a quiet machine, and at most
 # On shared cores one workload can take five times as long in the next process, but most do not.
 # A change needs one of these quorums: (more than this share of the workloads, at least so many, by a factor).
-_CPU_QUORUMS = ((1 / 2, 1, 1.15), (1 / 3, 3, 1.5), (0, 1, 8.0))
+_CPU_QUORUMS = ((1 / 2, 1, 1.3), (1 / 3, 3, 1.8), (0, 1, 8.0))
+# A copy that takes this much longer was waiting for a core, and a kernel of many steps waits far more.
+_STALLED_COPY = math.log(5)
 _GPU_LIKE_UNREST = 0.02
 
 
@@ -48,6 +50,7 @@ class _Evidence(NamedTuple):
     change: float
     margin: float  # from the samples alone
     copy_change: float
+    best_readings: tuple[float, float]  # as `readings`, from the fastest samples: those least disturbed
     scatter: float
     time_us: float
     throttling: int  # 1 if only the new run was throttled, -1 if only the old one
@@ -76,10 +79,13 @@ def _weigh(old: Timing, new: Timing, alpha: float) -> _Evidence | Change:
     before, after, copy_before, copy_after = map(_logs, (old.kernel, new.kernel, old.copy, new.copy))
     if not (before and after):
         return Change("too noisy", remark="too few samples")
+    has_copies = bool(copy_before and copy_after)
+    best = min(after) - min(before)
     return _Evidence(
         change=median(after) - median(before),
         margin=_welch_margin(_block_medians(before), _block_medians(after), alpha),
-        copy_change=median(copy_after) - median(copy_before) if copy_before and copy_after else 0.0,
+        copy_change=median(copy_after) - median(copy_before) if has_copies else 0.0,
+        best_readings=(best, best - (min(copy_after) - min(copy_before) if has_copies else 0.0)),
         scatter=max(_scatter(before), _scatter(after)),
         time_us=math.exp(median(before)),
         throttling=new.throttled - old.throttled,
@@ -130,23 +136,24 @@ def _is_cpu(timer: str, unrest: float) -> bool:
 
 def _judge_on_cpu(evidence: Sequence[_Evidence], limit: float) -> Iterator[Change]:
     drift = min(_CPU_DRIFT[0] + _unrest(evidence), _CPU_DRIFT[1])
-    confirmed = {
-        "slower": _has_quorum([min(each.readings) for each in evidence]),
-        "faster": _has_quorum([-max(each.readings) for each in evidence]),
-    }
+    objections = {"slower": _objection(evidence, 1), "faster": _objection(evidence, -1)}
     for each in evidence:
         change = _judge(each, limit, drift)
-        if not confirmed.get(change.outcome, True):
-            change = change._replace(outcome="too noisy", remark="too few workloads agree")
+        if objection := objections.get(change.outcome):
+            change = change._replace(outcome="too noisy", remark=objection)
         yield change
 
 
-def _has_quorum(shifts: list[float]) -> bool:
+def _objection(evidence: Sequence[_Evidence], sign: int) -> str:
+    """Why not to believe that times rose (`sign` 1) or fell (-1)."""
+    if any(sign * each.copy_change > _STALLED_COPY for each in evidence):
+        return "the slower run was short of cores"
+    shifts = [min(sign * reading for reading in each.best_readings) for each in evidence]
     for share, least, factor in _CPU_QUORUMS:
         count = sum(shift > math.log(factor) for shift in shifts)
         if count >= least and count > share * len(shifts):
-            return True
-    return False
+            return ""
+    return "too few workloads agree"
 
 
 def _judge(evidence: _Evidence, limit: float, drift: float) -> Change:

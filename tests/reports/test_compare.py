@@ -110,6 +110,18 @@ def test_on_a_cpu_a_change_needs_enough_workloads_or_enough_size(
     )
 
 
+def test_a_cpu_run_whose_copy_stalled_is_not_called_slower(results):
+    def run(time_us, last_copy_us):
+        made = results("perf")
+        for seq, copy_us in enumerate((10, 10, 10, 10, last_copy_us)):
+            made.timing(time_us, copy_us=copy_us, seq=seq, timer="host-clock")
+        return made.read()
+
+    stalled = compare_runs(run(100, 10), run(300, 6000))
+    assert (stalled.exit_status, stalled.timings[0][1].remark) == (0, "the slower run was short of cores")
+    assert compare_runs(run(100, 6000), run(300, 10)).exit_status == 1
+
+
 @pytest.mark.parametrize("timer", ["cuda-graph", "opencl-events"])
 def test_on_a_gpu_one_slower_workload_is_enough(results, timer):
     old, new = results("perf"), results("perf")
