@@ -1,0 +1,26 @@
+"""The `cuda` backend."""
+
+from functools import partial
+
+from rope_backends._operands import operands_of
+from rope_backends.cuda._build import extension
+from rope_bench import Case, Job, Profile, Unavailable, __version__
+from rope_bench._plugin.devices import torch_device
+from rope_bench._plugin.protocol import Launch
+
+_SHARED_BYTES = 48 * 1024
+
+
+class CudaBackend:
+    def open(self, device: str | None) -> Profile:
+        if (tensors := torch_device(device or "cuda")) == "cpu":
+            raise Unavailable("it runs on a GPU only")
+        extension()
+        return Profile(tensors=tensors, angles="exact", library=f"rope-bench {__version__}")
+
+    def why_unsupported(self, case: Case) -> str | None:
+        fits = case.rotary_dim * (8 if case.dtype == "float64" else 4) <= _SHARED_BYTES
+        return None if fits else "the device has too little shared memory for this rotary_dim"
+
+    def prepare(self, job: Job) -> Launch:
+        return partial(extension().launch, *operands_of(job))

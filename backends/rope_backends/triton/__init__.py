@@ -1,0 +1,9 @@
+"""Our Triton kernel, for use in your own models. docs/kernels.md describes the functions."""
+
+from rope_backends._frequencies import pack_frequencies
+from rope_backends._functions import public_functions
+from rope_backends.triton._launch import launch as _launch
+
+__all__ = ["pack_frequencies", "rotate", "rotate_"]
+
+rotate_, rotate = public_functions("triton", _launch)

@@ -1,0 +1,23 @@
+"""The `triton` backend: compiled on a GPU, and in Triton's interpreter elsewhere."""
+
+from functools import partial
+
+import triton
+
+from rope_backends._operands import operands_of
+from rope_backends.triton._launch import launch
+from rope_bench import Case, Job, Profile, __version__
+from rope_bench._plugin.devices import torch_device
+from rope_bench._plugin.protocol import Launch
+
+
+class TritonBackend:
+    def open(self, device: str | None) -> Profile:
+        tensors, library = torch_device(device), f"rope-bench {__version__} on Triton {triton.__version__}"
+        return Profile(tensors=tensors, angles="exact", library=library, interpreted=tensors == "cpu")
+
+    def why_unsupported(self, case: Case) -> str | None:
+        return None
+
+    def prepare(self, job: Job) -> Launch:
+        return partial(launch, *operands_of(job))

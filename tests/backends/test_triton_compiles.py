@@ -1,0 +1,61 @@
+"""Triton's compiler, which needs no GPU, rejects kernels that its interpreter accepts."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+CASES = {
+    "dtype=bfloat16 head_dim=128 k_heads=2 inplace=true": "fast",
+    "dtype=float16 head_dim=80 k_heads=2 source=angles positions=offset pairing=adjacent": "fast",
+    "dtype=bfloat16 head_dim=192 rotary_dim=64 rotary_start=end pairing=adjacent output_pairing=half": "fast",
+    "dtype=float32 head_dim=64 source=position-table positions=scattered sections=blocked": "fast",
+    "dtype=float64 head_dim=64 source=angles": "fast",
+    "dtype=bfloat16 head_dim=10 rotary_dim=6 source=full-table table_dtype=float32": "general",
+    "dtype=float32 layout=strided source=angles positions=scattered sections=alternating": "general",
+}
+
+
+def compiled(text):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from rope_backends._operands import operands_of
+    from rope_backends.triton._launch import launches
+    from rope_bench._cases.resolve import resolve
+    from rope_bench._inputs.job import Job
+    from rope_bench._inputs.memory import Guarding
+    from rope_bench._inputs.problem import Problem
+    from rope_bench._runs.request import parse_settings
+
+    class Hopper:
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+        def get_current_target(self):
+            return GPUTarget("cuda", 90, 32)
+
+    triton.runtime.driver.set_active(Hopper())
+    case = resolve({axis: values[0] for axis, values in parse_settings(text.split()).items()})
+    kernel, programs, arguments = launches(operands_of(Job(Problem(case, "cpu"), Guarding())))[0]
+    return kernel.warmup(grid=(programs,), **arguments)
+
+
+def test_kernels_compile_for_sm_90_and_the_fast_one_moves_16_bytes_at_a_time():
+    pytest.importorskip("triton")
+    # In a process of its own, as another test may have switched this one to the interpreter.
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.split() == [f"{name}:{name == 'fast'}" for name in CASES.values()]
+
+
+if __name__ == "__main__":
+    for text in CASES:
+        binary = compiled(text)
+        stores = [line for line in binary.asm["ptx"].splitlines() if "st.global" in line]
+        print(f"{binary.name}:{all('.v4.b32' in line or '.v2.b64' in line for line in stores)}")
