@@ -15,7 +15,7 @@ from rope_bench._workers.forkserver import ForkServer
 from rope_bench._workers.messages import Description, Opening, Result, WorkerLost
 from rope_bench._workers.worker import Worker
 
-_MOST_LOST_IN_A_ROW = {"crash": 20, "timeout": 4}
+_MOST_LOST_IN_A_ROW = {"crash": 32, "timeout": 4}
 _MOST_LOST_SECONDS = 170.0
 _PLANNING_PATIENCE = 100.0
 
