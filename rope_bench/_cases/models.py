@@ -11,7 +11,8 @@ from rope_bench._cases.spelling import CHOICES, axis_value
 from rope_bench._errors import UsageError
 from rope_reference._model_config import Layer, Model, read_model
 
-_LONGEST_SEQUENCE_ELEMENTS = 2**24
+_LONGEST_SEQUENCE_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
+_SMALL_TABLE_ROWS = 8193
 _LARGEST_TABLE_ELEMENTS = 2**24
 _DTYPES = ("float32", "bfloat16", "float16")
 _WORKLOADS = (
@@ -133,21 +134,24 @@ def _checks(name: str, layer: Layer) -> list[Grid]:
     shapes |= {"layout": ("contiguous", "heads-first", "packed-qkv"), "table_dtype": CHOICES["table_dtype"]}
     placed = {**axes, **shapes, "positions": ("scattered", "offset"), "sections": _sections(layer)}
     rows = min(context, _LARGEST_TABLE_ELEMENTS // layer.rotary_dim)
-    tokens = min(context, _LONGEST_SEQUENCE_ELEMENTS // (2 * layer.head_dim))
+    by_position = {**placed, "source": ("position-table",)}
+    near = tuple(position for position in reach if position < _SMALL_TABLE_ROWS)
+    narrow = {**axes, "batch": (1,), "heads": (1,), "k_heads": (1,), "inplace": (False, True)}
     return [
         Grid(name, {**placed, "source": ("angles", "batch-table"), "max_position": reach}, sample=48),
-        Grid(
-            f"{name}, table by position",
-            {**placed, "source": ("position-table",), "max_position": (rows - 1,)},
-            2,
-        ),
+        Grid(f"{name}, table by position", {**by_position, "max_position": near}, 12),
+        Grid(f"{name}, last table row", {**by_position, "max_position": (rows - 1,)}, 2),
         Grid(
             f"{name}, from position 0", {**axes, **shapes, "seq": (2, 5), "source": ("table", "angles")}, 12
         ),
-        Grid(
-            f"{name}, long sequence",
-            {**axes, "batch": (1,), "seq": (tokens,), "heads": (1,), "k_heads": (1,)},
-            1,
+        *(
+            Grid(
+                f"{name}, long sequence",
+                {**narrow, "seq": (min(context, most // (2 * layer.head_dim)),)},
+                1,
+                kind,
+            )
+            for kind, most in _LONGEST_SEQUENCE_ELEMENTS.items()
         ),
     ]
 

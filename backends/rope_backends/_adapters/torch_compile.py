@@ -56,14 +56,21 @@ class TorchCompileBackend:
 
     def _try_compiler(self, device: str) -> None:
         """The first compilation is far slower than the rest, and must not count against a case's time."""
-        x, table = torch.zeros(2, 3, 4, 8, device=device), torch.zeros(2, 3, 4, device=device)
         try:
-            with _symbolic_shapes():
-                self._compiled_one(x, table, table.clone(), False, False)
+            self._compile_for_any_strides(device, torch.float32, 1, False, False)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             needs = "a C++ compiler, such as g++" if device == "cpu" else "Triton: pip install triton"
             raise Unavailable(f"torch.compile failed ({reason}); it needs {needs}") from None
+
+    def _compile_for_any_strides(
+        self, device: str, dtype: torch.dtype, step: int, adjacent: bool, leading: bool
+    ) -> None:
+        """A graph assumes whatever ties its first input's strides to its sizes, so give it no such tie."""
+        x = torch.empty_strided((2, 3, 5, 12), (1009, 211, 31, step), dtype=dtype, device=device).zero_()
+        cos, sin = (x.new_zeros(2, 3, 4 if leading else 6) for _ in range(2))
+        with _symbolic_shapes():
+            self._compiled_one(x, cos, sin, adjacent, leading)
 
     def why_unsupported(self, case: Case) -> str | None:
         if case.output_pairing != case.pairing:
@@ -79,7 +86,7 @@ class TorchCompileBackend:
         cos, sin = token_table(job, job.cos), token_table(job, job.sin)
         form = case.pairing == "adjacent", case.rotary_dim != case.head_dim
         if not self._static:
-            return partial(self._launch_symbolic, job, cos, sin, *form)
+            return partial(self._launch_symbolic, job, *form)
         if case != self._compiled_for:
             # Other cases' graphs would count towards the recompile limit, and their guards towards host time.
             torch._dynamo.reset()
@@ -91,9 +98,16 @@ class TorchCompileBackend:
 
         return autograd_launch(job, forward) if case.backward else partial(forward, job.q, job.k)
 
-    def _launch_symbolic(self, job: Job, *arguments: Any) -> Sequence[torch.Tensor]:
+    def _launch_symbolic(self, job: Job, adjacent: bool, leading: bool) -> Sequence[torch.Tensor]:
+        # Here and not in `prepare`: a graph is only reused under the torch function modes that it was made in.
+        self._compile_for_any_strides(
+            str(job.q.device), job.q.dtype, min(job.q.stride(3), 2), adjacent, leading
+        )
         with _symbolic_shapes():
-            return [self._compiled_one(x, *arguments) if x.shape[2] else x for x in (job.q, job.k)]
+            return [
+                self._compiled_one(x, job.cos, job.sin, adjacent, leading) if x.shape[2] else x
+                for x in (job.q, job.k)
+            ]
 
 
 @contextlib.contextmanager

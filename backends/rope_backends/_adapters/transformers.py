@@ -68,8 +68,6 @@ class TransformersBackend:
             return None
         if len(section_sizes(case.sections)[1]) not in (0, 3):
             return "its multi-axis modules take three axes"
-        if case.scaling in ("dynamic", "longrope") and not case.batch * case.seq:
-            return "this scaling needs a largest position"
         return None
 
     def prepare(self, job: Job) -> Launch:
