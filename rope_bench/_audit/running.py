@@ -25,6 +25,7 @@ from rope_bench._workers.worker import Worker
 
 _PLANNING_PATIENCE = 100.0
 _LARGE_ELEMENTS = 2**25
+_CASES_AFTER_A_FAILURE = 40
 _device_memory = threading.Lock()
 
 
@@ -61,8 +62,9 @@ def _audited(request: Request, fault: Fault, grids: Sequence[Grid], server: Fork
             cases = _in_turns(worker.call("plan", grids, patience=_PLANNING_PATIENCE))
         except Unavailable as error:
             return Audited(fault, not_run=str(error))
-        checker, failures = Checker(), list[Failure]()
-        while cases and len(failures) != request.max_failures:
+        checker, failures, since_first = Checker(), list[Failure](), 0
+        while cases and len(failures) != request.max_failures and since_first < _CASES_AFTER_A_FAILURE:
+            since_first += bool(failures)
             with _room_for(case := cases.pop(0)):
                 result = checker.result(worker, case)
             if result.status in FAILING:

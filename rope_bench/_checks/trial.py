@@ -33,6 +33,10 @@ def run_trial(subject: Subject, case: Case, repeat: bool = True) -> Trial:
     problem = Problem(case, subject.profile.tensors)
     outcome = launch_once(subject, problem, Guarding())
     if outcome.fault:
+        if outcome.fault[0] == "nothing" and (changed := _changed_input(problem, outcome.job)):
+            return Trial(
+                {"modified": f"returned nothing and changes {changed}, but is not declared in place"}
+            )
         return Trial(dict([outcome.fault]))
     if [_checksums(*call) for call in held] != before:
         return Trial({"overwritten": "a later call overwrote the result of an earlier one"})

@@ -17,7 +17,7 @@ _Faults = Annotated[
     list[str] | None, typer.Argument(metavar="[FAULT]...", help="Only these faults.", show_default=False)
 ]
 _Failures = Annotated[
-    int, typer.Option("--max-failures", metavar="N", help="Name a fault's cause from its first N failures.")
+    int, typer.Option("--max-failures", metavar="N", help="Stop a fault after N failures.")
 ]
 
 
@@ -26,7 +26,7 @@ def audit(
     suites: options.Suites = None,
     device: options.Device = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,
-    max_failures: _Failures = 5,
+    max_failures: _Failures = 3,
     jobs: options.Jobs = None,
 ) -> None:
     """Run a suite against the planted faults. The default is `standard`, and `limits` for faults of size."""

@@ -3,93 +3,110 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from rope_bench._cases import scaling
-from rope_bench._cases.case import Case, element_count, is_partial
+from rope_bench._cases.case import Case, element_count
+from rope_bench._cases.resolve import vary
+from rope_bench._cases.scaling import context_length
+from rope_bench._cases.spelling import CHOICES
+from rope_bench._diagnosis.clauses import NAMED_AXES, SIZES, Clause, clauses_true_of
 
 _MOST_CASES = 5000
 _MOST_CLAUSES = 3
+_MOST_ROUNDS = 12
+_PROBES_PER_CLAUSE = 8
 _BY_CHANCE = 0.002
-_NAMED = (
-    *("dtype", "pairing", "output_pairing", "layout", "out_layout", "source", "table_dtype"),
-    *("positions", "scaling", "data", "context", "calls"),
-)
-_SIZES = ("heads", "k_heads", "seq", "batch", "rotary_dim", "head_dim")
-_AMOUNTS: dict[str, Callable[[Case], float]] = {
-    "tokens × heads": lambda case: case.batch * case.seq * case.heads,
-    "the largest position": lambda case: scaling.context_length(case) - 1,
-}
-
-
-class _Clause(NamedTuple):
-    words: str
-    holds: Callable[[Case], bool]
-
-
-_TRAITS = (
-    _Clause("the tensor is empty", lambda case: not element_count(case)),
-    _Clause("part of the head rotates", is_partial),
-    _Clause("the whole head rotates", lambda case: not is_partial(case)),
-    _Clause("the span does not start at channel 0", lambda case: case.rotary_start > 0),
-    _Clause("it works in place", lambda case: case.inplace),
-    _Clause("it works out of place", lambda case: not case.inplace),
-    _Clause("conjugate is true", lambda case: case.conjugate),
-    _Clause("it runs backward", lambda case: case.backward),
-    _Clause("there are several position axes", lambda case: case.sections != "none"),
-    _Clause("the magnitude is not 1", lambda case: scaling.frequencies(case)[1] != 1),
-    _Clause("k_heads differs from heads", lambda case: case.k_heads not in (0, case.heads)),
-    _Clause("base is not 10000", lambda case: case.base != 10000),
-    _Clause("the table has spare rows", lambda case: case.spare_rows > 0),
-    _Clause("the table has no spare rows", lambda case: not case.spare_rows),
+# Most faults cannot show in these, which is not worth saying.
+_TRIVIAL: tuple[Callable[[Case], bool], ...] = (
+    lambda case: not element_count(case),
+    lambda case: case.rotary_dim == 2,
+    lambda case: context_length(case) == 1 and case.source not in ("table", "one-row"),
 )
 
+# Whether a case fails as the group does; None if it cannot be run.
+Probe = Callable[[Case], bool | None]
 
-def condition(failing: Sequence[Case], passing: Sequence[Case]) -> str:
-    """ "only when ...": true of every failure, and of few passes. Empty if nothing stands out."""
-    if all(map(element_count, failing)):
-        passing = [case for case in passing if element_count(case)]
-    if not passing:
+
+class _Choice(NamedTuple):
+    clause: Clause
+    by_chance: bool  # so few failures could share it by accident
+
+
+def condition(failing: Sequence[Case], passing: Sequence[Case], example: Case, probe: Probe) -> str:
+    """The words "only when ...", true of every failure and of few passes. Empty if nothing stands out.
+
+    Each clause is put to the test: `example`, which fails, is changed so as to break it, and must then pass.
+    """
+    failing = [*failing, example]
+    if not any(map(element_count, passing)) and all(map(element_count, failing)):
         return "in every case"
-    remaining = list(passing[:: 1 + len(passing) // _MOST_CASES])
-    clauses = [clause for clause in _clauses(failing) if all(map(clause.holds, failing))]
-    chosen: list[str] = []
-    while remaining and clauses and len(chosen) < _MOST_CLAUSES:
+    for trivial in _TRIVIAL:
+        if not any(map(trivial, failing)):
+            passing = [case for case in passing if not trivial(case)]
+    if not passing:
+        return "in nearly every case"
+    nearly_all = len(passing) < len(failing) / 10
+    passing, nearby = list(passing[:: 1 + len(passing) // _MOST_CASES]), list(_neighbours(example))
+    for _ in range(_MOST_ROUNDS):
+        words, refuting = [], list[Case]()
+        for clause, by_chance in _chosen(failing, passing):
+            breaking = [case for case in nearby if not clause.holds(case)][:_PROBES_PER_CLAUSE]
+            answers = {case: probe(case) for case in breaking}
+            refuting += [case for case, fails in answers.items() if fails]
+            refuting += _lower_threshold(clause, failing, probe)
+            if False in answers.values() or not by_chance:
+                words.append(clause.words)
+        if not refuting:
+            return f"only when {' and '.join(words)}" if words else "in nearly every case" * nearly_all
+        failing += refuting
+    return ""
+
+
+def _chosen(failing: Sequence[Case], passing: Sequence[Case]) -> Iterator[_Choice]:
+    clauses = clauses_true_of(failing)
+    for _ in range(_MOST_CLAUSES):
+        if not passing or not clauses:
+            return
         # The first of equals wins, and the plainest clauses come first.
-        kept, best = min(
-            ((list(filter(c.holds, remaining)), c) for c in clauses), key=lambda item: len(item[0])
-        )
-        share = (len(kept) + len(failing)) / (len(remaining) + len(failing))
-        if len(kept) > 0.6 * len(remaining) or share ** len(failing) > _BY_CHANCE:
-            break
-        chosen.append(best.words)
-        remaining = kept
-    return f"only when {' and '.join(chosen)}" if chosen else ""
+        kept, best = min(((list(filter(c.holds, passing)), c) for c in clauses), key=lambda x: len(x[0]))
+        ruled_out = len(passing) - len(kept)
+        if ruled_out < 0.4 * len(passing) or ruled_out < len(failing) / 20:
+            return
+        share = (len(kept) + len(failing)) / (len(passing) + len(failing))
+        yield _Choice(best, share ** len(failing) > _BY_CHANCE)
+        passing = kept
 
 
-def _clauses(failing: Sequence[Case]) -> Iterator[_Clause]:
-    yield from _TRAITS
-    for axis in _NAMED:
-        if len(values := sorted({getattr(case, axis) for case in failing})) <= 3:
-            yield _about(axis, f"is {' or '.join(values)}", values.__contains__)
-    for axis, plain in (("layout", "contiguous"), ("scaling", "none"), ("positions", "sequence")):
-        yield _about(axis, f"is not {plain}", plain.__ne__)
-    for axis in _SIZES:
-        for step in (2, 4, 8, 16, 32, 64, 128):
-            words = "is odd" if step == 2 else f"is not a multiple of {step}"
-            yield _about(axis, words, lambda n, step=step: n % step != 0)
-        yield _about(axis, "is not a power of two", lambda n: n & (n - 1) != 0)
-    for name in (*_SIZES, *_AMOUNTS):
-        amounts = [_value(case, name) for case in failing]
-        low, high = min(amounts), max(amounts)
-        if low == high:
-            yield _about(name, f"is {low:,}", lambda n, low=low: n == low)
-        yield _about(name, f"is {low:,} or more", lambda n, low=low: n >= low)
-        yield _about(name, f"is {high:,} or less", lambda n, high=high: n <= high)
+def _lower_threshold(clause: Clause, failing: Sequence[Case], probe: Probe) -> list[Case]:
+    """For "N or more": a failing case below N, as far below as bisection finds one."""
+    if clause.amount is None:
+        return []
+    case = min(failing, key=clause.amount)
+    axis = clause.axis or ("max_position" if case.max_position else "seq")
+    low, high, found = 0, getattr(case, axis), list[Case]()
+    middle = high - 1
+    while low < middle:
+        other = vary(case, **{axis: middle})
+        if other and not clause.holds(other) and probe(other):
+            high, found = middle, [other]
+        else:
+            low = middle
+        middle = (low + high) // 2
+    return found
 
 
-def _value(case: Case, name: str) -> float:
-    value: float = _AMOUNTS[name](case) if name in _AMOUNTS else getattr(case, name)
-    return value
-
-
-def _about(name: str, words: str, test: Callable[..., bool]) -> _Clause:
-    return _Clause(f"{name} {words}", lambda case: test(_value(case, name)))
+def _neighbours(case: Case) -> Iterator[Case]:
+    """Cases that differ in one respect, or in how the same size is shared out."""
+    changes: list[dict[str, object]] = [
+        {axis: value} for axis in (*NAMED_AXES, "inplace", "conjugate", "backward") for value in CHOICES[axis]
+    ]
+    changes += [{"pairing": pairing, "output_pairing": pairing} for pairing in CHOICES["pairing"]]
+    changes += [{"sections": "none"}, {"base": 10000.0}, {"spare_rows": 0}, {"spare_rows": 3}]
+    changes += [{"rotary_start": 0}, {"head_dim": case.rotary_dim, "rotary_start": 0}]
+    changes += [{"head_dim": case.head_dim + 8, "rotary_dim": case.rotary_dim}]
+    for one, other in (("heads", "seq"), ("batch", "seq"), ("batch", "heads")):
+        changes.append({one: getattr(case, other), other: getattr(case, one)})
+    for axis in (*SIZES, "max_position"):
+        size, step = getattr(case, axis), 2 if axis.endswith("_dim") else 1
+        sizes = (size + step, size - step, 2 * size, size + 2 * step, size + 4 * step, step, 4 * step)
+        changes += [{axis: n} for n in sizes if step <= n < 2**31]
+    varied = dict.fromkeys(vary(case, **change) for change in changes)
+    return (other for other in varied if other and not other.layout.startswith("sparse"))

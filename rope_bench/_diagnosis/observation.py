@@ -80,13 +80,12 @@ class Observation:
     def by_pair(self, tensor: torch.Tensor, combine: Callable[..., torch.Tensor]) -> torch.Tensor:
         return combine(*(tensor[..., channels] for channels in self.problem.writes))
 
-    def covers(self, axis: int, within: torch.Tensor | None = None) -> bool:
+    def covers(self, axis: int) -> bool:
         """Whether every index along an axis has a wrong element."""
-        hit = self.wrong.movedim(axis, 0).flatten(1).any(1)
-        return bool((hit if within is None else hit[within]).all())
+        return bool(self.wrong.movedim(axis, 0).flatten(1).any(1).all())
 
     def where(self) -> str:
-        """Where the wrong elements lie: "heads 4 and 5 of q"."""
+        """Where the wrong elements lie, such as "heads 4 and 5 of q"."""
         starts, parts = (*(part.start for part in self.piece.index), 0), []
         for axis, noun in ((3, "channel"), (2, "head"), (1, "token"), (0, "batch row")):
             hit = self.wrong.movedim(axis, 0).flatten(1).any(1)

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import msgspec
-
 from rope_bench._cases.case import Case, is_partial
 from rope_bench._cases.planning import plan
+from rope_bench._cases.resolve import vary
 from rope_bench._cases.suite import load_suite
 from rope_bench._checks.subject import Subject
 from rope_bench._checks.trial import run_trial
@@ -16,7 +15,8 @@ from rope_bench._errors import Unsupported
 from rope_bench._plugin.declaration import Declaration
 from rope_bench._plugin.function import FunctionBackend
 
-_MOST_FAILURES_RERUN = 12
+_MOST_FAILURES_RERUN = 24
+_Changes = dict[str, Any]
 
 
 def right_declaration(subject: Subject, failing: Sequence[Case], causes: set[str], raises: bool) -> str:
@@ -24,38 +24,51 @@ def right_declaration(subject: Subject, failing: Sequence[Case], causes: set[str
     if not isinstance(backend := subject.backend, FunctionBackend):
         return ""
     rerun = list(failing[:: 1 + len(failing) // _MOST_FAILURES_RERUN])
-    for changes in _alternatives(backend, failing, causes, raises):
-        declared = replace(backend.declared, **changes)
-        if found := _passing(subject, backend, declared, rerun):
+    options = [options for options in _options(subject, backend, failing, causes, raises) if options]
+    for changes in _combinations(options):
+        if found := _passing(subject, backend, replace(backend.declared, **changes), rerun):
             return str(found) if found != backend.declared else ""
     return ""
 
 
-def _alternatives(
-    backend: FunctionBackend, failing: Sequence[Case], causes: set[str], raises: bool
-) -> Iterator[dict[str, Any]]:
-    """The fewest changes first. Other shapes are tried only on a function that rejects its present ones."""
-    declared, options = backend.declared, list[list[dict[str, Any]]]()
-    if (raises or "pairing" in causes) and "interleaved" not in backend.signature.names:
-        same = [{"pairing": pairing, "output_pairing": None} for pairing in ("half", "adjacent")]
-        mixed = [{"pairing": a, "output_pairing": b} for a, b in itertools.permutations(("adjacent", "half"))]
-        options.append(same + mixed)
+def _options(
+    subject: Subject, backend: FunctionBackend, failing: Sequence[Case], causes: set[str], raises: bool
+) -> Iterator[list[_Changes]]:
+    """The other values of each option. Other shapes are tried only on a function that rejects these."""
+    declared, names = backend.declared, backend.signature.names
+    if (raises or "pairing" in causes) and "interleaved" not in names:
+        pairings = [("half", None), ("adjacent", None), ("adjacent", "half"), ("half", "adjacent")]
+        pairings = [pair for pair in pairings if pair != (declared.pairing, declared.output_pairing)]
+        yield [{"pairing": read, "output_pairing": written} for read, written in pairings]
     if raises or "layout" in causes:
-        options.append([{"order": "bhsd" if declared.order == "bshd" else "bshd"}])
-    if raises and "cos" in backend.signature.names:
-        options.append([{"tables": tables} for tables in ("pairs", "full", "broadcast")])
-    if "input-modified" in causes or raises:
-        options.append([{"inplace": True}])
-    if raises or any(map(is_partial, failing)):
-        options.append([{"partial": False}])
-    yield {}
-    for count in range(1, len(options) + 1):
+        yield [{"order": "bhsd" if declared.order == "bshd" else "bshd"}]
+    if raises and "cos" in names:
+        yield [{"tables": tables} for tables in ("pairs", "full", "broadcast") if tables != declared.tables]
+        yield [{"table_dtype": "float32"}] * (declared.table_dtype == "same")
+    if "input-modified" in causes and "out" not in names and "inplace" not in names:
+        yield [{"inplace": True}]
+    # A function that names the span, or ever gets it right, means to support it.
+    if any(map(is_partial, failing)) and not names & {"rotary_dim", "rotary_start"}:
+        yield [{"partial": False}] * (not _rotates_a_part(subject))
+
+
+def _combinations(options: Sequence[list[_Changes]]) -> Iterator[_Changes]:
+    """The fewest changes first."""
+    for count in range(len(options) + 1):
         for chosen in itertools.combinations(options, count):
             for parts in itertools.product(*chosen):
-                changes = {key: value for part in parts for key, value in part.items()}
-                # Giving up partial rotation mends nothing unless that is what fails.
-                if "partial" not in changes or "span" in causes or count > 1:
-                    yield changes
+                yield {key: value for part in parts for key, value in part.items()}
+
+
+def _smoke(subject: Subject) -> list[Case]:
+    return [planned.case for planned in plan(load_suite("smoke").grids, subject.scope)]
+
+
+def _rotates_a_part(subject: Subject) -> bool:
+    try:
+        return any(not run_trial(subject, case).symptoms for case in filter(is_partial, _smoke(subject)))
+    except Unsupported:
+        return False
 
 
 def _passing(
@@ -64,11 +77,9 @@ def _passing(
     """The declaration, with its contract loosened as far as needed, if everything then passes."""
     other = FunctionBackend(backend.function, declared)
     subject = replace(subject, backend=other, profile=replace(subject.profile, axes=other.signature.axes()))
-    scope = subject.scope
-    smoke = [planned.case for planned in plan(load_suite("smoke").grids, scope)]
-    changed = {"pairing": declared.pairing, "output_pairing": declared.output_pairing or declared.pairing}
-    retried = [case if scope.supports(case) else msgspec.structs.replace(case, **changed) for case in failing]
-    for case in filter(scope.supports, smoke + retried):
+    for case in _evidence(subject, failing):
+        if case is None or not subject.scope.supports(case):
+            continue
         try:
             trial = run_trial(subject, case, repeat=False)
         except Unsupported:
@@ -78,3 +89,11 @@ def _passing(
         elif trial.symptoms:
             return None
     return replace(declared, arithmetic=subject.contract.arithmetic, angles=subject.contract.angles)
+
+
+def _evidence(subject: Subject, failing: Sequence[Case]) -> Iterator[Case | None]:
+    """The failures, fitted to the new declaration, which rule most out at once; then `smoke`."""
+    axes = subject.scope.axes.items()
+    for case in failing:
+        yield vary(case, **{axis: taken[0] for axis, taken in axes if getattr(case, axis) not in taken})
+    yield from _smoke(subject)

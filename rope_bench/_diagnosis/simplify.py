@@ -21,7 +21,9 @@ def _width(case: Case) -> list[_Changes]:
     starts = (0, 8, 16) if case.rotary_start else (0,)
     parts = [whole | {"rotary_dim": 16, "rotary_start": start} for start in starts if is_partial(case)]
     same_span = {"head_dim": case.rotary_dim, "rotary_start": 0}
-    return [whole, *parts, whole | {"head_dim": 64, "rotary_dim": 64}, same_span, {"rotary_start": 0}]
+    # With under three pairs, a wrong position cannot be told from a wrong frequency.
+    others = [whole | {"head_dim": n, "rotary_dim": n} for n in ((8,) if case.rotary_dim < 6 else (64,))]
+    return [whole, *parts, *others, same_span, {"rotary_start": 0}]
 
 
 def _positions(case: Case) -> list[_Changes]:
@@ -34,7 +36,7 @@ def _positions(case: Case) -> list[_Changes]:
 _STEPS: tuple[_Step, ...] = (
     _to({"data": "normal", "context": "plain", "calls": "once"}, {"data": "normal"}, {"calls": "once"}),
     _to({"dtype": "float32"}),
-    _to({"layout": "contiguous"}, {"out_layout": "same"}),
+    _to({"layout": "contiguous"}, {"layout": "padded", "out_layout": "same"}, {"out_layout": "same"}),
     _to({"inplace": False}),
     _to({"backward": False}, {"backward": False, "inplace": True}),
     _to({"conjugate": False}),
@@ -85,7 +87,7 @@ def shrunk(case: Case, holds: Test) -> Case:
         size = getattr(case, axis)
         case = _first(case, holds, [{axis: n} for n in range(smallest, min(size, 6))])
         low = 5
-        while (size := getattr(case, axis)) - low > max(1, size // 64):
+        while (size := getattr(case, axis)) - low > max(1, size // 2**14):
             middle = (size + low) // 2
             case = _first(case, holds, [{axis: middle}])
             low = low if getattr(case, axis) == middle else middle

@@ -23,19 +23,25 @@ def explain_missing(seen: Observation) -> Explanation | None:
     return None
 
 
-def is_unrotated(seen: Observation) -> bool:
-    return bool((seen.got == seen.x)[seen.wrong].all()) and bool(seen.gross.any())
-
-
-def explain_unrotated(seen: Observation) -> Explanation:
-    wrong_pairs = seen.by_pair(seen.wrong, torch.logical_or).flatten(0, 2).any(0)
+def explain_unrotated(seen: Observation) -> Explanation | None:
+    """Wrong elements that all keep their input values."""
+    if not ((seen.got == seen.x)[seen.wrong].all() and seen.gross.any()):
+        return None
     # A slow pair can look right although it stood still, but a fast one cannot.
     moved = seen.by_pair(seen.got != seen.x, torch.logical_or)
-    touched = moved[seen.wrong.any(-1)].any()
-    if touched:
+    if moved[seen.wrong.any(-1)].any():
+        wrong_pairs = seen.by_pair(seen.wrong, torch.logical_or).flatten(0, 2).any(0)
         pairs = numbered("pair", wrong_pairs.nonzero()[:, 0].tolist())
-        return Explanation("span", f"it does not rotate {pairs} of {seen.problem.pairs}")
-    return Explanation("unwritten", f"it skips {seen.where()}, which keep their input values")
+        scaled = seen.case.source == "angles" and seen.case.scaling != "none"
+        return Explanation(
+            "frequency" if scaled else "span", f"it does not rotate {pairs} of {len(wrong_pairs)}"
+        )
+    # A turn by zero still carries a NaN over to its partner; a skipped pair does not.
+    marked = seen.input.clone()
+    marked[..., seen.problem.reads[0]] = torch.nan
+    if seen.run(x=marked)[..., seen.problem.writes[1]][seen.wrong.any(-1)].isnan().all():
+        return Explanation("position", f"it turns {seen.where()} by zero, as if at position 0")
+    return Explanation("unwritten", f"it skips {seen.where()}: the input values stay as they were")
 
 
 def explain_pass_through(seen: Observation) -> Explanation | None:
@@ -81,28 +87,21 @@ def explain_routing(seen: Observation) -> Explanation | None:
 
 def explain_blocks(seen: Observation) -> Explanation | None:
     """Each pair's own 2 × 2 matrix, for a kernel that keeps to its pairs but does not rotate them."""
-    (first, second), (from_u, from_v) = (
-        seen.problem.writes,
-        (seen.response(part) for part in seen.problem.reads),
-    )
+    first, second = seen.problem.writes
+    from_u, from_v = map(seen.response, seen.problem.reads)
     c1, s1, c2, s2 = from_u[..., first], -from_v[..., first], from_v[..., second], from_u[..., second]
     if not seen.explained_by(seen.written(seen.u * c1 - seen.v * s1, seen.u * s2 + seen.v * c2)):
         return None
-    due = seen.factors
-    near = 2.0**-6 * seen.problem.magnitude
-    gains = [
-        float((got * want).sum() / want.expand_as(got).square().sum())
-        for got, want in zip((c1, s1, c2, s2), due, strict=True)
-    ]
-    if all(
-        (got - gain * want).abs().max() <= near
-        for got, gain, want in zip((c1, s1, c2, s2), gains, due, strict=True)
-    ):
-        sentence = f"it scales the cosine by {gains[0]:.4g} and the sine by {gains[1]:.4g}"
+    factors, near = list(zip((c1, s1, c2, s2), seen.factors, strict=True)), 2.0**-6 * seen.problem.magnitude
+    gains = [float((got * due).sum() / due.expand_as(got).square().sum()) for got, due in factors]
+    if all((got - gain * due).abs().max() <= near for (got, due), gain in zip(factors, gains, strict=True)):
+        sentence = f"it takes {gains[0]:.4g} times the right cosine and {gains[1]:.4g} times the right sine"
         if abs(gains[0] - gains[2]) + abs(gains[1] - gains[3]) > 2.0**-6:
-            sentence += f" in a pair's first output, but by {gains[2]:.4g} and {gains[3]:.4g} in its second"
+            sentence += (
+                f" in a pair's first output, but {gains[2]:.4g} and {gains[3]:.4g} times in its second"
+            )
         return Explanation("direction" if min(gains) < -0.5 else "magnitude", sentence)
     if seen.case.source != "full-table" and ((c1 - c2).abs() + (s1 - s2).abs()).max() > near:
-        sentence = "a pair's two outputs get different angles: factors are laid out for the other pairing, or by channel"
-        return Explanation("pairing", sentence)
+        why = "factors are laid out for the other pairing, or by channel"
+        return Explanation("pairing", f"a pair's two outputs get different angles: {why}")
     return None

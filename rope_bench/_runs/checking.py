@@ -1,16 +1,18 @@
 """One case checked and, if it fails, diagnosed."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from rope_bench._cases.case import Case, element_count
 from rope_bench._cases.resolve import vary
+from rope_bench._diagnosis.explanation import Explanation
+from rope_bench._diagnosis.layouts import layout_trait
 from rope_bench._errors import Unavailable
 from rope_bench._workers.messages import Result, WorkerLost
 from rope_bench._workers.worker import Worker
 
-STATE = "its result depends on earlier calls: the same case passes in a fresh process"
-_CONFIRMATIONS = 4
-_DIAGNOSIS_PATIENCE = 3.0
+STATE = "its result depends on earlier calls"
+DIAGNOSIS_PATIENCE = 3.0
+_RERUN_AFRESH = (1, 2, 8, 64, 256)
 _ELEMENTS_PER_TIMEOUT = 2**26
 
 
@@ -41,36 +43,53 @@ class Checker:
     """Shared by the workers of one backend."""
 
     def __init__(self) -> None:
-        self._confirmed: Counter[object] = Counter()
-        self._stateful = False
+        self._failures: Counter[object] = Counter()
+        self._passed_afresh: defaultdict[object, list[bool]] = defaultdict(list)
 
     def result(self, worker: Worker, case: Case, repeat: bool = True) -> Result:
         result = checked(worker, case, repeat)
+        if result.status == "crash":
+            return _with_layout(worker, case, result)
         if result.status not in ("fail", "error"):
             return result
-        try:
-            explanation = worker.call("diagnose", case, patience=_DIAGNOSIS_PATIENCE * patience(case))[1]
-        except WorkerLost as lost:
-            # A simpler case crashed, which may itself say what is wrong.
-            explanation = lost.result.cause, lost.result.reason
-            explanation = explanation if lost.result.cause != "unknown" else None
-        result.cause, sentence = explanation or ("unknown", "")
-        if result.cause not in ("state", "aliasing") and self._is_stale_state(worker, case, result):
+        result.cause, sentence = _diagnosed(worker, case)
+        if result.cause != "state" and self._is_stale_state(worker, case, result):
             result.cause, sentence = "state", STATE
-        if sentence and result.reason not in sentence:
-            result.reason = f"{sentence} ({result.reason})"
-        elif sentence:
-            result.reason = sentence
+        if sentence:
+            result.reason = sentence if result.reason in sentence else f"{sentence} ({result.reason})"
         return result
 
     def _is_stale_state(self, worker: Worker, case: Case, result: Result) -> bool:
-        """Fresh processes are costly, so a cause is trusted once a few of its failures recur in one."""
-        kind = (result.cause, result.status)
-        if not worker.isolated or (self._confirmed[kind] >= _CONFIRMATIONS and not self._stateful):
+        """Whether the case passes in a fresh process. Those are costly, so agreeing answers are reused."""
+        # A race may pass by luck.
+        if not worker.isolated or result.cause == "aliasing":
             return False
-        alone = vary(case, calls="once") or case
-        if checked_afresh(worker, alone).status == "pass":
-            self._stateful = True
-            return True
-        self._confirmed[kind] += 1
-        return False
+        self._failures[kind := (result.cause, result.status)] += 1
+        answers = self._passed_afresh[kind]
+        if len(set(answers)) == 1 and self._failures[kind] not in _RERUN_AFRESH:
+            return answers[0]
+        passes = checked_afresh(worker, vary(case, calls="once") or case).status == "pass"
+        answers.append(passes)
+        return passes
+
+
+def _diagnosed(worker: Worker, case: Case) -> Explanation:
+    found: Explanation | None = None
+    try:
+        found = worker.call("diagnose", case, patience=DIAGNOSIS_PATIENCE * patience(case))[1]
+    except WorkerLost as lost:
+        # A simpler case crashed, which may itself say what is wrong.
+        if lost.result.cause and lost.result.cause != "unknown":
+            found = Explanation(lost.result.cause, f"on a similar case {lost.result.reason}")
+    except Unavailable:
+        pass
+    return found or Explanation("unknown", "")
+
+
+def _with_layout(worker: Worker, case: Case, crash: Result) -> Result:
+    """Wrong strides can lead outside a buffer, and then they are the cause."""
+    if crash.cause == "out-of-bounds" and case.layout in ("expanded", "heads-first", "padded", "strided"):
+        plain = vary(case, layout="contiguous")
+        if plain and checked(worker, plain).status == "pass":
+            return Result("crash", f"when {layout_trait(case)}, {crash.reason}", "layout")
+    return crash

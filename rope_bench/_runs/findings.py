@@ -4,20 +4,30 @@ import contextlib
 import shlex
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from rope_bench._cases.case import Case, case_id, case_text, element_count
 from rope_bench._cases.resolve import vary
-from rope_bench._cases.spelling import CHOICES
 from rope_bench._diagnosis.conditions import condition
+from rope_bench._diagnosis.explanation import Explanation
 from rope_bench._diagnosis.simplify import plainest, reduced, shrunk
 from rope_bench._errors import Unavailable
-from rope_bench._results.records import FindingRecord
-from rope_bench._runs.checking import STATE, checked, checked_afresh, patience
+from rope_bench._results.records import FAILING, FindingRecord
+from rope_bench._runs.checking import DIAGNOSIS_PATIENCE, STATE, checked, checked_afresh, patience
 from rope_bench._runs.track import Failure, Track
 from rope_bench._workers.messages import WorkerLost
 
-_SHRINKING_SECONDS = 20.0
+_SECONDS_PER_SEARCH = 20.0
 _DECLARATION_PATIENCE = 2.0
+_MOST_SEQUENCES_TRIED = 12
+_EARLIER_CALLS = {
+    "longer": "a longer call",
+    "other-base": "a call with another base",
+    "other-positions": "a call with other positions",
+    "shorter": "a shorter call",
+    "other-dtype": "a call in another dtype",
+    "other-width": "a call with another width",
+}
 
 
 def grouped(failures: Sequence[Failure]) -> list[list[Failure]]:
@@ -27,110 +37,140 @@ def grouped(failures: Sequence[Failure]) -> list[list[Failure]]:
         # Without a cause, only the way in which cases failed can tell their faults apart.
         manner = failure.status + failure.reason.partition(":")[0] * (failure.status == "error")
         groups.setdefault((failure.cause, manner if failure.cause == "unknown" else ""), []).append(failure)
-    return sorted(groups.values(), key=len, reverse=True)
+    return sorted(groups.values(), key=lambda group: (group[0].cause == "unknown", -len(group)))
 
 
 def findings(track: Track) -> list[FindingRecord]:
-    found = [_finding(track, group) for group in grouped(track.failures)]
-    if found and all(failure.status in ("fail", "error") for failure in track.failures):
-        found[0].declaration = _declaration(track)
-    return found
+    if not (groups := grouped(track.failures)):
+        return []
+    if declaration := _declaration(track):
+        # One line mends them all, so they are one finding.
+        main = max(groups, key=len)
+        return [_finding(track, main, track.failures, declaration)]
+    return [_finding(track, group, group) for group in groups]
 
 
-def _finding(track: Track, group: Sequence[Failure]) -> FindingRecord:
+def _finding(
+    track: Track, group: Sequence[Failure], covered: Sequence[Failure], declaration: str = ""
+) -> FindingRecord:
     # An ordinary case reads better than an empty or a vast one.
     example = min(
         group, key=lambda f: (f.status != "fail", not element_count(f.case), element_count(f.case) > 2**16)
     )
-    case, summary, worst = example.case, example.reason, None
+    case, plain, summary, worst, when = example.case, example.case, example.reason, None, ""
     with contextlib.suppress(WorkerLost, Unavailable):
-        if STATE in example.reason:
+        if any(failure.reason.startswith(STATE) for failure in group):
             case, summary = _call_sequence(track, group)
             worst = checked_afresh(track.worker, case).worst
-        elif example.status == "crash":
-            crashes = _in_time(
-                lambda c: (r := checked(track.worker, c)).status == "crash" and r.cause == example.cause
-            )
-            case = shrunk(reduced(case, lambda _: True, crashes), crashes)
-            summary = checked(track.worker, case).reason or summary
         elif example.status != "timeout":
-            case, summary = _shrunk(track, example)
-            worst = checked(track.worker, case).worst
+            plain, case, summary = (_shrunk_crash if example.status == "crash" else _shrunk)(track, example)
+            worst = None if example.status == "crash" else checked(track.worker, case).worst
+            cases = [case, *(failure.case for failure in covered)]
+            alone = len(covered) == len(track.failures)
+            when = condition(cases, track.passes, plain, _probe(track, None if alone else example.cause))
     return FindingRecord(
         backend=track.spec.label,
         status=example.status,
         cause=example.cause,
         summary=summary,
-        count=len(group),
-        condition="" if STATE in summary else condition([f.case for f in group], track.passes),
+        count=len(covered),
+        condition=when,
         case=case_id(case),
         worst=worst,
         command=command(track, case),
+        declaration=declaration,
     )
 
 
 def _in_time(test: Callable[[Case], bool]) -> Callable[[Case], bool]:
-    deadline = time.monotonic() + _SHRINKING_SECONDS
+    deadline = time.monotonic() + _SECONDS_PER_SEARCH
     return lambda case: time.monotonic() < deadline and test(case)
 
 
-def _shrunk(track: Track, example: Failure) -> tuple[Case, str]:
-    def sentence(case: Case) -> str:
-        try:
-            found = track.worker.call("explain", case, patience=patience(case))
-        except WorkerLost:
-            return ""
-        return str(found.sentence) if found and found.cause == example.cause else ""
+def _explained(track: Track, case: Case) -> Explanation | None:
+    try:
+        found: Explanation | None = track.worker.call("explain", case, patience=patience(case))
+    except WorkerLost:
+        return None
+    return found
 
-    plain = track.worker.call("diagnose", example.case, patience=3 * patience(example.case))[0]
-    if not sentence(plain):
-        return example.case, example.reason
-    case = shrunk(plain, _in_time(lambda candidate: bool(sentence(candidate))))
-    return case, sentence(case)
+
+def _probe(track: Track, cause: str | None) -> Callable[[Case], bool | None]:
+    """Whether a case fails; given a cause, a failure with another one says nothing."""
+    deadline = time.monotonic() + _SECONDS_PER_SEARCH
+
+    @cache
+    def fails(case: Case) -> bool | None:
+        if time.monotonic() > deadline:
+            return None
+        if (result := checked(track.worker, case)).status not in FAILING:
+            return False if result.status == "pass" else None
+        if cause and not result.cause and (found := _explained(track, case)):
+            result.cause = found.cause
+        return cause in (None, result.cause) or None
+
+    return fails
+
+
+def _shrunk(track: Track, example: Failure) -> tuple[Case, Case, str]:
+    """The plainest case with this fault; the smallest of which the same is said; and what is said."""
+    waiting = DIAGNOSIS_PATIENCE * patience(example.case)
+    plain, found = track.worker.call("diagnose", example.case, patience=waiting)
+    if not found or found.cause != example.cause:
+        return example.case, example.case, example.reason
+    said = {plain: found}
+
+    def says_the_same(case: Case) -> bool:
+        said[case] = other = _explained(track, case)
+        return other is not None and other.gist == found.gist
+
+    case = shrunk(plain, _in_time(says_the_same))
+    return plain, case, said[case].sentence
+
+
+def _shrunk_crash(track: Track, example: Failure) -> tuple[Case, Case, str]:
+    said = {example.case: example.reason}
+
+    @cache
+    def crashes(case: Case) -> bool:
+        result = checked(track.worker, case)
+        said.setdefault(case, result.reason)
+        return result.status == "crash"
+
+    in_time = _in_time(crashes)
+    case = shrunk(reduced(example.case, lambda _: True, in_time), in_time)
+    return case, case, said[case]
 
 
 def _call_sequence(track: Track, group: Sequence[Failure]) -> tuple[Case, str]:
     """A case that makes the earlier calls itself, so that it fails when run alone."""
-    differences = {
-        "longer": "length",
-        "shorter": "length",
-        "other-base": "base",
-        "other-positions": "set of positions",
-        "other-dtype": "dtype",
-        "other-width": "width",
-    }
-    plain = plainest(group[0].case, _in_time(lambda c: checked_afresh(track.worker, c).status == "pass"))
-    tried = [vary(start, calls=calls) for start in (plain, group[0].case) for calls in CHOICES["calls"][1:]]
-    for case in filter(None, [*tried, *(f.case for f in group if f.case.calls != "once")][:16]):
-        if checked_afresh(track.worker, case).status in ("fail", "error"):
-            return (
-                case,
-                f"{STATE}. What it keeps from a call with another {differences[case.calls]} goes stale",
-            )
-    return group[0].case, f"{STATE}, so this command alone will not show it; the whole run with --jobs 1 will"
+    worker, first = track.worker, group[0].case
+    plain = plainest(first, lambda case: checked(worker, case, repeat=False).status != "unsupported")
+    tried = [vary(plain, calls=calls) for calls in _EARLIER_CALLS]
+    tried += [failure.case for failure in group if failure.case.calls != "once"][:_MOST_SEQUENCES_TRIED]
+    tried += [vary(first, calls=calls) for calls in _EARLIER_CALLS]
+    for case in filter(None, tried):
+        fails = checked_afresh(worker, case).status in FAILING
+        if fails and checked_afresh(worker, vary(case, calls="once") or case).status == "pass":
+            return case, f"{STATE}: right in a fresh process, it is wrong after {_EARLIER_CALLS[case.calls]}"
+    return first, f"{STATE}, so this command alone will not show it; the whole run with --jobs 1 will"
 
 
 def _declaration(track: Track) -> str:
     failures = track.failures
-    raises = any(f.status == "error" or "returned" in f.reason for f in failures)
     small = [failure.case for failure in failures if element_count(failure.case) <= 2**20]
+    if not small or any(f.status not in ("fail", "error") or f.cause == "state" for f in failures):
+        return ""
+    raises = any(f.status == "error" or "returned" in f.reason for f in failures)
     try:
         arguments = small, {failure.cause for failure in failures}, raises
-        return (
-            str(track.worker.call("right_declaration", *arguments, patience=_DECLARATION_PATIENCE))
-            if small
-            else ""
-        )
+        return str(track.worker.call("right_declaration", *arguments, patience=_DECLARATION_PATIENCE))
     except (WorkerLost, Unavailable):
         return ""
 
 
 def command(track: Track, case: Case) -> str:
     request, words = track.request, ["rope-bench", "verify", "-b", track.spec.text]
-    for flag, value in (
-        ("--device", request.device),
-        ("--arithmetic", request.arithmetic),
-        ("--angles", request.angles),
-    ):
-        words += [flag, value] if value else []
+    for flag in ("device", "arithmetic", "angles"):
+        words += [f"--{flag}", value] if (value := getattr(request, flag)) else []
     return shlex.join([*words, "--case", case_text(case)])

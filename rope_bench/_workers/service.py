@@ -78,6 +78,7 @@ class Service:
         result = Result("pass", "; ".join(trial.symptoms.values()), interpreted=launch_count() > launches)
         if trial.symptoms:
             result.status = "error" if "raised" in trial.symptoms else "fail"
+            self._investigator.remember(case, trial)
         if trial.errors:
             result.columns = {name: getattr(trial.errors, name) for name in _ERROR_COLUMNS}
             result.worst = trial.errors.worst

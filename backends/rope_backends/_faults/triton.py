@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rope_bench._plugin.declaration import Declaration
 from rope_bench._plugin.function import FunctionBackend
 
-_TOKENS, _HEADS = 32, 4
+_HEADS = 4
 
 
 # The sizes and strides are not specialised on, which on a GPU would compile once for nearly every case.
@@ -57,17 +58,21 @@ def backend(fault: str | None) -> FunctionBackend:
             return
         if out is not x:
             out[..., 2 * pairs :] = x[..., 2 * pairs :]
-        token_tiles, head_tiles = triton.cdiv(batch * seq, _TOKENS), triton.cdiv(heads, _HEADS)
+        # The interpreter pays by the program, so it gets larger tiles.
+        tokens = 8 if x.is_cuda else min(512, triton.next_power_of_2(batch * seq))
+        token_tiles, head_tiles = triton.cdiv(batch * seq, tokens), triton.cdiv(heads, _HEADS)
         if fault == "triton-last-tile-dropped":
             head_tiles = max(1, heads // _HEADS)
         grid = (head_tiles, token_tiles) if fault == "triton-grid-axis" else (head_tiles * token_tiles,)
         _rotate[grid](
             *(x, out, cos, sin, batch * seq, seq, heads, pairs, head_tiles, *x.stride(), *out.stride()),
-            *(_TOKENS, _HEADS, triton.next_power_of_2(pairs), fault or ""),
+            *(tokens, _HEADS, triton.next_power_of_2(pairs), fault or ""),
         )
 
     def on_default_stream(x: Tensor, out: Tensor, cos: Tensor, sin: Tensor) -> None:
         with torch.cuda.stream(torch.cuda.default_stream(x.device)):
             rope(x, out, cos, sin)
 
-    return FunctionBackend(on_default_stream if fault == "triton-default-stream" else rope)
+    # The launch limit needs vast tensors, which bfloat16 halves.
+    declared = Declaration(dtypes=("bfloat16" if fault == "triton-grid-axis" else "float32",))
+    return FunctionBackend(on_default_stream if fault == "triton-default-stream" else rope, declared)

@@ -1,0 +1,104 @@
+"""Things that can be said of a case, in words and as a test."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import attrgetter, eq, ge, le, ne
+from typing import Any, NamedTuple
+
+from rope_bench._cases import scaling
+from rope_bench._cases.case import Case, element_count, is_partial
+
+NAMED_AXES = (
+    *("dtype", "pairing", "output_pairing", "layout", "out_layout", "source", "table_dtype"),
+    *("positions", "scaling", "data", "context", "calls"),
+)
+SIZES = ("heads", "k_heads", "seq", "batch", "rotary_dim", "head_dim")
+_Measure = Callable[[Case], Any]
+
+
+class Clause(NamedTuple):
+    words: str
+    holds: Callable[[Case], bool]
+    amount: _Measure | None = None  # for "N or more": what is measured, and the axis that changes it
+    axis: str = ""
+
+
+_TRAITS = (
+    Clause("the tensor is empty", lambda case: not element_count(case)),
+    Clause("part of the head rotates", is_partial),
+    Clause("the whole head rotates", lambda case: not is_partial(case)),
+    Clause("the span does not start at channel 0", lambda case: case.rotary_start > 0),
+    Clause("it works in place", lambda case: case.inplace),
+    Clause("it works out of place", lambda case: not case.inplace),
+    Clause("conjugate is true", lambda case: case.conjugate),
+    Clause("it runs backward", lambda case: case.backward),
+    Clause("there are several position axes", lambda case: case.sections != "none"),
+    Clause("sections alternate", lambda case: case.sections.startswith("alternating")),
+    Clause("the magnitude is not 1", lambda case: scaling.frequencies(case)[1] != 1),
+    Clause("k has fewer heads than q", lambda case: case.k_heads < case.heads),
+    Clause("k_heads differs from heads", lambda case: case.k_heads != case.heads),
+    Clause("base is not 10000", lambda case: case.base != 10000),
+    Clause("the table has spare rows", lambda case: case.spare_rows > 0),
+    Clause("the table has no spare rows", lambda case: not case.spare_rows),
+    Clause("the output's strides differ from the input's", lambda case: case.out_layout != "same"),
+)
+
+
+def _head_counts(case: Case) -> tuple[int, int]:
+    """A kernel meets both, whichever of q and k has it."""
+    return case.heads, case.k_heads or case.heads
+
+
+# Each with the axis that changes it; none for whichever sets the largest position.
+_AMOUNTS: dict[str, tuple[_Measure, str]] = {
+    "the head count": (lambda case: max(_head_counts(case)), "heads"),
+    **{axis: (attrgetter(axis), axis) for axis in SIZES},
+    "batch × seq": (lambda case: case.batch * case.seq, "seq"),
+    "batch × seq × heads": (lambda case: case.batch * case.seq * case.heads, "seq"),
+    "the largest position": (lambda case: scaling.context_length(case) - 1, ""),
+}
+
+
+def clauses_true_of(cases: Sequence[Case]) -> list[Clause]:
+    """The plainest first."""
+    every = (*_TRAITS, *_by_name(cases), *_by_remainder(), *_by_size(cases))
+    return [clause for clause in every if all(map(clause.holds, cases))]
+
+
+def _test(measure: _Measure, compare: Callable[[Any, Any], Any], value: object, case: Case) -> bool:
+    return bool(compare(measure(case), value))
+
+
+def _by_name(cases: Sequence[Case]) -> Iterator[Clause]:
+    for axis in NAMED_AXES:
+        if len(values := sorted({getattr(case, axis) for case in cases})) <= 4:
+            among = partial(_test, attrgetter(axis), lambda value, values: value in values, values)
+            yield Clause(f"{axis} is {' or '.join(values)}", among)
+    for axis, plain in (("layout", "contiguous"), ("scaling", "none"), ("positions", "sequence")):
+        yield Clause(f"{axis} is not {plain}", partial(_test, attrgetter(axis), ne, plain))
+    for key in scaling.PARAMETER_TYPES:
+        given = partial(_test, attrgetter("scaling_parameters"), str.__contains__, f'"{key}"')
+        yield Clause(f"{key} is given", given)
+
+
+def _by_remainder() -> Iterator[Clause]:
+    def alone(axis: str) -> _Measure:
+        return lambda case: (getattr(case, axis),)
+
+    for name, measure in (*((axis, alone(axis)) for axis in SIZES), ("a head count", _head_counts)):
+        for step in (2, 4, 8, 16, 32, 64, 128):
+            words = "is odd" if step == 2 else f"is not a multiple of {step}"
+            uneven = partial(_test, measure, lambda sizes, step: any(n % step for n in sizes), step)
+            yield Clause(f"{name} {words}", uneven)
+        uneven = partial(_test, measure, lambda sizes, _: any(n & (n - 1) for n in sizes), None)
+        yield Clause(f"{name} is not a power of two", uneven)
+
+
+def _by_size(cases: Sequence[Case]) -> Iterator[Clause]:
+    for name, (measure, axis) in _AMOUNTS.items():
+        low, high = min(map(measure, cases)), max(map(measure, cases))
+        if low == high:
+            yield Clause(f"{name} is {low:,}", partial(_test, measure, eq, low))
+        yield Clause(f"{name} is {low:,} or more", partial(_test, measure, ge, low), measure, axis)
+        if high <= 2:
+            yield Clause(f"{name} is {high} or less", partial(_test, measure, le, high))
