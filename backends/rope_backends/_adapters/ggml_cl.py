@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rope_backends._adapters._ggml_parameters import ggml_parameters, kernel_mode
-from rope_backends._adapters._importing import existing_file, file_version
+from rope_backends._adapters._importing import existing_file, file_version, require
 from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
 from rope_backends.opencl import OpenCLDevice
 from rope_bench import Case, Job, Profile, UsageError
@@ -34,7 +34,11 @@ class GgmlBackend:
         self._device = OpenCLDevice(device)
         options = " ".join([*_portability_options(self._device.device), *self._options])
         source = self._path.read_text(encoding="utf-8-sig")
-        self._program = self._device.build(source, options)
+        cl = require("pyopencl", "pip install pyopencl")
+        try:
+            self._program = self._device.build(source, options)
+        except cl.Error as error:
+            raise UsageError(f"{self._path} does not build: {error}") from None
         counts = {kernel.function_name: kernel.num_args for kernel in self._program.all_kernels()}
         self._trailing: dict[str, tuple[str, ...]] = {}
         for mode, (first, appended) in _ARGUMENTS.items():

@@ -99,7 +99,7 @@ class TorchCompileBackend:
         return autograd_launch(job, forward) if case.backward else partial(forward, job.q, job.k)
 
     def _launch_symbolic(self, job: Job, adjacent: bool, leading: bool) -> Sequence[torch.Tensor]:
-        # Here and not in `prepare`: a graph is only reused under the torch function modes that it was made in.
+        # Not in `prepare`: a graph is only reused under the torch function modes that it was made in.
         self._compile_for_any_strides(
             str(job.q.device), job.q.dtype, min(job.q.stride(3), 2), adjacent, leading
         )
