@@ -39,7 +39,8 @@ def check_operands(o: Operands) -> None:
     pairs, head_dim = pair_count(o), q.shape[3]
     if pairs == 0 or o.rotary_start < 0 or o.rotary_start + 2 * pairs > head_dim:
         raise ValueError(
-            f"the rotated span does not fit in the head: {pairs} pairs from channel {o.rotary_start} of {head_dim}"
+            f"the rotated span does not fit in the head: "
+            f"{pairs} pairs from channel {o.rotary_start} of {head_dim}"
         )
     if o.positions is not None:
         _check_positions(o, o.positions, pairs)

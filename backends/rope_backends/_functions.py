@@ -119,9 +119,9 @@ def _differentiable_operator(name: str, launch: Callable[..., None]) -> Any:
         return rotated
 
     schema = (
-        "(Tensor q, Tensor k, Tensor? cos, Tensor? sin, Tensor? positions, Tensor? frequencies, Tensor? pair_axis, "
-        "float magnitude, bool read_adjacent, bool write_adjacent, SymInt rotary_start, bool conjugate) "
-        "-> (Tensor, Tensor)"
+        "(Tensor q, Tensor k, Tensor? cos, Tensor? sin, Tensor? positions, Tensor? frequencies, "
+        "Tensor? pair_axis, float magnitude, bool read_adjacent, bool write_adjacent, SymInt rotary_start, "
+        "bool conjugate) -> (Tensor, Tensor)"
     )
     operator = torch.library.custom_op(
         f"rope_backends::{name}_rotate", out_of_place(launch), mutates_args=(), schema=schema

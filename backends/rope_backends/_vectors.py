@@ -29,6 +29,10 @@ def is_vectorisable(o: Operands) -> bool:
             if x.stride(3) != 1 or x.data_ptr() % VECTOR_BYTES:
                 return False
             counts += x.stride()[:3]
+    if o.cos is not None and o.sin is not None:
+        if o.cos.stride(-1) != 1 or (o.cos.data_ptr() | o.sin.data_ptr()) % VECTOR_BYTES:
+            return False
+        counts += table_strides(o)[:2]
     aligned = all(count * size % VECTOR_BYTES == 0 for count in counts)
     shared_factors = o.second_cos is None and table_strides(o)[2] == 0
     return aligned and shared_factors and o.q.shape[0] * o.q.shape[1] < 2**31

@@ -1,5 +1,6 @@
 """The `rope-bench` command."""
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -47,6 +48,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # ± and µ must not end a run in an ASCII locale
     errors = Console(stderr=True)
     warnings.showwarning = lambda message, *_: say_unwrapped(errors, f"warning: {message}", "yellow")
     try:

@@ -2,6 +2,7 @@
 
 import ctypes
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -27,7 +28,11 @@ def _torch_copy(size: int, device: str) -> Sequence[Launch]:
     def copy() -> None:
         target.copy_(source)
 
-    return [copy]
+    def copy_by_kernel() -> None:
+        torch.bitwise_not(source, out=target)
+
+    # memcpy falls well short of the device's bandwidth at some sizes, which would flatter every kernel.
+    return [copy, copy_by_kernel]
 
 
 class HostRuntime:
@@ -133,7 +138,8 @@ class CudaRuntime:
 
     def _can_capture(self, launch: Launch) -> bool:
         # A failed capture leaves torch's allocator in disorder, so find the common cause beforehand.
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_sync_debug_mode("error")
         try:
             launch()
         except RuntimeError:

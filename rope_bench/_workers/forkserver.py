@@ -17,6 +17,13 @@ _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from rope_bench._workers.forkserver import serve; serve(int(sys.argv[1]))"
 )
+_STEADY = {
+    # An idle worker's OpenMP threads would spin for milliseconds on the cores of the one being timed.
+    "GOMP_SPINCOUNT": "10000",
+    # glibc keeps freed memory, as a GPU's allocator does, so that page faults do not swamp a CPU's timings.
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**31),
+}
 
 
 class ForkServer:
@@ -29,6 +36,7 @@ class ForkServer:
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
+                env=_STEADY | os.environ,
                 # Out of reach of the terminal's Ctrl-C, which the parent alone handles.
                 start_new_session=True,
             )

@@ -15,11 +15,16 @@ using Optional = std::optional<Tensor>;
 
 rope::Dtype dtype_of(const Tensor& x) {
   switch (x.scalar_type()) {
-    case at::kHalf: return rope::Dtype::f16;
-    case at::kBFloat16: return rope::Dtype::bf16;
-    case at::kFloat: return rope::Dtype::f32;
-    case at::kDouble: return rope::Dtype::f64;
-    default: TORCH_CHECK_VALUE(false, "tensors must be float16, bfloat16, float32 or float64");
+    case at::kHalf:
+      return rope::Dtype::f16;
+    case at::kBFloat16:
+      return rope::Dtype::bf16;
+    case at::kFloat:
+      return rope::Dtype::f32;
+    case at::kDouble:
+      return rope::Dtype::f64;
+    default:
+      TORCH_CHECK_VALUE(false, "tensors must be float16, bfloat16, float32 or float64");
   }
 }
 
@@ -42,8 +47,10 @@ void check_written(const Tensor& x) {
 }
 
 void take_tables(rope::Problem& p, const Tensor& q, const Tensor& cos, const Tensor& sin, bool by_position) {
-  TORCH_CHECK_VALUE(cos.sizes() == sin.sizes() && cos.dtype() == sin.dtype(), "cos and sin must have one shape and dtype");
-  TORCH_CHECK_VALUE(cos.dtype() == q.dtype() || cos.scalar_type() == at::kFloat, "tables must be float32, or of q's dtype");
+  TORCH_CHECK_VALUE(cos.sizes() == sin.sizes() && cos.dtype() == sin.dtype(),
+                    "cos and sin must have one shape and dtype");
+  TORCH_CHECK_VALUE(cos.dtype() == q.dtype() || cos.scalar_type() == at::kFloat,
+                    "tables must be float32, or of q's dtype");
   TORCH_CHECK_VALUE(cos.dim() == 2 || (cos.dim() == 4 && !by_position),
                     "tables must be [rows, pairs], or without positions [batch, seq, heads, pairs]");
   for (int axis = 0; axis < cos.dim() && cos.numel(); ++axis)
@@ -53,8 +60,9 @@ void take_tables(rope::Problem& p, const Tensor& q, const Tensor& cos, const Ten
     TORCH_CHECK_VALUE(by_position || cos.size(0) >= p.seq, "the tables have fewer rows than q has tokens");
     p.cos = {cos.data_ptr(), 0, cos.stride(0), 0, cos.stride(1)}, p.table_rows = cos.size(0);
   } else {
-    TORCH_CHECK_VALUE(broadcasts(cos, 0, p.batch) && broadcasts(cos, 1, p.seq) && broadcasts(cos, 2, p.heads) &&
-                          (p.k_heads == 0 || broadcasts(cos, 2, p.k_heads)),
+    TORCH_CHECK_VALUE(broadcasts(cos, 0, p.batch) && broadcasts(cos, 1, p.seq) &&
+                          broadcasts(cos, 2, p.heads[0]) &&
+                          (p.heads[1] == 0 || broadcasts(cos, 2, p.heads[1])),
                       "the tables do not broadcast against q and k");
     p.cos = view_of(cos), p.table_rows = p.seq;
   }
@@ -68,7 +76,8 @@ void take_positions(rope::Problem& p, const Tensor& positions, const Optional& p
                     "positions must be int64 [batch, seq] or [axes, batch, seq]");
   p.axes = dims == 3 ? positions.size(0) : 1;
   TORCH_CHECK_VALUE(p.axes == 1 || (p.axes > 1 && pair_axis), "positions with several axes need pair_axis");
-  p.positions = {positions.data_ptr(), stride(positions, dims - 2), stride(positions, dims - 1), stride(positions, 0), 0};
+  p.positions = {positions.data_ptr(), stride(positions, dims - 2), stride(positions, dims - 1),
+                 stride(positions, 0), 0};
   if (pair_axis) {
     TORCH_CHECK_VALUE(pair_axis->scalar_type() == at::kLong && pair_axis->dim() == 1 &&
                           pair_axis->size(0) == p.pairs && pair_axis->is_contiguous(),
@@ -77,11 +86,12 @@ void take_positions(rope::Problem& p, const Tensor& positions, const Optional& p
   }
 }
 
-// The arguments are the fields of Operands. The outputs are the inputs themselves, or are made by our own code.
+// The arguments are the fields of Operands. The outputs are the inputs themselves, or are made by our own
+// code.
 void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor& k_out, const Optional& cos,
-            const Optional& sin, const Optional& second_cos, const Optional& second_sin, const Optional& positions,
-            const Optional& frequencies, const Optional& pair_axis, double magnitude, bool read_adjacent,
-            bool write_adjacent, int64_t start, bool conjugate) {
+            const Optional& sin, const Optional& second_cos, const Optional& second_sin,
+            const Optional& positions, const Optional& frequencies, const Optional& pair_axis,
+            double magnitude, bool read_adjacent, bool write_adjacent, int64_t start, bool conjugate) {
   TORCH_CHECK_VALUE(q.dim() == 4 && k.dim() == 4 && q.size(0) == k.size(0) && q.size(1) == k.size(1) &&
                         q.size(3) == k.size(3) && q.dtype() == k.dtype(),
                     "q and k must be [batch, seq, heads, head_dim], and differ in heads alone");
@@ -89,11 +99,13 @@ void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor&
   TORCH_CHECK_VALUE(q.is_cuda() && k.device() == q.device(), "all tensors must be on one CUDA device");
   for (const Optional* x : {&cos, &sin, &positions, &frequencies, &pair_axis})
     TORCH_CHECK_VALUE(!*x || (*x)->device() == q.device(), "all tensors must be on one CUDA device");
-  TORCH_CHECK_VALUE(bool(cos) == bool(sin) && bool(cos) != bool(frequencies), "give either cos and sin, or frequencies");
+  TORCH_CHECK_VALUE(bool(cos) == bool(sin) && bool(cos) != bool(frequencies),
+                    "give either cos and sin, or frequencies");
   TORCH_CHECK_VALUE(positions || !pair_axis, "pair_axis needs positions");
 
-  rope::Problem p{view_of(q), view_of(k), view_of(q_out), view_of(k_out)};
-  p.batch = q.size(0), p.seq = q.size(1), p.heads = q.size(2), p.k_heads = k.size(2), p.magnitude = magnitude;
+  rope::Problem p{{view_of(q), view_of(k)}, {view_of(q_out), view_of(k_out)}};
+  p.axes = 1, p.batch = q.size(0), p.seq = q.size(1), p.heads[0] = q.size(2), p.heads[1] = k.size(2),
+  p.magnitude = magnitude;
   p.read_adjacent = read_adjacent, p.write_adjacent = write_adjacent, p.conjugate = conjugate;
   if (cos) {
     take_tables(p, q, *cos, *sin, bool(positions));
@@ -106,21 +118,23 @@ void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor&
   }
   const int64_t pairs = (cos ? *cos : *frequencies).size(-1), head_dim = q.size(3);
   TORCH_CHECK_VALUE(pairs > 0 && start >= 0 && start <= head_dim - 2 * pairs && head_dim < INT_MAX,
-                    "the rotated span does not fit in the head: ", pairs, " pairs from channel ", start, " of ", head_dim);
+                    "the rotated span does not fit in the head: ", pairs, " pairs from channel ", start,
+                    " of ", head_dim);
   TORCH_CHECK_VALUE(2 * pairs * (dtype == rope::Dtype::f64 ? 8 : 4) <= rope::kSharedBytes,
                     "the rotated span does not fit in shared memory");
   p.pairs = pairs, p.start = start, p.head_dim = head_dim, p.in_place = q.is_same(q_out);
   if (positions) take_positions(p, *positions, pair_axis);
   if (p.in_place) {
-    TORCH_CHECK_VALUE(!p.q.data || p.q.data != p.k.data, "q and k are the same memory, which would be rotated twice");
+    TORCH_CHECK_VALUE(!p.in[0].data || p.in[0].data != p.in[1].data,
+                      "q and k are the same memory, which would be rotated twice");
     check_written(q), check_written(k);
   }
   const c10::cuda::CUDAGuard guard(q.device());
   C10_CUDA_CHECK(rope::rotate(p, dtype, c10::cuda::getCurrentCUDAStream()));
 }
 
-void apply_rotary(const Tensor& x1, const Tensor& x2, const Tensor& cos, const Tensor& sin, const Tensor& out1,
-                  const Tensor& out2, bool conjugate) {
+void apply_rotary(const Tensor& x1, const Tensor& x2, const Tensor& cos, const Tensor& sin,
+                  const Tensor& out1, const Tensor& out2, bool conjugate) {
   const Tensor* tensors[] = {&x1, &x2, &cos, &sin, &out1, &out2};
   TORCH_CHECK_VALUE(out1.sizes() == out2.sizes() && out1.dim() <= rope::kMaxDims,
                     "out1 and out2 must have one shape, of at most ", rope::kMaxDims, " dimensions");
@@ -130,7 +144,8 @@ void apply_rotary(const Tensor& x1, const Tensor& x2, const Tensor& cos, const T
     const Tensor& x = *tensors[t];
     TORCH_CHECK_VALUE(x.is_cuda() && x.device() == x1.device() && x.dtype() == x1.dtype(),
                       "all six tensors must have one dtype, and be on one CUDA device");
-    TORCH_CHECK_VALUE(at::is_expandable_to(x.sizes(), out1.sizes()), x.sizes(), " does not broadcast to ", out1.sizes());
+    TORCH_CHECK_VALUE(at::is_expandable_to(x.sizes(), out1.sizes()), x.sizes(), " does not broadcast to ",
+                      out1.sizes());
     p.data[t] = x.data_ptr();
     for (int axis = 0; axis < x.dim(); ++axis) p.strides[t][p.dims - x.dim() + axis] = stride(x, axis);
   }

@@ -10,7 +10,8 @@ constexpr int kThreads = 256;
 
 template <typename T, typename R = Real<T>>
 __global__ void elementwise(const __grid_constant__ Elementwise p) {
-  for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < p.count; i += int64_t(gridDim.x) * kThreads) {
+  for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < p.count;
+       i += int64_t(gridDim.x) * kThreads) {
     T* at[6];
     for (int t = 0; t < 6; ++t) at[t] = static_cast<T*>(p.data[t]);
     int64_t rest = i;

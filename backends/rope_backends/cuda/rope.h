@@ -16,7 +16,7 @@ struct View {
 };
 
 struct Problem {
-  View q, k, q_out, k_out;
+  View in[2], out[2];  // q, then k
   // Either tables, whose `seq` stride steps through `table_rows` rows, by position or else by token index...
   View cos;
   const void *sin, *second_cos, *second_sin;  // with the strides of cos; the second two may be null
@@ -25,7 +25,7 @@ struct Problem {
   const int64_t* frequencies;
   View positions;  // int64, or null; `head` steps through the axes
   const int64_t* pair_axis;
-  int64_t batch, seq, heads, k_heads;
+  int64_t batch, seq, heads[2];
   int axes, head_dim, start, pairs;
   double magnitude;
   bool float32_tables, read_adjacent, write_adjacent, conjugate, in_place;

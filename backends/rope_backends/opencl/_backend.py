@@ -1,5 +1,7 @@
 """The `opencl` backend: chooses a kernel and a work shape, and packs the arguments of rope.cl."""
 
+import math
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
@@ -10,12 +12,14 @@ import pyopencl as cl
 import torch
 
 from rope_backends._operands import Operands, operands_of
-from rope_backends._vectors import is_vectorisable, pair_count, table_strides
+from rope_backends._vectors import VECTOR_BYTES, is_vectorisable, pair_count, table_strides
 from rope_backends.opencl._discovery import is_cpu
 from rope_bench import Case, Job, Profile, __version__
 from rope_bench._plugin.protocol import Launch
 
-_SOURCE = "".join((resources.files(__package__) / name).read_text() for name in ("types.cl", "rope.cl"))
+_FOLDER = resources.files("rope_backends.opencl")
+_GENERAL = (_FOLDER / "types.cl").read_text() + (_FOLDER / "rope.cl").read_text()
+_FAST = (_FOLDER / "fast.cl").read_text()
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 _GPU_GROUP = 256
 _GENERAL_GROUP = 32
@@ -24,13 +28,14 @@ _GENERAL_GROUP = 32
 class OpenCLBackend:
     def open(self, device: str | None) -> Profile:
         self._device = OpenCLDevice(device)
+        self._streams = is_cpu(self._device.device)
         return self._device.profile(angles="exact", library=f"rope-bench {__version__}")
 
     def why_unsupported(self, case: Case) -> str | None:
         device = self._device.device
         if case.dtype == "float64" and not device.double_fp_config:
             return "the device has no float64"
-        if case.rotary_dim * (8 if case.dtype == "float64" else 4) > device.local_mem_size:
+        if _shared_bytes(case) > device.local_mem_size:
             return "the device has too little local memory for this rotary_dim"
         return None
 
@@ -39,36 +44,53 @@ class OpenCLBackend:
         tokens, heads = o.q.shape[0] * o.q.shape[1], o.q.shape[2] + o.k.shape[2]
         if not tokens * heads:
             return lambda: None
-        double, group = o.q.dtype == torch.float64, self._fast_group(o)
-        options = f"-cl-std=CL1.2 -DDATA={_TYPES[o.q.dtype]} -DTABLE={_TYPES[(o.q if o.cos is None else o.cos).dtype]}"
-        # Only the fast kernel is specialised on the pairings.
-        read, write = (o.read_adjacent, o.write_adjacent) if group else (False, False)
-        options += f" -DREAD_ADJACENT={read:d} -DWRITE_ADJACENT={write:d}{' -DDOUBLE' * double}"
+        double = o.q.dtype == torch.float64
         tensors = (o.q, o.k, o.q_out, o.k_out, o.cos, o.sin, o.positions, o.frequencies, o.pair_axis)
-        arguments: list[Any] = [None if t is None else self._device.buffer(t)[0] for t in tensors]
-        real = np.float64 if double else np.float32
-        arguments += [_problem(o), real(o.magnitude), cl.LocalMemory(2 * pair_count(o) * real().itemsize)]
-        program = self._device.build(_SOURCE, options)
-        if group:
-            return self._device.launcher(
-                program, "rope_fast", (tokens * group[0], group[1]), group, *arguments
+        arguments: list[Any] = [
+            None if tensor is None else self._device.buffer(tensor)[0] for tensor in tensors
+        ]
+        arguments += [_problem(o), np.float64(o.magnitude) if double else np.float32(o.magnitude)]
+        scratch = cl.LocalMemory(_shared_bytes(job.case))
+        limit = min(_GPU_GROUP, self._device.device.max_work_group_size)
+        lanes = pair_count(o) * o.q.element_size() // VECTOR_BYTES
+        # An item's heads share its factors, which pays most for angles, and not where heads straddle warps.
+        each = 4 if o.cos is None else 1 if lanes & (lanes - 1) else 2
+        launcher = self._device.launcher
+        if double or not is_vectorisable(o) or lanes > limit:
+            items = min(_GENERAL_GROUP, limit)
+            return launcher(
+                self._program(o, {}), "rope_general", (tokens * heads * items,), (items,), *arguments, scratch
             )
-        items = min(_GENERAL_GROUP, self._device.device.max_work_group_size)
-        return self._device.launcher(program, "rope_general", (tokens * heads * items,), (items,), *arguments)
+        program = self._program(
+            o,
+            {
+                "READ_ADJACENT": o.read_adjacent,
+                "WRITE_ADJACENT": o.write_adjacent,
+                "ANGLES": o.cos is None,
+                "GATHER": o.cos is None or o.pair_axis is not None,
+                "HEADS_PER_ITEM": each,
+            },
+        )
+        if self._streams:
+            return launcher(program, "rope_cpu", (tokens,), (1,), *arguments, scratch)
+        groups = math.ceil(heads / each / (limit // lanes))
+        rows = math.ceil(heads / each / groups)
+        sizes = (tokens * groups * lanes, rows), (lanes, rows)
+        return launcher(program, "rope_gpu", *sizes, *arguments, cl.LocalMemory(32), np.uint32(groups))
 
-    def _fast_group(self, o: Operands) -> tuple[int, int] | None:
-        """The fast kernel's work-group as (lanes, heads), or None where it does not apply."""
-        device, heads = self._device.device, o.q.shape[2] + o.k.shape[2]
-        lanes, limit = pair_count(o) * o.q.element_size() // 16, min(_GPU_GROUP, device.max_work_group_size)
-        if not is_vectorisable(o) or lanes > limit:
-            return None
-        mixed = o.read_adjacent != o.write_adjacent
-        if is_cpu(device):
-            return (lanes if mixed else 1), 1
-        most = min(heads, limit // lanes)
-        if mixed:
-            return lanes, max(rows for rows in range(1, most + 1) if heads % rows == 0)
-        return lanes, -(-heads // -(-heads // most))  # the fewest rounds, evenly filled
+    def _program(self, o: Operands, fast: Mapping[str, int]) -> cl.Program:
+        """The general kernel; with `fast`, their settings, the fast ones too."""
+        types = {"DATA": _TYPES[o.q.dtype], "TABLE": _TYPES[(o.q if o.cos is None else o.cos).dtype]}
+        macros = [f"-D{name}={value}" for name, value in types.items()] + ["-DDOUBLE"] * (
+            o.q.dtype == torch.float64
+        )
+        macros += [f"-D{name}={value:d}" for name, value in fast.items()]
+        return self._device.build(_GENERAL + (_FAST if fast else ""), " ".join(["-cl-std=CL1.2", *macros]))
+
+
+def _shared_bytes(case: Case) -> int:
+    """Room for a token's factors and for one staged span."""
+    return 2 * case.rotary_dim * (8 if case.dtype == "float64" else 4)
 
 
 def _problem(o: Operands) -> Any:

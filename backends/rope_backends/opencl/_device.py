@@ -1,4 +1,4 @@
-"""What an OpenCL backend needs beside its kernel: a device, buffers over the job's tensors, a timed launch."""
+"""What an OpenCL backend needs beside its kernel: a device, the job's buffers, and a timed launch."""
 
 from collections.abc import Sequence
 from typing import Any

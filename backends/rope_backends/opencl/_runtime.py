@@ -1,6 +1,7 @@
 """An OpenCL queue as the harness sees it: mirrored buffers, and a clock made of profiling events."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -55,10 +56,12 @@ class OpenCLRuntime:
         for number, part in enumerate(flat.split(_TRANSFER_BYTES)):
             cl.enqueue_copy(self._queue, buffer, part.cpu().numpy(), dst_offset=number * _TRANSFER_BYTES)
 
-    def _remap(self, buffer: cl.Buffer, access: int) -> None:
+    def _remap(self, buffer: cl.Buffer, access: Any) -> None:
         """Mapping is how OpenCL is told to make a host pointer and its buffer agree."""
-        array, _ = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (buffer.size,), np.uint8)
-        array.base.release(self._queue)
+        mapped: Any = cl.enqueue_map_buffer(
+            self._queue, buffer, access, 0, (buffer.size,), np.dtype(np.uint8)
+        )
+        mapped[0].base.release(self._queue)
 
     def launcher(self, enqueue: Callable[[], cl.Event]) -> Launch:
         def launch() -> None:
@@ -99,7 +102,7 @@ class OpenCLRuntime:
         def run() -> float:
             if cold and self._flush:
                 self._flush()
-            self._events = events = []
+            self._events = events = list[cl.Event]()
             for launch in launches:
                 launch()
             self._events = None
@@ -120,10 +123,7 @@ class OpenCLRuntime:
                 queue, buffer, np.random.default_rng(0).integers(2**63, size=8), 0, vectors * 16
             )
         kernel = cl.Kernel(self._copier, "copy")
-        kernel.set_args(source, target)
-        by_runtime = self.launcher(lambda: cl.enqueue_copy(queue, target, source, byte_count=max(size, 1)))
-        # The closure names the buffers, which keeps them alive.
-        by_kernel = self.launcher(
-            lambda _=(source, target): cl.enqueue_nd_range_kernel(queue, kernel, (vectors,), None)
-        )  # type: ignore[misc]
-        return [by_runtime, by_kernel]
+        return [
+            self.launcher(lambda: cl.enqueue_copy(queue, target, source, byte_count=max(size, 1))),
+            self.launcher(lambda: kernel(queue, (vectors,), None, source, target)),
+        ]

@@ -2,8 +2,8 @@
 
 from rope_backends._frequencies import pack_frequencies
 from rope_backends._functions import public_functions
-from rope_backends.triton._launch import launch as _launch
+from rope_backends.triton import _launch
 
 __all__ = ["pack_frequencies", "rotate", "rotate_"]
 
-rotate_, rotate = public_functions("triton", _launch)
+rotate_, rotate = public_functions("triton", _launch.launch)

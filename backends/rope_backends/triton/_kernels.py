@@ -7,9 +7,12 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, int32, int64, tensor
 
-_SHARED = ["tokens", "seq", "heads", "head_dim", "start", "pairs", "rows", "axes", "conjugate", "magnitude"]
-_SHARED += ["table_b", "table_s", "position_axis", "position_b", "position_s"]
-_STRIDES = [f"{name}_{axis}" for name in ("q", "k", "q_out", "k_out", "x", "y") for axis in "bshc"]
+_ANY_VALUE = [
+    *("tokens", "seq", "heads", "k_heads", "head_dim", "start", "pairs", "rows", "axes", "magnitude"),
+    *("conjugate", "read_adjacent", "write_adjacent", "copies", "position_axis", "position_b", "position_s"),
+    *(f"{name}_{axis}" for name in ("q", "k", "q_out", "k_out", "x", "y", "table") for axis in "bshc"),
+]
+_ANY_ALIGNMENT = ["x", "y", "cos", "sin", "second_cos", "second_sin"]
 
 
 @triton.jit
@@ -52,7 +55,7 @@ def _factors(
         c = tl.load(cos + index, inside, float("nan")).to(REAL)
         s = tl.load(sin + index, inside, float("nan")).to(REAL)
     else:
-        if REAL == tl.float64:
+        if REAL.is_fp64():
             angle = position.to(REAL) * tl.load(frequencies + pairs + j, j < pairs, 0).to(REAL, bitcast=True)
             c, s = tl.cos(angle), tl.sin(angle)
         else:
@@ -62,10 +65,10 @@ def _factors(
     return c, tl.where(conjugate != 0, -s, s)
 
 
-@triton.jit(do_not_specialize=[*_SHARED, *_STRIDES, "table_h", "table_c", "read_adjacent", "write_adjacent", "copies"],
-            do_not_specialize_on_alignment=["x", "y", "cos", "sin", "second_cos", "second_sin"])  # fmt: skip
+@triton.jit(do_not_specialize=_ANY_VALUE, do_not_specialize_on_alignment=_ANY_ALIGNMENT)
 def general(
-    x: tensor, y: tensor, x_b: int64, x_s: int64, x_h: int64, x_c: int64, y_b: int64, y_s: int64, y_h: int64, y_c: int64,
+    x: tensor, x_b: int64, x_s: int64, x_h: int64, x_c: int64,
+    y: tensor, y_b: int64, y_s: int64, y_h: int64, y_c: int64,
     cos: tensor, sin: tensor, second_cos: tensor, second_sin: tensor,
     table_b: int64, table_s: int64, table_h: int64, table_c: int64, rows: int64,
     positions: tensor, position_axis: int64, position_b: int64, position_s: int64, axes: int32,
@@ -74,7 +77,7 @@ def general(
     read_adjacent: int32, write_adjacent: int32, copies: int32,
     REAL: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
-    """One tensor, with any strides and any source of factors. A program takes ROWS heads; 2 × WIDTH ≥ head_dim."""
+    """One tensor, with any strides and source of factors. A program takes ROWS heads of up to 2 × WIDTH."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     j = tl.arange(0, WIDTH)[None, :]
     b, s, h, live = row // heads // seq, row // heads % seq, row % heads, row < tokens * heads
@@ -116,26 +119,33 @@ def _load_pairs(
         u, v = tl.split(tl.reshape(both, (both.shape[0], both.shape[1], PAIRS, 2)))
     else:
         j = tl.arange(0, PAIRS)[None, None, :]
-        u, v = tl.load(span + j, live & (j < pairs)), tl.load(span + pairs + j, live & (j < pairs))
+        u = tl.load(span + j, live & (j < pairs))
+        v = tl.load(span + pairs + j, live & (j < pairs))
     return u, v
 
 
 @triton.jit
-def _store_pairs(span: tensor, first: tensor, second: tensor, live: tensor, pairs: int32, ADJACENT: constexpr) -> None:
+def _store_pairs(
+    span: tensor, first: tensor, second: tensor, live: tensor, pairs: int32, ADJACENT: constexpr
+) -> None:
     first, second = first.to(span.dtype.element_ty), second.to(span.dtype.element_ty)
     if ADJACENT:
         channel = tl.arange(0, 2 * first.shape[2])[None, None, :]
-        tl.store(span + channel, tl.interleave(first, second), live & (channel < 2 * pairs))
+        tl.store(
+            span + channel, tl.interleave(first, second), live & (channel < 2 * pairs), cache_modifier=".cs"
+        )
     else:
         j = tl.arange(0, first.shape[2])[None, None, :]
-        tl.store(span + j, first, live & (j < pairs))
-        tl.store(span + pairs + j, second, live & (j < pairs))
+        tl.store(span + j, first, live & (j < pairs), cache_modifier=".cs")
+        tl.store(span + pairs + j, second, live & (j < pairs), cache_modifier=".cs")
 
 
-@triton.jit(do_not_specialize=[*_SHARED, *_STRIDES, "k_heads"])
+@triton.jit(do_not_specialize=_ANY_VALUE)
 def fast(
-    q: tensor, q_out: tensor, q_b: int64, q_s: int64, q_h: int64, q_out_b: int64, q_out_s: int64, q_out_h: int64,
-    k: tensor, k_out: tensor, k_b: int64, k_s: int64, k_h: int64, k_out_b: int64, k_out_s: int64, k_out_h: int64,
+    q: tensor, q_b: int64, q_s: int64, q_h: int64,
+    q_out: tensor, q_out_b: int64, q_out_s: int64, q_out_h: int64,
+    k: tensor, k_b: int64, k_s: int64, k_h: int64,
+    k_out: tensor, k_out_b: int64, k_out_s: int64, k_out_h: int64,
     cos: tensor, sin: tensor, table_b: int64, table_s: int64, rows: int64,
     positions: tensor, position_axis: int64, position_b: int64, position_s: int64, axes: int32,
     frequencies: tensor, pair_axis: tensor, magnitude: tl.float64, conjugate: int32,
@@ -144,23 +154,30 @@ def fast(
     TOKENS: constexpr, HEADS: constexpr, PAIRS: constexpr, COPIED: constexpr,
 ) -> None:  # fmt: skip
     """Unit channel stride, and one set of factors a token. Strides and widths count 16-byte vectors, which
-    tells the compiler that all is aligned. A program takes TOKENS tokens, and HEADS heads of q and on into k."""
+    tells the compiler that all is aligned. A program takes TOKENS tokens and HEADS heads, of q and on into k.
+    """
     head_blocks = tl.cdiv(heads + k_heads, HEADS)
     token = (tl.program_id(0) // head_blocks * TOKENS + tl.arange(0, TOKENS))[:, None, None]
     h = (tl.program_id(0) % head_blocks * HEADS + tl.arange(0, HEADS))[None, :, None]
     b, s, live = (token // seq).to(tl.int64), (token % seq).to(tl.int64), token < tokens
     head_dim, start, pairs = head_dim * VECTOR, start * VECTOR, pairs * VECTOR
     in_q, h_k = h < heads, h - heads
-    x = tl.where(in_q, q + (b * q_b + s * q_s + h * q_h) * VECTOR, k + (b * k_b + s * k_s + h_k * k_h) * VECTOR)
+    x = tl.where(
+        in_q, q + (b * q_b + s * q_s + h * q_h) * VECTOR, k + (b * k_b + s * k_s + h_k * k_h) * VECTOR
+    )
     y_q = q_out + (b * q_out_b + s * q_out_s + h * q_out_h) * VECTOR
     y = tl.where(in_q, y_q, k_out + (b * k_out_b + s * k_out_s + h_k * k_out_h) * VECTOR)
     x, y, used = tl.multiple_of(x, [16, 16, 16]), tl.multiple_of(y, [16, 16, 16]), live & (h_k < k_heads)
     # The data's loads go out first, so that the factors are found while they are in flight.
     u, v = _load_pairs(x + start, used, pairs, READ_ADJACENT, PAIRS)
     j = tl.arange(0, PAIRS)[None, None, :]
-    position, valid = _positions(positions, pair_axis, b * position_b + s * position_s, s, live, j, pairs, axes, position_axis)
+    position, valid = _positions(
+        positions, pair_axis, b * position_b + s * position_s, s, live, j, pairs, axes, position_axis
+    )
     index = (b * table_b + position * table_s) * VECTOR + j
-    c, sine = _factors(cos, sin, frequencies, index, position, valid, j, pairs, rows, magnitude, conjugate, REAL)
+    c, sine = _factors(
+        cos, sin, frequencies, index, position, valid, j, pairs, rows, magnitude, conjugate, REAL
+    )
     u, v = u.to(REAL), v.to(REAL)
     if READ_ADJACENT != WRITE_ADJACENT:
         tl.debug_barrier()  # in place, a pair is written where another is read

@@ -11,8 +11,9 @@ from rope_backends._operands import Operands
 from rope_backends._vectors import VECTOR_BYTES, is_vectorisable, pair_count, table_strides
 from rope_backends.triton import _kernels
 
-_TILE_VECTORS = 256  # of each pair's first halves, for a program of _WARPS warps
-_WARPS = 4
+_VECTORS_PER_WARP = 64  # of the pairs' first elements: two for each thread
+# Every warp of a program would compute the same angles, so with angles a program is one warp.
+_TABLE_WARPS, _ANGLE_WARPS = 8, 1
 _GENERAL_TILE = 1024
 _INTERPRETED_TILE = 2**16  # a program costs the interpreter the same at any size
 
@@ -32,11 +33,8 @@ def launch(*fields: Any) -> None:
 def launches(o: Operands, interpreted: bool = False) -> list[tuple[Any, int, dict[str, Any]]]:
     """Each kernel to run, with its number of programs and its arguments."""
     tensors = [(x, y) for x, y in ((o.q, o.q_out), (o.k, o.k_out)) if x.numel()]
-    vector = VECTOR_BYTES // o.q.element_size()
-    by_batch, by_row, _, by_pair = table_strides(o)
-    aligned_tables = o.cos is None or (by_pair == 1 and (by_batch | by_row) % vector == 0)
-    if tensors and is_vectorisable(o) and aligned_tables:
-        return [_fast(o, vector, interpreted)]
+    if tensors and is_vectorisable(o):
+        return [_fast(o, VECTOR_BYTES // o.q.element_size(), interpreted)]
     return [_general(o, x, y, interpreted) for x, y in tensors]
 
 
@@ -103,7 +101,8 @@ def _general(
 def _fast(o: Operands, vector: int, interpreted: bool) -> tuple[Any, int, dict[str, Any]]:
     arguments, pairs, head_dim = _shared(o), pair_count(o), o.q.shape[3]
     all_heads, width = o.q.shape[2] + o.k.shape[2], max(32, _power_of_two(pairs))
-    room = max(1, (_INTERPRETED_TILE if interpreted else _TILE_VECTORS * vector) // width)
+    warps = _ANGLE_WARPS if o.cos is None else _TABLE_WARPS
+    room = max(1, (_INTERPRETED_TILE if interpreted else warps * _VECTORS_PER_WARP * vector) // width)
     heads = min(room, max(8, _power_of_two(all_heads)))
     tokens = min(room // heads, _power_of_two(arguments["tokens"])) if interpreted else room // heads
     for name in ("q", "k", "q_out", "k_out"):
@@ -124,6 +123,6 @@ def _fast(o: Operands, vector: int, interpreted: bool) -> tuple[Any, int, dict[s
         "HEADS": heads,
         "PAIRS": width,
         "COPIED": _power_of_two(head_dim) if o.q_out is not o.q and head_dim > 2 * pairs else 0,
-        "num_warps": _WARPS,
+        "num_warps": warps,
     }
     return _kernels.fast, -(-arguments["tokens"] // tokens) * -(-all_heads // heads), arguments

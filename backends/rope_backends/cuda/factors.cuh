@@ -1,0 +1,100 @@
+// Where a pair's cosine and sine come from. A position outside the table, or an axis that does not exist,
+// gives NaN and reads nothing.
+#pragma once
+
+#include "dtypes.cuh"
+
+namespace rope {
+
+template <typename R>
+struct Factor {
+  R c, s;
+};
+
+__device__ inline int64_t position_of(const Problem& p, int64_t b, int64_t s, int64_t axis) {
+  const View& at = p.positions;
+  return at.data ? static_cast<const int64_t*>(at.data)[b * at.batch + s * at.seq + axis * at.head] : s;
+}
+
+template <typename T, typename R = Real<T>>
+__device__ Factor<R> from_angle(const Problem& p, int64_t position, int pair) {
+  R c, s;
+  if constexpr (sizeof(T) == 8) {
+    sincos(position * __longlong_as_double(p.frequencies[p.pairs + pair]), &s, &c);
+  } else {
+    // The product wraps at a whole turn, so its top 32 bits are the exact phase at any position.
+    const int phase = uint64_t(position) * uint64_t(p.frequencies[pair]) >> 32;
+    // Within [-π, π] the hardware's sine is good to 2^-21, which only float32 results would show.
+    if constexpr (sizeof(T) == 4)
+      sincospif(phase * 0x1p-31f, &s, &c);
+    else
+      __sincosf(phase * float(M_PI / 0x1p31), &s, &c);
+  }
+  return {c * R(p.magnitude), s * R(p.magnitude)};
+}
+
+template <typename T, typename R = Real<T>>
+__device__ Factor<R> from_table(const Problem& p, int64_t b, int64_t row, int64_t h, int pair, bool second) {
+  if (uint64_t(row) >= p.table_rows) return {R(NAN), R(NAN)};
+  const int64_t i = b * p.cos.batch + row * p.cos.seq + h * p.cos.head + pair * p.cos.channel;
+  const auto load = [&](const void* table) {
+    return p.float32_tables ? R(static_cast<const float*>(table)[i]) : R(static_cast<const T*>(table)[i]);
+  };
+  return {load(second ? p.second_cos : p.cos.data), load(second ? p.second_sin : p.sin)};
+}
+
+// One pair's factor from any source, before conjugation.
+template <typename T, typename R = Real<T>>
+__device__ Factor<R> any_factor(const Problem& p, int64_t b, int64_t s, int64_t h, int pair,
+                                bool second = false) {
+  const int64_t axis = p.pair_axis ? p.pair_axis[pair] : 0;
+  if (uint64_t(axis) >= p.axes) return {R(NAN), R(NAN)};
+  const int64_t position = position_of(p, b, s, axis);
+  return p.frequencies ? from_angle<T>(p, position, pair) : from_table<T>(p, b, position, h, pair, second);
+}
+
+// N factors of one token, in runs of kRun consecutive pairs from first[0] and first[1].
+// Table is the type of aligned tables with one position axis, or void for any source.
+template <typename T, int N, int kRun, typename Table, typename R = Real<T>>
+__device__ void lane_factors(const Problem& p, unsigned b, unsigned s, const unsigned (&first)[2],
+                             Factor<R> (&f)[N]) {
+  if constexpr (std::is_void_v<Table>) {
+    if (p.frequencies && !p.pair_axis) {
+      const int64_t position = position_of(p, b, s, 0);
+#pragma unroll
+      for (int j = 0; j < N; ++j) f[j] = from_angle<T>(p, position, first[j / kRun] + j % kRun);
+    } else if (p.frequencies) {
+      // With no branch between them, all the axes' and positions' loads are in flight together.
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        const uint64_t axis = p.pair_axis[first[j / kRun] + j % kRun];
+        const bool exists = axis < p.axes;
+        const int64_t* at =
+            static_cast<const int64_t*>(p.positions.data) + b * p.positions.batch + s * p.positions.seq;
+        f[j] = from_angle<T>(p, at[(exists ? unsigned(axis) : 0) * p.positions.head],
+                             first[j / kRun] + j % kRun);
+        f[j].c = exists ? f[j].c : R(NAN);
+      }
+    } else {
+#pragma unroll
+      for (int j = 0; j < N; ++j) f[j] = any_factor<T>(p, b, s, 0, first[j / kRun] + j % kRun);
+    }
+  } else {
+    const int64_t row = position_of(p, b, s, 0), offset = b * p.cos.batch + row * p.cos.seq;
+    if (uint64_t(row) >= p.table_rows) {
+      for (Factor<R>& factor : f) factor = {R(NAN), R(NAN)};
+      return;
+    }
+#pragma unroll
+    for (int run = 0; run < N / kRun; ++run) {
+      using Run = Vector<Table, kRun>;
+      const Run c =
+          *reinterpret_cast<const Run*>(static_cast<const Table*>(p.cos.data) + offset + first[run]);
+      const Run sine = *reinterpret_cast<const Run*>(static_cast<const Table*>(p.sin) + offset + first[run]);
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) f[run * kRun + j] = {R(c.at[j]), R(sine.at[j])};
+    }
+  }
+}
+
+}  // namespace rope

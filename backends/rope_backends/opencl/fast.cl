@@ -1,0 +1,109 @@
+// The two fast kernels. Follows rope.cl. They need a unit channel stride, 16-byte alignment of tensors and
+// tables, and one set of factors a token. A lane is WIDTH pairs, held in two vectors.
+
+// Lane l takes vectors l and lanes + l, which coalesces. Only where the pairing changes does the adjacent
+// side take two neighbours instead.
+#define MIXED (READ_ADJACENT != WRITE_ADJACENT)
+#define VECTOR(adjacent, i) (MIXED && adjacent ? 2 * lane + i : i * lanes + lane)
+#define FIRST_PAIR(run) (WIDTH / 2 * (READ_ADJACENT && WRITE_ADJACENT ? run * lanes + lane : 2 * lane + run))
+
+#define FACTOR_SOURCES cos_table, sin_table, positions, frequencies, pair_axis, magnitude
+void lane_factors(global const table_bits* cos_table, global const table_bits* sin_table,
+                  global const long* positions, global const long* frequencies, global const long* pair_axis,
+                  float magnitude, const Problem p, uint b, uint s, int lane, int lanes, vector* cosines,
+                  vector* sines) {
+#if GATHER
+  float c[WIDTH], sine[WIDTH];
+#pragma unroll
+  for (int n = 0; n < WIDTH; ++n) {
+    const int j = FIRST_PAIR(2 * n / WIDTH) + n % (WIDTH / 2);
+    if (ANGLES) {
+      exact_angle(POSITION(b, s, j), frequencies[p.frequencies_offset + j], c + n, sine + n);
+    } else {
+      const long i = TABLE_INDEX(b, POSITION(b, s, j), 0, j);
+      c[n] = load_table(cos_table + i), sine[n] = load_table(sin_table + p.sin_offset + i);
+    }
+  }
+  *cosines = JOIN(vload, WIDTH)(0, c) * magnitude, *sines = JOIN(vload, WIDTH)(0, sine) * magnitude;
+#else
+  const long row = AT(p.table, b, POSITION(b, s, 0), 0), low = row + FIRST_PAIR(0),
+             high = row + FIRST_PAIR(1);
+  *cosines = (vector)(load_run(cos_table + low), load_run(cos_table + high));
+  *sines = (vector)(load_run(sin_table + p.sin_offset + low), load_run(sin_table + p.sin_offset + high));
+#endif
+  if (p.conjugate) *sines = -*sines;
+}
+
+void rotate_lane(uint4* low, uint4* high, vector c, vector s) {
+  const vector a = unpack(*low), b = unpack(*high);
+  const vector u = READ_ADJACENT ? (vector)(a.even, b.even) : a,
+               v = READ_ADJACENT ? (vector)(a.odd, b.odd) : b;
+  vector first = u * c - v * s, second = u * s + v * c;
+  if (WRITE_ADJACENT) {
+    const vector even = first, odd = second;
+    first.even = even.lo, first.odd = odd.lo, second.even = even.hi, second.odd = odd.hi;
+  }
+  *low = pack(first), *high = pack(second);
+}
+
+// Vectors first, first + step, ... of those outside the span.
+void copy_outside(global uint4* y, global const uint4* x, int start, int span, int length, int first,
+                  int step) {
+#pragma unroll 1
+  for (int i = first; i < length - span; i += step) y[i < start ? i : i + span] = x[i < start ? i : i + span];
+}
+
+// A work-group is (lanes, heads) of one token; a token's `groups` groups follow one another.
+kernel void rope_gpu(ARGUMENTS, const uint groups) {
+  const uint token = (uint)get_group_id(0) / groups, b = token / (uint)p.seq, s = token % (uint)p.seq;
+  const uint lanes = get_local_size(0), lane = get_local_id(0), rows = get_local_size(1),
+             start = p.start / WIDTH;
+  const uint first_head = (uint)get_group_id(0) % groups * HEADS_PER_ITEM * rows + get_local_id(1);
+  const uint all_heads = p.heads + p.k_heads;
+  uint4 low[HEADS_PER_ITEM], high[HEADS_PER_ITEM];
+#pragma unroll
+  for (int i = 0; i < HEADS_PER_ITEM; ++i) {
+    // An item past the last head reads that head, as a load behind a branch would be waited for at once.
+    const uint h = min(first_head + i * rows, all_heads - 1);
+    global const uint4* x = (global const uint4*)INPUT(b, s, h) + start;
+    low[i] = x[VECTOR(READ_ADJACENT, 0)], high[i] = x[VECTOR(READ_ADJACENT, 1)];
+  }
+  vector c, sine;
+  lane_factors(FACTOR_SOURCES, p, b, s, lane, lanes, &c, &sine);
+  if (MIXED) barrier(CLK_GLOBAL_MEM_FENCE);  // in place, a pair is written where another is read
+#pragma unroll
+  for (int i = 0; i < HEADS_PER_ITEM; ++i) {
+    const uint h = first_head + i * rows;
+    rotate_lane(&low[i], &high[i], c, sine);
+    if (h >= all_heads) continue;
+    global uint4* y = (global uint4*)OUTPUT(b, s, h);
+    y[start + VECTOR(WRITE_ADJACENT, 0)] = low[i], y[start + VECTOR(WRITE_ADJACENT, 1)] = high[i];
+    if (!p.in_place)
+      copy_outside(y, (global const uint4*)INPUT(b, s, h), start, 2 * lanes, p.head_dim / WIDTH, lane, lanes);
+  }
+}
+
+// One work-item a token. It finds the factors once, then streams through the heads in memory order.
+kernel void rope_cpu(ARGUMENTS) {
+  const uint token = get_group_id(0), b = token / (uint)p.seq, s = token % (uint)p.seq;
+  const int lanes = p.pairs / WIDTH, start = p.start / WIDTH;
+  local vector* factors = (local vector*)scratch;
+  local uint4* staged = (local uint4*)(factors + 2 * lanes);
+  for (int lane = 0; lane < lanes; ++lane) {
+    vector c, sine;
+    lane_factors(FACTOR_SOURCES, p, b, s, lane, lanes, &c, &sine);
+    factors[lane] = c, factors[lanes + lane] = sine;
+  }
+  for (long h = 0; h < p.heads + p.k_heads; ++h) {
+    global const uint4* x = (global const uint4*)INPUT(b, s, h);
+    global uint4* y = (global uint4*)OUTPUT(b, s, h);
+    for (int i = 0; MIXED && i < 2 * lanes; ++i) staged[i] = x[start + i];
+    for (int lane = 0; lane < lanes; ++lane) {
+      uint4 low = MIXED ? staged[VECTOR(READ_ADJACENT, 0)] : x[start + lane];
+      uint4 high = MIXED ? staged[VECTOR(READ_ADJACENT, 1)] : x[start + lanes + lane];
+      rotate_lane(&low, &high, factors[lane], factors[lanes + lane]);
+      y[start + VECTOR(WRITE_ADJACENT, 0)] = low, y[start + VECTOR(WRITE_ADJACENT, 1)] = high;
+    }
+    if (!p.in_place) copy_outside(y, x, start, 2 * lanes, p.head_dim / WIDTH, 0, 1);
+  }
+}
