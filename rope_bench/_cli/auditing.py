@@ -13,12 +13,11 @@ from rope_bench._reports.console import STYLES, print_table, say, say_unwrapped
 from rope_bench._runs.request import DEFAULT_TIMEOUT, Request, Selection, select
 
 _INTERRUPTED = 130
+_TABLE_WIDTH = 96
 _Faults = Annotated[
     list[str] | None, typer.Argument(metavar="[FAULT]...", help="Only these faults.", show_default=False)
 ]
-_Failures = Annotated[
-    int, typer.Option("--max-failures", metavar="N", help="Stop a fault after N failures.")
-]
+_Failures = Annotated[int, typer.Option("--max-failures", metavar="N", help="Stop a fault after N failures.")]
 
 
 def audit(
@@ -50,6 +49,8 @@ def audit(
             results = running.audit(request, faults, lambda _: progress.bars.advance(bar))
     except KeyboardInterrupt:
         raise typer.Exit(_INTERRUPTED) from None
+    # Names that are folded cannot be pasted or searched for.
+    console.width = max(console.width, _TABLE_WIDTH)
     print_table(console, summary.audit_table(results))
     console.print()
     for line in summary.remarks(results):

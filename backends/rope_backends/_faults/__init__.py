@@ -41,7 +41,7 @@ class PlantedFault:
         except ModuleNotFoundError as error:
             raise Unavailable(f"{error.name} is not installed") from None
         self._backend: Backend = module.backend(None if self._name == self._base else self._name)
-        profile = self._backend.open(device)
+        profile: Profile = self._backend.open(device)
         kind = profile.runtime.kind if profile.runtime else "cpu" if profile.tensors == "cpu" else "gpu"
         if self._needs == "gpu" and kind != "gpu":
             raise Unavailable("needs a GPU")

@@ -32,7 +32,7 @@ class FullWidth:
 
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         cos, sin = (self.table(table)[:, :, None].float() for table in (cos, sin))
-        result: Tensor = _Differentiable.apply(self, self.tracked(x), cos, sin)
+        result: Tensor = _Differentiable.apply(self, self.tracked(x), cos, sin)  # type: ignore[no-untyped-call]
         return result
 
     def table(self, table: Tensor) -> Tensor:

@@ -1,0 +1,86 @@
+import subprocess
+import sys
+from importlib import resources
+from typing import get_args
+
+import pytest
+from typer.testing import CliRunner
+
+import rope_bench
+from rope_bench._audit.catalogue import planted_faults
+from rope_bench._cli.app import app
+from rope_bench._plugin.spec import parse_specs
+from rope_bench._results.reading import flat_rows, read_run
+from rope_bench._results.records import Cause
+from rope_bench._runs.request import Request, select
+from rope_bench._runs.run import execute
+from rope_bench._workers.forkserver import fork_server
+
+KINDS = {
+    *("32-bit offsets", "launch limits", "layout", "in-place hazards", "tile edges", "special paths"),
+    *("pairing", "angle precision", "fast sine", "YaRN", "other scaling", "multi-axis", "positions"),
+    *("backward", "stale state", "no validation"),
+    *("alignment", "default stream", "pass-through", "grouped-query keys"),
+}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with fork_server() as running:
+        yield running
+
+
+def test_the_catalogue_covers_every_kind_and_cause():
+    faults = planted_faults()
+    assert len(faults) >= 50
+    assert {fault.kind for fault in faults} >= KINDS
+    assert {fault.cause for fault in faults} == set(get_args(Cause)) - {"unknown"}
+
+
+def test_the_catalogue_loads_without_torch():
+    code = (
+        "import sys, rope_bench._audit.running, rope_bench._audit.catalogue as c; "
+        "assert c.planted_faults() and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("base", ["tables", "angles", "scaling", "autograd", "triton", "opencl"])
+def test_a_base_without_its_fault_passes(base, server, tmp_path):
+    selection = select("verify", ["smoke"])
+    request = Request(command="verify", specs=parse_specs([f"fault:{base}"]), selection=selection, jobs=1)
+    execute(request, tmp_path / "run.jsonl", server=server)
+    run = read_run(tmp_path / "run.jsonl")
+    if base in ("triton", "opencl") and run.backends[0].unavailable:
+        pytest.skip(run.backends[0].unavailable)
+    assert set(flat_rows([run]).status) == {"pass"}
+
+
+def test_each_opencl_fault_changes_one_place():
+    pytest.importorskip("rope_backends.opencl")
+    from rope_backends._faults.opencl import _EDITS
+
+    source = (resources.files("rope_backends._faults") / "rope.cl").read_text()
+    assert [source.count(right) for right, _ in _EDITS.values()] == [1] * len(_EDITS)
+
+
+def test_an_audit_of_a_users_suite(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    suite = tmp_path / "mine.toml"
+    suite.write_text('[[grid]]\ndtype = ["float32", "bfloat16"]\nconjugate = true\n')
+    faults = ["sine-flipped", "store-truncated", "sine-negated-in-place", "start-ignored", "triton-grid-axis"]
+    arguments = ["audit", "-s", str(suite), "--device", "cpu", *faults]
+    result = CliRunner().invoke(app, arguments, env={"COLUMNS": "160"})
+    rows = {words[0]: words[1:] for line in result.stdout.splitlines() if (words := line.split())}
+    assert rows["sine-flipped"] == ["caught", "direction", "direction", "caught"]
+    assert rows["store-truncated"] == ["caught", "arithmetic-precision", "arithmetic-precision", "missed"]
+    assert rows["sine-negated-in-place"] == ["caught", "input-modified", "input-modified", "missed"]
+    assert rows["start-ignored"] == ["MISSED", "span", "missed"]
+    assert rows["triton-grid-axis"] == ["not", "run", "unwritten"]
+    assert "caught 3 of 4, 3 with the right cause; allclose would catch 1; 1 not run" in result.stdout
+    assert result.exit_code == 1
+
+
+def test_a_mistyped_fault_is_refused():
+    with pytest.raises(rope_bench.UsageError, match="did you mean 'sine-flipped'"):
+        planted_faults(["sine-fliped"])

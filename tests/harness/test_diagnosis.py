@@ -1,0 +1,166 @@
+"""None of these kernels is a planted fault, so they test what `audit` does not."""
+
+import shlex
+
+import pytest
+import torch
+
+import rope_bench
+from rope_bench._cases.case import Case
+from rope_bench._cases.resolve import vary
+from rope_bench._diagnosis.conditions import condition
+from rope_bench._plugin.spec import parse_specs
+from rope_bench._results.reading import flat_rows, read_run
+from rope_bench._runs.request import Request, select
+from rope_bench._runs.run import execute
+from rope_bench._workers.forkserver import fork_server
+
+SUITE = """
+[[grid]]
+dtype = ["float32", "bfloat16"]
+batch = 2
+seq = 5
+heads = [3, 4]
+rotary_dim = ["all", 0.5]
+inplace = false
+positions = "scattered"
+base = [10000, 100]
+"""
+KEPT = {}
+
+
+def turn(x, cos, sin):
+    pairs = cos.shape[-1]
+    u, v, cos, sin = x[..., :pairs].float(), x[..., pairs : 2 * pairs].float(), cos.float(), sin.float()
+    return torch.cat([u * cos - v * sin, u * sin + v * cos, x[..., 2 * pairs :]], -1).to(x.dtype)
+
+
+def by_rows(x, cos, sin):
+    return turn(x, cos[: x.shape[1], None], sin[: x.shape[1], None])
+
+
+def by_angles(x, positions, inv_freq):
+    angles = positions[..., None, None].float() * inv_freq.float()
+    return turn(x, angles.cos(), angles.sin())
+
+
+def ladder(base, width):
+    return base ** -(torch.arange(0, width, 2).double() / width)
+
+
+def swapped_tables(x, cos, sin):
+    return by_rows(x, sin, cos)
+
+
+def two_ahead(x, positions, inv_freq):
+    return by_angles(x, positions + 2, inv_freq)
+
+
+def slow_tail(x, positions, inv_freq):
+    return by_angles(x, positions, torch.cat([inv_freq[:2], inv_freq[2:] / 4]))
+
+
+def too_long(x, cos, sin):
+    return by_rows(x, cos.float() * 1.25, sin.float() * 1.25)
+
+
+def odd_head_skipped(x, cos, sin):
+    out, heads = torch.empty_like(x), x.shape[2] // 2 * 2
+    out[:, :, :heads] = by_rows(x, cos, sin)[:, :, :heads]
+    return out
+
+
+def first_base_kept(x, positions, base):
+    return by_angles(x, positions, KEPT.setdefault(x.shape[-1], ladder(base, x.shape[-1])))
+
+
+def adjacent(x, cos, sin):
+    width = 2 * cos.shape[-1]
+    order = torch.cat([torch.arange(width).view(-1, 2).T.flatten(), torch.arange(width, x.shape[-1])])
+    return by_rows(x[..., order], cos, sin)[..., order.argsort()]
+
+
+def overwrites(x, cos, sin):
+    x.copy_(by_rows(x, cos, sin))
+
+
+def textbook(q, k, cos, sin):
+    cos, sin, half = cos[:, None], sin[:, None], q.shape[-1] // 2
+    return tuple(x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin for x in (q, k))
+
+
+@rope_bench.kernel(angles="exact")
+def claims_exact(x, positions, inv_freq):
+    return by_angles(x, positions, inv_freq)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("diagnosis")
+    (folder / "suite.toml").write_text(SUITE)
+
+    def verify(name, case=None, **settings):
+        path = folder / f"{name}-{bool(case)}.jsonl"
+        suites, cases = ([], [case]) if case else ([folder / "suite.toml"], [])
+        selection = select("verify", suites, settings=settings, cases=cases)
+        request = Request(command="verify", specs=parse_specs([f"{__file__}:{name}"]), selection=selection)
+        execute(request, path, server=server)
+        return read_run(path)
+
+    with fork_server() as server:
+        yield verify
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "words", "when"),
+    [
+        ("swapped_tables", "direction", "cos and sin have changed places", "in every case"),
+        ("two_ahead", "position", "positions are off by +2", "in every case"),
+        ("slow_tail", "frequency", "pairs 2 and 3 turn 4.00 times too slow", "in every case"),
+        ("too_long", "magnitude", "scaled by 1.25, not 1", "in every case"),
+        ("odd_head_skipped", "unwritten", "never writes", "only when heads is odd"),
+        ("first_base_kept", "state", "after a call with another base", ""),
+    ],
+)
+def test_one_fault_is_one_finding_that_reproduces(run, name, cause, words, when):
+    stored = run(name)
+    rows, (finding,) = flat_rows([stored]), stored.findings
+    assert set(rows[rows.status == "fail"].cause) == {cause}
+    assert (finding.cause, finding.condition, finding.declaration) == (cause, when, "")
+    assert words in finding.summary
+    again = flat_rows([run(name, shlex.split(finding.command)[-1])])
+    assert again[["case", "status", "cause"]].values.tolist() == [[finding.case, "fail", cause]]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("adjacent", 'pairing="adjacent"'),
+        ("overwrites", "inplace=True"),
+        ("claims_exact", ""),
+        ("textbook", 'partial=False, order="bhsd", tables="full", arithmetic="native"'),
+    ],
+)
+def test_a_wrong_declaration_gets_the_right_line(run, name, options):
+    (finding,) = run(name, max_position=(1500,)).findings
+    assert finding.declaration == f"@rope_bench.kernel({options})"
+
+
+def test_a_right_kernel_has_no_finding(run):
+    stored = run("by_angles")
+    assert set(flat_rows([stored]).status) == {"pass"}
+    assert not stored.findings
+
+
+def test_a_threshold_is_measured_not_read_off_the_suite():
+    failing, passing = [Case(seq=5000)], [Case(seq=seq) for seq in range(1, 40)]
+    words = condition(failing, passing, failing[0], lambda case: case.seq > 2048)
+    assert words == "only when seq is 2,049 or more"
+
+
+def test_what_the_failures_share_by_accident_is_not_a_condition():
+    failing = [Case(heads=3, conjugate=True, seq=seq) for seq in range(1, 30)]
+    passing = [vary(case, heads=4, conjugate=False) for case in failing]
+    assert (
+        condition(failing, passing, failing[5], lambda case: case.heads % 2 == 1) == "only when heads is odd"
+    )
