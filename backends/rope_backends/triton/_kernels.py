@@ -60,7 +60,7 @@ def _factors(
             c, s = tl.cos(angle), tl.sin(angle)
         else:
             c, s = _exact_angle(position, tl.load(frequencies + j, j < pairs, 0))
-        scale = tl.where(live, magnitude.to(REAL), float("nan"))
+        scale = tl.where(live, tl.full((1,), magnitude, REAL), float("nan"))
         c, s = c * scale, s * scale
     return c, tl.where(conjugate != 0, -s, s)
 

@@ -1,0 +1,77 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import rope_bench
+
+pytestmark = pytest.mark.gpu
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def assert_all_pass(rows):
+    assert len(rows) and rows[rows.status != "pass"][["backend", "case", "reason"]].values.tolist() == []
+
+
+def test_our_kernels_pass_with_enough_work_for_their_widest_paths():
+    assert_all_pass(rope_bench.verify("cuda", "triton", "opencl", suite="smoke", axes={"seq": 515}))
+
+
+def test_the_cuda_example_passes():
+    assert_all_pass(rope_bench.verify(f"{EXAMPLES}/cuda_kernel.py:rope"))
+
+
+def test_the_old_entry_point_passes_in_every_dtype():
+    rows = rope_bench.verify("rotary-emb:rope_backends.cuda", suite="smoke")
+    assert_all_pass(rows)
+    assert "float64" in set(rows.dtype)
+
+
+def test_the_old_entry_point_refuses_tables_that_do_not_broadcast():
+    from rope_backends.cuda import apply_rotary
+
+    x, table = torch.zeros(2, 3, 4, device="cuda"), torch.zeros(2, 4, device="cuda")
+    with pytest.raises(ValueError, match="does not broadcast"):
+        apply_rotary(x, x, table, table, x.clone(), x.clone(), False)
+
+
+def test_the_cuda_op_serves_a_llama():
+    done = subprocess.run([sys.executable, EXAMPLES / "llama.py", "cuda"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_sticky_error_costs_one_case(tmp_path):
+    (tmp_path / "sticky.py").write_text(
+        "import torch\n"
+        "def rope(x, cos, sin):\n"
+        "    torch._assert_async(torch.tensor(x.shape[1] != 2, device='cuda'))\n"
+        "    c, s = cos[:, None], sin[:, None]\n"
+        "    u, v = x.chunk(2, dim=-1)\n"
+        "    return torch.cat([u * c - v * s, u * s + v * c], dim=-1)\n"
+    )
+    (tmp_path / "suite.toml").write_text("[[grid]]\nseq = [1, 2, 3]\n")
+    rows = rope_bench.verify(f"{tmp_path}/sticky.py:rope", suite=tmp_path / "suite.toml")
+    assert rows.status.tolist() == ["pass", "crash", "pass"]
+
+
+def test_a_kernel_that_waits_for_the_device_is_timed_by_events(tmp_path):
+    (tmp_path / "waits.py").write_text(
+        "import torch\n"
+        "def free(x, cos, sin):\n"
+        "    c, s = cos[:, None], sin[:, None]\n"
+        "    u, v = x.chunk(2, dim=-1)\n"
+        "    return torch.cat([u * c - v * s, u * s + v * c], dim=-1)\n"
+        "def reads(x, cos, sin):\n"
+        "    float(cos[0, 0])\n"
+        "    return free(x, cos, sin)\n"
+        "def synchronises(x, cos, sin):\n"
+        "    torch.cuda.synchronize()\n"
+        "    return free(x, cos, sin)\n"
+    )
+    (tmp_path / "suite.toml").write_text("[[grid]]\nseq = [4096, 4097]\nheads = 32\n")
+    kernels = [f"{tmp_path}/waits.py:{name}" for name in ("free", "reads", "synchronises")]
+    rows = rope_bench.perf(*kernels, suite=tmp_path / "suite.toml", seconds=0.05)
+    assert_all_pass(rows)
+    assert rows.timer.tolist() == ["cuda-graph"] * 2 + ["cuda-events"] * 4
