@@ -81,15 +81,20 @@ def _lower_threshold(clause: Clause, failing: Sequence[Case], probe: Probe) -> l
         return []
     case = min(failing, key=clause.amount)
     axis = clause.axis or ("max_position" if case.max_position else "seq")
+    step = 2 if axis.endswith("_dim") else 1
     low, high, found = 0, getattr(case, axis), list[Case]()
-    middle = high - 1
+    # Faults of width come and go with the size, but first show just past a power of two.
+    for edge in (2**power + step for power in range(4, high.bit_length()) if 2**power + step < high):
+        if (other := vary(case, **{axis: edge})) and not clause.holds(other) and probe(other):
+            return [other]
+    middle = high - step
     while low < middle:
         other = vary(case, **{axis: middle})
         if other and not clause.holds(other) and probe(other):
             high, found = middle, [other]
         else:
             low = middle
-        middle = (low + high) // 2
+        middle = (low + high) // (2 * step) * step
     return found
 
 

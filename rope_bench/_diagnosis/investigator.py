@@ -13,7 +13,7 @@ from rope_bench._diagnosis.explanation import Explanation, PassesWith
 from rope_bench._diagnosis.layouts import explain_layout
 from rope_bench._diagnosis.observation import Observation
 from rope_bench._diagnosis.refusals import explain_refusal
-from rope_bench._diagnosis.simplify import reduced
+from rope_bench._diagnosis.simplify import plainest, reduced
 from rope_bench._diagnosis.values import explain_values
 from rope_bench._errors import Unsupported
 
@@ -48,8 +48,10 @@ class Investigator:
         # A kernel with a gross fault may round too much as well; neither must be taken for the other.
         rounds = bool(original and original.meets)
         only_rounds = rounds and self._passes_with(case, dtype="float32")
-        size = element_count(case)
-        largest = max(size, 2**16, min(4 * size, 2**21) if case.rotary_dim < 6 else 0)
+        # With under three pairs, a wrong position cannot be told from a wrong frequency.
+        narrow = case.rotary_dim < 6 and 2**14 < element_count(case) < 2**19
+        wider = vary(case, head_dim=case.head_dim + 6, rotary_dim=case.rotary_dim + 6) if narrow else None
+        largest = max(element_count(wider or case), 2**16)
 
         def fails(candidate: Case) -> bool:
             if element_count(candidate) > largest:
@@ -57,7 +59,10 @@ class Investigator:
             trial = self.trial(candidate)
             return bool(trial and trial.symptoms and (rounds if trial.meets else not only_rounds))
 
-        return reduced(case, self._scope.supports, fails)
+        supported = self._scope.supports
+        if narrow and fails(plain := plainest(case, supported)):
+            return plain
+        return reduced(wider if wider and fails(wider) else case, supported, fails)
 
     def _passes_with(self, case: Case, **changes: Any) -> bool:
         trial = self.trial(vary(case, **changes))

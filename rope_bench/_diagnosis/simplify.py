@@ -21,9 +21,7 @@ def _width(case: Case) -> list[_Changes]:
     starts = (0, 8, 16) if case.rotary_start else (0,)
     parts = [whole | {"rotary_dim": 16, "rotary_start": start} for start in starts if is_partial(case)]
     same_span = {"head_dim": case.rotary_dim, "rotary_start": 0}
-    # With under three pairs, a wrong position cannot be told from a wrong frequency.
-    others = [whole | {"head_dim": n, "rotary_dim": n} for n in ((8,) if case.rotary_dim < 6 else (64,))]
-    return [whole, *parts, *others, same_span, {"rotary_start": 0}]
+    return [whole, *parts, whole | {"head_dim": 64, "rotary_dim": 64}, same_span, {"rotary_start": 0}]
 
 
 def _positions(case: Case) -> list[_Changes]:

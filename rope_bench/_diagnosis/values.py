@@ -32,8 +32,11 @@ def explain_values(seen: Observation, meets: Contract | None, passes_with: Passe
         return _by_elimination(seen, passes_with)
     if found.cause == "pairing" and passes_with(head_dim=case.rotary_dim, rotary_start=0):
         return Explanation("span", f"{found.sentence}; it is right when the whole head rotates")
-    if found.cause == "direction" and case.positions == "negative" and passes_with(positions="scattered"):
-        return Explanation("position", "it drops the sign of a position: negative ones turn the wrong way")
+    if found.cause == "direction" and passes_with(positions="scattered", max_position=40):
+        return Explanation(
+            "position",
+            f"{'negative' if case.positions == 'negative' else 'large'} positions get the wrong sign",
+        )
     if found.cause == "position" and passes_with(sections="none"):
         return Explanation("axis", f"with several position axes, {found.sentence}")
     return found

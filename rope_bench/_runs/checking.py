@@ -12,7 +12,7 @@ from rope_bench._workers.worker import Worker
 
 STATE = "its result depends on earlier calls"
 DIAGNOSIS_PATIENCE = 3.0
-_RERUN_AFRESH = (1, 2, 8, 64, 256)
+_RERUN_AFRESH = (1, 4, 32, 256)
 _ELEMENTS_PER_TIMEOUT = 2**26
 
 

@@ -66,8 +66,8 @@ def _finding(
             plain, case, summary = (_shrunk_crash if example.status == "crash" else _shrunk)(track, example)
             worst = None if example.status == "crash" else checked(track.worker, case).worst
             cases = [case, *(failure.case for failure in covered)]
-            alone = len(covered) == len(track.failures)
-            when = condition(cases, track.passes, plain, _probe(track, None if alone else example.cause))
+            others = {f.cause for f in track.failures} - {f.cause for f in covered}
+            when = condition(cases, track.passes, plain, _probe(track, others))
     return FindingRecord(
         backend=track.spec.label,
         status=example.status,
@@ -95,8 +95,8 @@ def _explained(track: Track, case: Case) -> Explanation | None:
     return found
 
 
-def _probe(track: Track, cause: str | None) -> Callable[[Case], bool | None]:
-    """Whether a case fails; given a cause, a failure with another one says nothing."""
+def _probe(track: Track, other_causes: set[str]) -> Callable[[Case], bool | None]:
+    """Whether a case fails. A failure that belongs to another finding says nothing."""
     deadline = time.monotonic() + _SECONDS_PER_SEARCH
 
     @cache
@@ -105,9 +105,9 @@ def _probe(track: Track, cause: str | None) -> Callable[[Case], bool | None]:
             return None
         if (result := checked(track.worker, case)).status not in FAILING:
             return False if result.status == "pass" else None
-        if cause and not result.cause and (found := _explained(track, case)):
+        if other_causes and not result.cause and (found := _explained(track, case)):
             result.cause = found.cause
-        return cause in (None, result.cause) or None
+        return None if result.cause in other_causes else True
 
     return fails
 

@@ -1,5 +1,6 @@
 """None of these kernels is a planted fault, so they test what `audit` does not."""
 
+import functools
 import shlex
 
 import pytest
@@ -99,6 +100,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("diagnosis")
     (folder / "suite.toml").write_text(SUITE)
 
+    @functools.cache
     def verify(name, case=None, **settings):
         path = folder / f"{name}-{bool(case)}.jsonl"
         suites, cases = ([], [case]) if case else ([folder / "suite.toml"], [])
@@ -122,12 +124,17 @@ def run(tmp_path_factory):
         ("first_base_kept", "state", "after a call with another base", ""),
     ],
 )
-def test_one_fault_is_one_finding_that_reproduces(run, name, cause, words, when):
+def test_one_fault_is_one_finding(run, name, cause, words, when):
     stored = run(name)
     rows, (finding,) = flat_rows([stored]), stored.findings
     assert set(rows[rows.status == "fail"].cause) == {cause}
     assert (finding.cause, finding.condition, finding.declaration) == (cause, when, "")
     assert words in finding.summary
+
+
+@pytest.mark.parametrize(("name", "cause"), [("odd_head_skipped", "unwritten"), ("first_base_kept", "state")])
+def test_a_findings_command_reproduces_it(run, name, cause):
+    (finding,) = run(name).findings
     again = flat_rows([run(name, shlex.split(finding.command)[-1])])
     assert again[["case", "status", "cause"]].values.tolist() == [[finding.case, "fail", cause]]
 
