@@ -103,7 +103,7 @@ class TorchCompileBackend:
         self._compile_for_any_strides(
             str(job.q.device), job.q.dtype, min(job.q.stride(3), 2), adjacent, leading
         )
-        with _symbolic_shapes():
+        with _symbolic_shapes(empty=not job.q.numel()):
             return [
                 self._compiled_one(x, job.cos, job.sin, adjacent, leading) if x.shape[2] else x
                 for x in (job.q, job.k)
@@ -111,13 +111,13 @@ class TorchCompileBackend:
 
 
 @contextlib.contextmanager
-def _symbolic_shapes() -> Iterator[None]:
-    """No new graph for a size of 1, or for two sizes that happen to be equal."""
+def _symbolic_shapes(empty: bool = False) -> Iterator[None]:
+    """No new graph for a size of 1, or for two sizes that happen to be equal. A size of 0 needs its own."""
     shapes: Any = torch.fx.experimental._config
     with (
         torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, accumulated_recompile_limit=_MOST_GRAPHS),
         torch._inductor.config.patch(compile_threads=1),
-        shapes.patch(use_duck_shape=False, backed_size_oblivious=True),
+        shapes.patch(use_duck_shape=False, backed_size_oblivious=not empty),
     ):
         yield
 
