@@ -1,6 +1,7 @@
 """`rotate_` and `rotate`, the same two functions over either kernel."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -38,10 +39,12 @@ class Rotation(Protocol[_Result]):
 
 
 def public_functions(
-    name: str, launch: Callable[..., None]
+    name: str, load: Callable[[], Callable[..., None]]
 ) -> tuple[Rotation[None], Rotation[tuple[Tensor, Tensor]]]:
-    """`launch` takes the fields of Operands, and checks them."""
-    operator = _differentiable_operator(name, launch)
+    """`load` is called on first use. Its result takes the fields of Operands, and checks them."""
+
+    loaded = cache(load)
+    operator = _differentiable_operator(name, lambda *operands: loaded()(*operands))
 
     def rotate_(
         q: Tensor,
@@ -61,23 +64,11 @@ def public_functions(
         """Rotate q and k, both [batch, seq, heads, head_dim], in place, with the least host time."""
         if (adjacent := _ADJACENT.get((pairing, output_pairing))) is None:
             raise ValueError(_BAD_PAIRING)
-        launch(
-            q,
-            k,
-            q,
-            k,
-            cos,
-            sin,
-            None,
-            None,
-            positions,
-            frequencies,
-            pair_axis,
-            magnitude,
-            *adjacent,
-            rotary_start,
-            conjugate,
-        )
+        read, written = adjacent
+        loaded()(
+            q, k, q, k, cos, sin, None, None, positions, frequencies, pair_axis,
+            magnitude, read, written, rotary_start, conjugate,
+        )  # fmt: skip
 
     def rotate(
         q: Tensor,

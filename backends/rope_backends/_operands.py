@@ -1,5 +1,7 @@
 """A job, in the one form that all four of our kernels take."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -73,3 +75,16 @@ def _broadcastable(table: torch.Tensor, job: Job) -> torch.Tensor:
         case "batch-table":
             return table[:, :, None]
     return table
+
+
+def launch_of(job: Job, launch: Callable[..., None], rotate_: Callable[..., None]) -> Callable[[], None]:
+    """In place, the call goes through the public function, so its host time is what a user would see."""
+    o = operands_of(job)
+    if not job.case.inplace or o.second_cos is not None:
+        return partial(launch, *o)
+    q, k, _, _, cos, sin, _, _, positions, frequencies, pair_axis, magnitude, _, _, start, conjugate = o
+    read, written = ("adjacent" if adjacent else "half" for adjacent in (o.read_adjacent, o.write_adjacent))
+    return lambda: rotate_(
+        q, k, cos, sin, positions=positions, frequencies=frequencies, pair_axis=pair_axis, magnitude=magnitude,
+        pairing=read, output_pairing=written, rotary_start=start, conjugate=conjugate,
+    )  # fmt: skip

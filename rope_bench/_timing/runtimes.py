@@ -1,8 +1,8 @@
 """The queues and clocks of torch's own devices."""
 
+import contextlib
 import ctypes
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 from rope_bench._plugin.protocol import Launch
 
 _UNKNOWN_CACHE_BYTES = 64 * 2**20
+_RELAXED_CAPTURE = 2
 
 
 def host_cache_bytes() -> int:
@@ -137,30 +138,23 @@ class CudaRuntime:
         return graph
 
     def _can_capture(self, launch: Launch) -> bool:
-        # A failed capture leaves torch's allocator in disorder, so find the common cause beforehand.
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error")
+        """Tried through the driver itself: a failed capture of torch's would leave torch in disorder."""
+        driver, graph, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_size_t()
+        stream = ctypes.c_void_p(self._stream.cuda_stream)
+        launch()  # so that the allocator already holds what the launch needs
+        torch.cuda.synchronize()
+        driver.cuStreamBeginCapture_v2(stream, _RELAXED_CAPTURE)
         try:
             launch()
-        except RuntimeError:
-            return False
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        graph = torch.cuda.CUDAGraph(keep_graph=True)
-        try:
-            with torch.cuda.graph(graph, stream=self._stream):
-                launch()
-        except RuntimeError:
-            torch.cuda.set_stream(self._stream)
-            return False
-        return _node_count(graph) > 0
-
-
-def _node_count(graph: torch.cuda.CUDAGraph) -> int:
-    """A kernel that launches on another stream leaves the graph empty, which would time as nothing."""
-
-    count = ctypes.c_size_t()
-    ctypes.CDLL("libcuda.so.1").cuGraphGetNodes(
-        ctypes.c_void_p(graph.raw_cuda_graph()), None, ctypes.byref(count)
-    )
-    return count.value
+            raised = False
+        except Exception:
+            raised = True
+        failed = driver.cuStreamEndCapture(stream, ctypes.byref(graph))
+        if not failed:
+            driver.cuGraphGetNodes(graph, None, ctypes.byref(count))
+            driver.cuGraphDestroy(graph)
+        # The failure is also the runtime's last error, which the next launch would report as its own.
+        with contextlib.suppress(RuntimeError):
+            torch.zeros(1, device=self._device).add_(1)
+        # A kernel that launches on another stream leaves the graph empty, which would time as nothing.
+        return not (raised or failed) and count.value > 0

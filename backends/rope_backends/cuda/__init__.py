@@ -1,7 +1,5 @@
 """Our CUDA kernel, for use in your own models. docs/kernels.md describes the functions."""
 
-from typing import Any
-
 import torch
 
 from rope_backends._frequencies import pack_frequencies
@@ -11,11 +9,7 @@ from rope_backends.cuda._build import extension as _extension
 __all__ = ["apply_rotary", "pack_frequencies", "rotate", "rotate_"]
 
 
-def _launch(*operands: Any) -> None:
-    _extension().launch(*operands)
-
-
-rotate_, rotate = public_functions("cuda", _launch)
+rotate_, rotate = public_functions("cuda", lambda: _extension().launch)
 
 
 def apply_rotary(

@@ -1,8 +1,7 @@
 """The `cuda` backend."""
 
-from functools import partial
-
-from rope_backends._operands import operands_of
+from rope_backends._operands import launch_of
+from rope_backends.cuda import rotate_
 from rope_backends.cuda._build import extension
 from rope_bench import Case, Job, Profile, Unavailable, __version__
 from rope_bench._plugin.devices import torch_device
@@ -23,4 +22,4 @@ class CudaBackend:
         return None if fits else "the device has too little shared memory for this rotary_dim"
 
     def prepare(self, job: Job) -> Launch:
-        return partial(extension().launch, *operands_of(job))
+        return launch_of(job, extension().launch, rotate_)

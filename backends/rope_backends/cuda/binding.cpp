@@ -4,6 +4,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "rope.h"
@@ -11,7 +13,7 @@
 namespace {
 
 using at::Tensor;
-using Optional = std::optional<Tensor>;
+using Optional = const Tensor*;
 
 rope::Dtype dtype_of(const Tensor& x) {
   switch (x.scalar_type()) {
@@ -69,7 +71,7 @@ void take_tables(rope::Problem& p, const Tensor& q, const Tensor& cos, const Ten
   p.sin = sin.data_ptr(), p.float32_tables = cos.scalar_type() == at::kFloat;
 }
 
-void take_positions(rope::Problem& p, const Tensor& positions, const Optional& pair_axis) {
+void take_positions(rope::Problem& p, const Tensor& positions, Optional pair_axis) {
   const int dims = positions.dim();
   TORCH_CHECK_VALUE(positions.scalar_type() == at::kLong && (dims == 2 || dims == 3) &&
                         broadcasts(positions, dims - 2, p.batch) && positions.size(dims - 1) == p.seq,
@@ -86,19 +88,25 @@ void take_positions(rope::Problem& p, const Tensor& positions, const Optional& p
   }
 }
 
+bool overlaps_launch(int device) {
+  static int majors[C10_COMPILE_TIME_MAX_GPUS] = {};
+  if (!majors[device]) cudaDeviceGetAttribute(&majors[device], cudaDevAttrComputeCapabilityMajor, device);
+  return majors[device] >= 9;
+}
+
 // The arguments are the fields of Operands. The outputs are the inputs themselves, or are made by our own
 // code.
-void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor& k_out, const Optional& cos,
-            const Optional& sin, const Optional& second_cos, const Optional& second_sin,
-            const Optional& positions, const Optional& frequencies, const Optional& pair_axis,
-            double magnitude, bool read_adjacent, bool write_adjacent, int64_t start, bool conjugate) {
+void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor& k_out, Optional cos,
+            Optional sin, Optional second_cos, Optional second_sin, Optional positions, Optional frequencies,
+            Optional pair_axis, double magnitude, bool read_adjacent, bool write_adjacent, int64_t start,
+            bool conjugate) {
   TORCH_CHECK_VALUE(q.dim() == 4 && k.dim() == 4 && q.size(0) == k.size(0) && q.size(1) == k.size(1) &&
                         q.size(3) == k.size(3) && q.dtype() == k.dtype(),
                     "q and k must be [batch, seq, heads, head_dim], and differ in heads alone");
   const rope::Dtype dtype = dtype_of(q);
   TORCH_CHECK_VALUE(q.is_cuda() && k.device() == q.device(), "all tensors must be on one CUDA device");
-  for (const Optional* x : {&cos, &sin, &positions, &frequencies, &pair_axis})
-    TORCH_CHECK_VALUE(!*x || (*x)->device() == q.device(), "all tensors must be on one CUDA device");
+  for (Optional x : {cos, sin, positions, frequencies, pair_axis})
+    TORCH_CHECK_VALUE(!x || x->device() == q.device(), "all tensors must be on one CUDA device");
   TORCH_CHECK_VALUE(bool(cos) == bool(sin) && bool(cos) != bool(frequencies),
                     "give either cos and sin, or frequencies");
   TORCH_CHECK_VALUE(positions || !pair_axis, "pair_axis needs positions");
@@ -129,9 +137,37 @@ void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor&
                       "q and k are the same memory, which would be rotated twice");
     check_written(q), check_written(k);
   }
+  p.overlaps_launch = overlaps_launch(q.device().index());
   const c10::cuda::CUDAGuard guard(q.device());
   C10_CUDA_CHECK(rope::rotate(p, dtype, c10::cuda::getCurrentCUDAStream()));
 }
+
+Optional optional_tensor(PyObject* object) {
+  if (object == Py_None) return nullptr;
+  TORCH_CHECK_TYPE(THPVariable_Check(object), "expected a tensor, not ", Py_TYPE(object)->tp_name);
+  return &THPVariable_Unpack(object);
+}
+
+// Through CPython's own calling convention: pybind11's conversions would add a fifth to the host time.
+PyObject* launch_from_python(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 16, "launch takes the 16 fields of Operands");
+  Optional t[11];
+  std::transform(arguments, arguments + 11, t, optional_tensor);
+  TORCH_CHECK_TYPE(t[0] && t[1] && t[2] && t[3], "q and k must be tensors");
+  const double magnitude = PyFloat_AsDouble(arguments[11]);
+  const int64_t start = PyErr_Occurred() ? 0 : PyLong_AsLongLong(arguments[14]);
+  const int conjugate = PyErr_Occurred() ? 0 : PyObject_IsTrue(arguments[15]);
+  if (PyErr_Occurred()) return nullptr;
+  launch(*t[0], *t[1], *t[2], *t[3], t[4], t[5], t[6], t[7], t[8], t[9], t[10], magnitude,
+         arguments[12] == Py_True, arguments[13] == Py_True, start, conjugate);
+  Py_RETURN_NONE;
+  END_HANDLE_TH_ERRORS
+}
+
+PyMethodDef methods[] = {
+    {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch_from_python)), METH_FASTCALL},
+    {}};
 
 void apply_rotary(const Tensor& x1, const Tensor& x2, const Tensor& cos, const Tensor& sin,
                   const Tensor& out1, const Tensor& out2, bool conjugate) {
@@ -158,6 +194,6 @@ void apply_rotary(const Tensor& x1, const Tensor& x2, const Tensor& cos, const T
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  module.def("launch", &launch);
+  PyModule_AddFunctions(module.ptr(), methods);
   module.def("apply_rotary", &apply_rotary);
 }

@@ -11,9 +11,8 @@ struct Factor {
   R c, s;
 };
 
-__device__ inline int64_t position_of(const Problem& p, int64_t b, int64_t s, int64_t axis) {
-  const View& at = p.positions;
-  return at.data ? static_cast<const int64_t*>(at.data)[b * at.batch + s * at.seq + axis * at.head] : s;
+__device__ inline const int64_t* position_address(const Problem& p, int64_t b, int64_t s) {
+  return static_cast<const int64_t*>(p.positions.data) + b * p.positions.batch + s * p.positions.seq;
 }
 
 template <typename T, typename R = Real<T>>
@@ -49,39 +48,41 @@ __device__ Factor<R> any_factor(const Problem& p, int64_t b, int64_t s, int64_t 
                                 bool second = false) {
   const int64_t axis = p.pair_axis ? p.pair_axis[pair] : 0;
   if (uint64_t(axis) >= p.axes) return {R(NAN), R(NAN)};
-  const int64_t position = position_of(p, b, s, axis);
+  const int64_t position = p.positions.data ? position_address(p, b, s)[axis * p.positions.head] : s;
   return p.frequencies ? from_angle<T>(p, position, pair) : from_table<T>(p, b, position, h, pair, second);
 }
 
 // N factors of one token, in runs of kRun consecutive pairs from first[0] and first[1].
 // Table is the type of aligned tables with one position axis, or void for any source.
 template <typename T, int N, int kRun, typename Table, typename R = Real<T>>
-__device__ void lane_factors(const Problem& p, unsigned b, unsigned s, const unsigned (&first)[2],
-                             Factor<R> (&f)[N]) {
+__device__ void lane_factors(const Problem& p, unsigned b, unsigned s, int64_t position,
+                             const unsigned (&first)[2], Factor<R> (&f)[N]) {
   if constexpr (std::is_void_v<Table>) {
     if (p.frequencies && !p.pair_axis) {
-      const int64_t position = position_of(p, b, s, 0);
 #pragma unroll
       for (int j = 0; j < N; ++j) f[j] = from_angle<T>(p, position, first[j / kRun] + j % kRun);
-    } else if (p.frequencies) {
-      // With no branch between them, all the axes' and positions' loads are in flight together.
+    } else if (p.frequencies && p.axes <= 3) {
+      // Each axis's position is loaded once, and not behind the load that says which pairs follow it.
+      const int64_t* at = position_address(p, b, s);
+      const int64_t second = at[p.axes > 1 ? p.positions.head : 0],
+                    third = at[p.axes > 2 ? 2 * p.positions.head : 0];
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         const uint64_t axis = p.pair_axis[first[j / kRun] + j % kRun];
-        const bool exists = axis < p.axes;
-        const int64_t* at =
-            static_cast<const int64_t*>(p.positions.data) + b * p.positions.batch + s * p.positions.seq;
-        f[j] = from_angle<T>(p, at[(exists ? unsigned(axis) : 0) * p.positions.head],
+        f[j] = from_angle<T>(p,
+                             unsigned(axis) == 0   ? position
+                             : unsigned(axis) == 1 ? second
+                                                   : third,
                              first[j / kRun] + j % kRun);
-        f[j].c = exists ? f[j].c : R(NAN);
+        f[j].c = axis < p.axes ? f[j].c : R(NAN);
       }
     } else {
 #pragma unroll
       for (int j = 0; j < N; ++j) f[j] = any_factor<T>(p, b, s, 0, first[j / kRun] + j % kRun);
     }
   } else {
-    const int64_t row = position_of(p, b, s, 0), offset = b * p.cos.batch + row * p.cos.seq;
-    if (uint64_t(row) >= p.table_rows) {
+    const int64_t offset = b * p.cos.batch + position * p.cos.seq;
+    if (uint64_t(position) >= p.table_rows) {
       for (Factor<R>& factor : f) factor = {R(NAN), R(NAN)};
       return;
     }

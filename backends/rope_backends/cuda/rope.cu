@@ -7,13 +7,14 @@
 namespace rope {
 namespace {
 
-constexpr unsigned kMaxThreads = 192, kBestThreads = 128;
+constexpr unsigned kThreads = 128;
 constexpr int64_t kSmallProblem = 1 << 15;  // pairs; below this, latency is all, and short threads have less
 constexpr int kMaxGrid = 65535;
 
-// A thread shares factors that cost arithmetic between two heads. Loaded ones are not worth the registers.
-template <int N, typename Table>
-constexpr int kHeadsEach = std::is_void_v<Table> && N > 2 ? 2 : 1;
+// A thread takes two heads where that shares the arithmetic of angles, or makes up for the idle lanes of an
+// uncommon width. Otherwise a second head is not worth its registers.
+template <int N, int kPairs, typename Table>
+constexpr int kHeadsEach = N > 2 && (std::is_void_v<Table> || kPairs == 0) ? 2 : 1;
 
 // Any strides and any source of factors. A block takes one head at a time, and holds its span in shared
 // memory.
@@ -68,42 +69,50 @@ __device__ T* head_of(const View& x, unsigned b, unsigned s, unsigned h) {
          (uint64_t(b) * unsigned(x.batch) + uint64_t(s) * unsigned(x.seq) + uint64_t(h) * unsigned(x.head));
 }
 
+// What the host works out for a fast launch. Every instruction ahead of the first load shows in decoding.
+struct Launch {
+  unsigned lanes, tokens, seq, heads[2], q_groups;
+  unsigned seq_inverse, seq_shift;  // token / seq is token * seq_inverse >> seq_shift
+};
+
 // Unit channel stride, aligned to N elements, one set of factors a token. The grid is (groups of heads, first
 // of q and then of k; groups of tokens), a block is (lanes of N pairs, heads, tokens), and threads share
 // nothing. kPairs is 0 for a run-time width. Table is the type of aligned tables, or void for any other
 // source. The data is touched once, so its accesses stream (ldcs, stcs) and leave the cache to the factors.
 template <typename T, int N, int kPairs, typename Table, bool kReadAdjacent, bool kWriteAdjacent,
           typename R = Real<T>>
-__global__ void __launch_bounds__(kMaxThreads)
-    fast(const __grid_constant__ Problem p, const unsigned q_groups) {
+__global__ void __launch_bounds__(kThreads)
+    fast(const __grid_constant__ Problem p, const __grid_constant__ Launch l) {
   using Raw = Words<N * sizeof(T)>;
   using Data = Vector<T, N>;
-  constexpr int kHeads = kHeadsEach<N, Table>;
+  constexpr int kHeads = kHeadsEach<N, kPairs, Table>;
   // A thread takes vectors `lane` and `lanes + lane`, which coalesces. Only where the pairing changes does
   // the adjacent side take two neighbours instead.
   constexpr bool both = kReadAdjacent && kWriteAdjacent, near_in = kReadAdjacent && !both,
                  near_out = kWriteAdjacent && !both;
-  const unsigned lanes = kPairs ? kPairs / N : blockDim.x, lane = threadIdx.x, in_k = blockIdx.x >= q_groups;
-  const unsigned first_head = (blockIdx.x - in_k * q_groups) * kHeads * blockDim.y + threadIdx.y;
+  const unsigned lanes = kPairs ? kPairs / N : l.lanes, lane = threadIdx.x, in_k = blockIdx.x >= l.q_groups;
+  const unsigned first_head = (blockIdx.x - in_k * l.q_groups) * kHeads * blockDim.y + threadIdx.y;
   const unsigned token = (blockIdx.z * gridDim.y + blockIdx.y) * blockDim.z + threadIdx.z;
-  const unsigned b = p.batch == 1 ? 0 : token / unsigned(p.seq), s = token - b * unsigned(p.seq);
-  const unsigned heads = token < unsigned(p.batch * p.seq) ? unsigned(p.heads[in_k]) : 0;
+  const unsigned b = uint64_t(token) * l.seq_inverse >> l.seq_shift, s = token - b * l.seq;
+  const unsigned heads = token < l.tokens && lane < lanes ? l.heads[in_k] : 0;
   const unsigned first_pair[2] = {both ? lane * (N / 2) : lane * N,
                                   both ? (lanes + lane) * (N / 2) : lane * N + N / 2};
+  const T* x_first = head_of<T>(p.in[in_k], b, s, first_head) + p.start + (near_in ? 2 * lane : lane) * N;
+  const int64_t* position_at = position_address(p, b, s);
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();  // the launch may overlap the previous kernel; no access may
 #endif
+  // The position goes first, as the factors wait for it; they are found while the data is in flight.
+  const int64_t position = p.positions.data && first_head < heads ? __ldca(position_at) : s;
   Raw raw[kHeads][2];
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
-    if (const unsigned h = first_head + i * blockDim.y; h < heads) {
-      const Raw* from =
-          reinterpret_cast<Raw*>(head_of<T>(p.in[in_k], b, s, h) + p.start) + (near_in ? 2 * lane : lane);
+    const Raw* from = reinterpret_cast<const Raw*>(x_first + i * blockDim.y * p.in[in_k].head);
+    if (first_head + i * blockDim.y < heads)
       raw[i][0] = __ldcs(from), raw[i][1] = __ldcs(from + (near_in ? 1 : lanes));
-    }
   }
   Factor<R> f[N];
-  if (first_head < heads) lane_factors<T, N, both ? N / 2 : N, Table>(p, b, s, first_pair, f);
+  if (first_head < heads) lane_factors<T, N, both ? N / 2 : N, Table>(p, b, s, position, first_pair, f);
   if (near_in || near_out) __syncthreads();  // in place, a pair is written where another is read
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
@@ -134,6 +143,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 constexpr unsigned ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+constexpr unsigned log2_ceil(int64_t n) { return n > 1 ? 64 - __builtin_clzll(n - 1) : 0; }
+
 bool is_aligned(const void* data, int bytes) { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
 
 template <typename T>
@@ -144,7 +155,7 @@ bool fits_fast(const Problem& p, int n) {
     counts |= x->batch | x->seq | x->head;
   }
   const bool fits_32_bits = (counts | p.batch * p.seq | p.heads[0] | p.heads[1]) <= INT_MAX;
-  return counts % n == 0 && fits_32_bits && p.pairs <= kBestThreads * n && !p.second_cos && !p.cos.head;
+  return counts % n == 0 && fits_32_bits && p.pairs <= kThreads * n && !p.second_cos && !p.cos.head;
 }
 
 template <typename T, int N, int kPairs, typename Table>
@@ -153,23 +164,30 @@ cudaError_t launch_fast(const Problem& p, cudaStream_t stream) {
       p.read_adjacent ? fast<T, N, kPairs, Table, true, true> : fast<T, N, kPairs, Table, false, false>;
   if (p.read_adjacent != p.write_adjacent)
     kernel = p.read_adjacent ? fast<T, N, 0, Table, true, false> : fast<T, N, 0, Table, false, true>;
-  constexpr int heads_each = kHeadsEach<N, Table>;
-  // Rows of a block that q or k would leave idle go to further tokens instead.
-  const unsigned lanes = p.pairs / N,
-                 fewest = ceil_div(p.heads[1] ? std::min(p.heads[0], p.heads[1]) : p.heads[0], heads_each);
-  unsigned rows = 1;  // a power of two, as counts of heads tend to be
-  while (2 * rows * lanes <= kMaxThreads && (2 * rows <= fewest || rows * lanes < 32)) rows *= 2;
-  const unsigned tokens = std::clamp<int64_t>(kBestThreads / (lanes * rows), 1, p.batch * p.seq);
+  constexpr int heads_each = kHeadsEach<N, kPairs, Table>;
+  // A block's sides are powers of two: idle lanes cost less than a head that straddles two warps. Rows that
+  // q or k would leave idle go to further tokens instead.
+  const unsigned width = 1 << log2_ceil(p.pairs / N);
+  const unsigned fewest = ceil_div(p.heads[1] ? std::min(p.heads[0], p.heads[1]) : p.heads[0], heads_each);
+  unsigned rows = 1;
+  while (2 * rows * width <= kThreads && (2 * rows <= fewest || rows * width < 32)) rows *= 2;
+  const unsigned tokens = std::min<int64_t>(kThreads / (width * rows), p.batch * p.seq);
   const unsigned q_groups = ceil_div(p.heads[0], rows * heads_each),
                  token_groups = ceil_div(p.batch * p.seq, tokens);
-  const unsigned layers = ceil_div(token_groups, kMaxGrid);
-  int device = 0, major = 0;
-  cudaGetDevice(&device), cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device);
+  const unsigned layers = ceil_div(token_groups, kMaxGrid), shift = 31 + log2_ceil(p.seq);
+  const Launch launch{unsigned(p.pairs / N),
+                      unsigned(p.batch * p.seq),
+                      unsigned(p.seq),
+                      {unsigned(p.heads[0]), unsigned(p.heads[1])},
+                      q_groups,
+                      ceil_div(int64_t(1) << shift, p.seq),
+                      shift};
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const dim3 grid(q_groups + ceil_div(p.heads[1], rows * heads_each), ceil_div(token_groups, layers), layers);
-  const cudaLaunchConfig_t config{grid, dim3(lanes, rows, tokens), 0, stream, &early, major >= 9 ? 1u : 0u};
-  return cudaLaunchKernelEx(&config, kernel, p, q_groups);
+  const cudaLaunchConfig_t config{grid,   dim3(width, rows, tokens),  0, stream,
+                                  &early, p.overlaps_launch ? 1u : 0u};
+  return cudaLaunchKernelEx(&config, kernel, p, launch);
 }
 
 template <typename T, int N, int kPairs>
@@ -190,6 +208,7 @@ cudaError_t launch(const Problem& p, cudaStream_t stream) {
   const bool narrow_fits = fits_fast<T>(p, 2);
   if (fits_fast<T>(p, wide) && !(narrow_fits && heads * p.pairs < kSmallProblem)) {
     if constexpr (sizeof(T) == 2) {
+      if (p.read_adjacent != p.write_adjacent) return for_source<T, wide, 0>(p, stream);
       if (p.pairs == 32) return for_source<T, wide, 32>(p, stream);
       if (p.pairs == 64) return for_source<T, wide, 64>(p, stream);
       if (p.pairs == 128) return for_source<T, wide, 128>(p, stream);

@@ -29,6 +29,7 @@ struct Problem {
   int axes, head_dim, start, pairs;
   double magnitude;
   bool float32_tables, read_adjacent, write_adjacent, conjugate, in_place;
+  bool overlaps_launch;  // the device has programmatic dependent launch: compute capability 9 and up
 };
 
 constexpr int kSharedBytes = 48 * 1024;  // the rotated span must fit, as float32 or float64

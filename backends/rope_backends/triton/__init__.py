@@ -6,4 +6,4 @@ from rope_backends.triton import _launch
 
 __all__ = ["pack_frequencies", "rotate", "rotate_"]
 
-rotate_, rotate = public_functions("triton", _launch.launch)
+rotate_, rotate = public_functions("triton", lambda: _launch.launch)

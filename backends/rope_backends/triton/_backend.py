@@ -1,10 +1,9 @@
 """The `triton` backend: compiled on a GPU, and in Triton's interpreter elsewhere."""
 
-from functools import partial
-
 import triton
 
-from rope_backends._operands import operands_of
+from rope_backends._operands import launch_of
+from rope_backends.triton import rotate_
 from rope_backends.triton._launch import launch
 from rope_bench import Case, Job, Profile, __version__
 from rope_bench._plugin.devices import torch_device
@@ -20,4 +19,4 @@ class TritonBackend:
         return None
 
     def prepare(self, job: Job) -> Launch:
-        return partial(launch, *operands_of(job))
+        return launch_of(job, launch, rotate_)
