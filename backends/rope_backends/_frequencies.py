@@ -12,10 +12,11 @@ def pack_frequencies(inv_freq: torch.Tensor) -> torch.Tensor:
     """int64 [2, pairs] on the same device. Make it once for a model, from float64 frequencies.
 
     Row 0 is each frequency as a 64-bit fraction of a turn. Its wrapping product with a position is the
-    phase, exact at any position. Row 1 holds the float64 bits, which float64 tensors use instead.
+    phase, exact at any position. Row 1 holds the bits of what that fraction leaves out, for float64.
     """
     if inv_freq.dim() != 1 or not inv_freq.is_floating_point() or not inv_freq.isfinite().all():
         raise ValueError("inv_freq must be a 1-D tensor of finite floats, one for each pair")
-    exact = inv_freq.double().contiguous()
-    turns = [(round(Fraction(omega) * _UNITS_PER_RADIAN) + 2**63) % 2**64 - 2**63 for omega in exact.tolist()]
-    return torch.stack([torch.tensor(turns, dtype=torch.int64, device=exact.device), exact.view(torch.int64)])
+    units = [Fraction(omega) * _UNITS_PER_RADIAN for omega in inv_freq.double().tolist()]
+    turns = torch.tensor([(round(exact) + 2**63) % 2**64 - 2**63 for exact in units], dtype=torch.int64)
+    rests = torch.tensor([float(exact - round(exact)) for exact in units], dtype=torch.float64)
+    return torch.stack([turns, rests.view(torch.int64)]).to(inv_freq.device)

@@ -1,5 +1,6 @@
 """Plain eager PyTorch: the baseline that runs anywhere."""
 
+import math
 from functools import partial
 
 import torch
@@ -48,7 +49,8 @@ def _factors(o: Operands) -> tuple[torch.Tensor, torch.Tensor]:
         positions = o.positions.movedim(0, -1)[:, :, None]
         positions = positions if o.pair_axis is None else positions[..., o.pair_axis]
     if o.frequencies is not None:
-        angles = positions * o.frequencies[1].view(torch.float64)
+        phase = (positions * o.frequencies[0]).double() + positions * o.frequencies[1].view(torch.float64)
+        angles = phase * (math.pi / 2**63)
         return angles.cos() * o.magnitude, angles.sin() * o.magnitude
     assert o.cos is not None and o.sin is not None
     if o.positions is None:

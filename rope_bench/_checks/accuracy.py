@@ -67,7 +67,7 @@ class Judge:
             magnitude=problem.magnitude,
         )
 
-    def _angle_error(self, piece: Piece, angles: Angles) -> torch.Tensor | float:
+    def _angle_error(self, piece: Piece) -> torch.Tensor | float:
         if not self._makes_angles:
             return 0.0
         problem, frequencies = self._problem, self._contract.frequencies
@@ -76,7 +76,7 @@ class Judge:
         floor, *per_pair = bound.angle_error(
             problem.inv_freq,
             dtype=problem.case.dtype,
-            angles=angles,
+            angles=self._contract.angles,
             frequencies=frequencies,
             blended=frequencies == "scaled" and problem.case.scaling in _BLENDED,
         )
@@ -85,7 +85,7 @@ class Judge:
         return error
 
     def compare(self, piece: Piece, x: torch.Tensor, output: torch.Tensor) -> Comparison:
-        return self._compare(piece, x, output, self._angle_error(piece, self._contract.angles))
+        return self._compare(piece, x, output, self._angle_error(piece))
 
     def _compare(
         self, piece: Piece, x: torch.Tensor, output: torch.Tensor, angle_error: torch.Tensor | float
@@ -151,9 +151,11 @@ class Judge:
 
     def _precision(self, piece: Piece, x: torch.Tensor, got: torch.Tensor) -> float:
         """The bound ratio when an angle may be off by no more than the dtype's own rounding."""
-        exact = torch.as_tensor(self._angle_error(piece, "exact"))
-        roundoff = bound.FORMATS[self._problem.case.dtype].roundoff
-        return float(self._compare(piece, x, got, exact.clamp(min=roundoff)).ratio.max())
+        dtype = self._problem.case.dtype
+        floor = bound.angle_error(
+            self._problem.inv_freq, dtype=dtype, angles="exact", frequencies="given"
+        ).floor
+        return float(self._compare(piece, x, got, max(floor, bound.FORMATS[dtype].roundoff)).ratio.max())
 
 
 def _worst(piece: Piece, found: Comparison) -> Worst:

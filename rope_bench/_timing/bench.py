@@ -47,7 +47,11 @@ class Bench:
         ways = zip(*(self._runtime.copies(size // 2) for _ in range(count)), strict=True)
         copies = [self._sampler(way, repeatable)[1] for way in ways]
         self._copy = min(copies, key=lambda copy: min(copy() for _ in range(3)))
-        self.setup = TimingSetup(timer, size, self._host_us(launches) if timer != "host-clock" else math.nan)
+        host_us = self._host_us(launches) if timer != "host-clock" else math.nan
+        # A CPU reads each line that a copy writes, so it moves three bytes for two. In place it moves two.
+        self.setup = TimingSetup(
+            timer, size, host_us, 1.5 if case.inplace and self._runtime.kind == "cpu" else 1.0
+        )
         self._restore()
         start = time.perf_counter()
         while time.perf_counter() - start < _WARM_UP_SECONDS:

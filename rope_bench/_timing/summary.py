@@ -56,7 +56,7 @@ def timing_columns(setup: TimingSetup, samples: Sequence[Sample]) -> dict[str, A
         "timer": setup.timer,
         "noisy": _half_width(kernel) > _NOISY,
         "throttled": sum(s.throttled for s in samples) > len(samples) / 10,
-        "above_ceiling": ceiling / median > _ABOVE_CEILING,
+        "above_ceiling": ceiling / median > _ABOVE_CEILING * setup.ceiling,
         "samples_us": kernel,
         "copy_samples_us": copy,
     }

@@ -47,6 +47,7 @@ class TimingSetup:
     timer: str
     bytes: int
     host_us: float
+    ceiling: float  # the highest ratio to the copy that the hardware allows
 
 
 @dataclass(frozen=True)

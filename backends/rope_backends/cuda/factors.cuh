@@ -18,16 +18,15 @@ __device__ inline const int64_t* position_address(const Problem& p, int64_t b, i
 template <typename T, typename R = Real<T>>
 __device__ Factor<R> from_angle(const Problem& p, int64_t position, int pair) {
   R c, s;
+  // The product wraps at a whole turn, so it is the exact phase at any position.
+  const int64_t phase = uint64_t(position) * uint64_t(p.frequencies[pair]);
   if constexpr (sizeof(T) == 8) {
-    sincos(position * __longlong_as_double(p.frequencies[p.pairs + pair]), &s, &c);
+    sincospi((phase + position * __longlong_as_double(p.frequencies[p.pairs + pair])) * 0x1p-63, &s, &c);
+  } else if constexpr (sizeof(T) == 4) {
+    sincospif(int(phase >> 32) * 0x1p-31f, &s, &c);
   } else {
-    // The product wraps at a whole turn, so its top 32 bits are the exact phase at any position.
-    const int phase = uint64_t(position) * uint64_t(p.frequencies[pair]) >> 32;
-    // Within [-π, π] the hardware's sine is good to 2^-21, which only float32 results would show.
-    if constexpr (sizeof(T) == 4)
-      sincospif(phase * 0x1p-31f, &s, &c);
-    else
-      __sincosf(phase * float(M_PI / 0x1p31), &s, &c);
+    // Within [-π, π] the hardware's sine is good to 2^-21, which 16-bit results cannot show.
+    __sincosf(int(phase >> 32) * float(M_PI / 0x1p31), &s, &c);
   }
   return {c * R(p.magnitude), s * R(p.magnitude)};
 }

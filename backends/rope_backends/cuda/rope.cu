@@ -162,7 +162,7 @@ template <typename T, int N, int kPairs, typename Table>
 cudaError_t launch_fast(const Problem& p, cudaStream_t stream) {
   auto* kernel =
       p.read_adjacent ? fast<T, N, kPairs, Table, true, true> : fast<T, N, kPairs, Table, false, false>;
-  if (p.read_adjacent != p.write_adjacent)
+  if (kPairs == 0 && p.read_adjacent != p.write_adjacent)  // two pairings always get a run-time width
     kernel = p.read_adjacent ? fast<T, N, 0, Table, true, false> : fast<T, N, 0, Table, false, true>;
   constexpr int heads_each = kHeadsEach<N, kPairs, Table>;
   // A block's sides are powers of two: idle lanes cost less than a head that straddles two warps. Rows that

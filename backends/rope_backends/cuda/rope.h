@@ -21,7 +21,7 @@ struct Problem {
   View cos;
   const void *sin, *second_cos, *second_sin;  // with the strides of cos; the second two may be null
   int64_t table_rows;
-  // ...or frequencies, [2, pairs]: 64-bit fractions of a turn, then float64 bits.
+  // ...or frequencies, [2, pairs]: 64-bit fractions of a turn, then the float64 rest of each.
   const int64_t* frequencies;
   View positions;  // int64, or null; `head` steps through the axes
   const int64_t* pair_axis;

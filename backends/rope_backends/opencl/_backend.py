@@ -106,10 +106,8 @@ def _problem(o: Operands) -> Any:
     fields += [offset(o.cos), *table_strides(o), *(offset(t, o.cos) for t in (o.sin, second_cos, second_sin))]
     by_axis, by_batch, by_seq = (0, 0, 0) if o.positions is None else o.positions.stride()
     fields += [offset(o.positions), by_batch, by_seq, by_axis, 0]
-    # float64 tensors take the frequencies' second row.
-    frequencies = None if o.frequencies is None else o.frequencies[int(o.q.dtype == torch.float64)]
     fields += [
-        offset(frequencies),
+        offset(o.frequencies),
         offset(o.pair_axis),
         o.q.shape[1],
         o.q.shape[2],

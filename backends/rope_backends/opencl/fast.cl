@@ -18,7 +18,7 @@ void lane_factors(global const table_bits* cos_table, global const table_bits* s
   for (int n = 0; n < WIDTH; ++n) {
     const int j = FIRST_PAIR(2 * n / WIDTH) + n % (WIDTH / 2);
     if (ANGLES) {
-      exact_angle(POSITION(b, s, j), frequencies[p.frequencies_offset + j], c + n, sine + n);
+      exact_angle(POSITION(b, s, j), frequencies + p.frequencies_offset + j, p.pairs, c + n, sine + n);
     } else {
       const long i = TABLE_INDEX(b, POSITION(b, s, j), 0, j);
       c[n] = load_table(cos_table + i), sine[n] = load_table(sin_table + p.sin_offset + i);
@@ -35,6 +35,15 @@ void lane_factors(global const table_bits* cos_table, global const table_bits* s
 }
 
 void rotate_lane(uint4* low, uint4* high, vector c, vector s) {
+#if READ_ADJACENT && WRITE_ADJACENT && JOIN(is_bf16_, DATA)
+  // A word holds one pair, and each half of it is a float already, so nothing need be shuffled.
+  const uint8 words = (uint8)(*low, *high);
+  const float8 u = as_float8(words << 16), v = as_float8(words & 0xffff0000);
+  const float8 first = u * c - v * s, second = u * s + v * c;
+  const uint8 results = BF16_BITS(as_uint8(first), isnan(first)) | BF16_BITS(as_uint8(second), isnan(second))
+                                                                       << 16;
+  *low = results.lo, *high = results.hi;
+#else
   const vector a = unpack(*low), b = unpack(*high);
   const vector u = READ_ADJACENT ? (vector)(a.even, b.even) : a,
                v = READ_ADJACENT ? (vector)(a.odd, b.odd) : b;
@@ -44,6 +53,7 @@ void rotate_lane(uint4* low, uint4* high, vector c, vector s) {
     first.even = even.lo, first.odd = odd.lo, second.even = even.hi, second.odd = odd.hi;
   }
   *low = pack(first), *high = pack(second);
+#endif
 }
 
 // Vectors first, first + step, ... of those outside the span.

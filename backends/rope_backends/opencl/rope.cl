@@ -32,13 +32,14 @@ typedef struct {
                       p.pair_axis_offset < 0 ? 0 : pair_axis[p.pair_axis_offset + pair])])
 #define TABLE_INDEX(b, position, h, pair) (AT(p.table, b, position, h) + pair * p.table.channel)
 
-// `frequency` is a 64-bit fraction of a turn, so the wrapping product is the exact phase at any position.
-// With doubles it is the frequency's own bits.
-void exact_angle(long position, long frequency, real* c, real* s) {
+// A frequency is a 64-bit fraction of a turn, so the wrapping product is the exact phase at any position.
+// What the fraction leaves out, which only doubles need, lies `pairs` further on.
+void exact_angle(long position, global const long* frequency, long pairs, real* c, real* s) {
+  const ulong product = (ulong)position * (ulong)frequency[0];
 #ifdef DOUBLE
-  *s = sincos(position * as_double(frequency), c);
+  *s = sincos((as_long(product) + position * as_double(frequency[pairs])) * (M_PI / 0x1p63), c);
 #else
-  const uint phase = (ulong)position * (ulong)frequency >> 32;
+  const uint phase = product >> 32;
   // To the nearest half turn, which only flips signs. Taylor's series does the rest to 6e-8.
   const float x = (as_int(phase << 1) >> 1) * (M_PI_F / 0x1p31f), xx = x * x;
   const float sign = (phase + 0x40000000u) >> 31 ? -1.0f : 1.0f;
@@ -72,7 +73,7 @@ kernel void rope_general(ARGUMENTS) {
   for (long j = get_local_id(0); j < p.pairs; j += get_local_size(0)) {
     real c1, s1, c2, s2;
     if (p.frequencies_offset >= 0) {
-      exact_angle(POSITION(b, s, j), frequencies[p.frequencies_offset + j], &c1, &s1);
+      exact_angle(POSITION(b, s, j), frequencies + p.frequencies_offset + j, p.pairs, &c1, &s1);
       c2 = c1 *= magnitude, s2 = s1 *= magnitude;
     } else {
       const long i = TABLE_INDEX(b, POSITION(b, s, j), h < p.heads ? h : h - p.heads, j);

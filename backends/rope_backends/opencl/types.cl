@@ -35,6 +35,7 @@ typedef JOIN(bits_, TABLE) table_bits;
 
 #ifndef DOUBLE
 // 16 bytes at a time. They move as uint4, which every compiler keeps as one access.
+#define is_bf16_bf16 1
 #define width_f16 8
 #define width_bf16 8
 #define width_f32 4

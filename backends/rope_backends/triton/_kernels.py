@@ -16,9 +16,8 @@ _ANY_ALIGNMENT = ["x", "y", "cos", "sin", "second_cos", "second_sin"]
 
 
 @triton.jit
-def _exact_angle(position: tensor, turn: tensor) -> tuple[tensor, tensor]:
-    """`turn` is a frequency as a 64-bit fraction of a turn, so the wrapping product is the exact phase."""
-    phase = ((position * turn) >> 32).to(tl.int32)
+def _cos_sin(phase: tensor) -> tuple[tensor, tensor]:
+    """Of an angle in units of 2^-32 turn."""
     # To the nearest half turn, which only flips signs. Taylor's series does the rest to 6e-8.
     x = ((phase << 1) >> 1).to(tl.float32) * (3.141592653589793 / 2**31)
     sign, xx = tl.where((phase ^ (phase << 1)) < 0, -1.0, 1.0), x * x
@@ -55,11 +54,16 @@ def _factors(
         c = tl.load(cos + index, inside, float("nan")).to(REAL)
         s = tl.load(sin + index, inside, float("nan")).to(REAL)
     else:
+        # A frequency is a 64-bit fraction of a turn, so the wrapping product is the exact phase.
+        phase = position * tl.load(frequencies + j, j < pairs, 0)
         if REAL.is_fp64():
-            angle = position.to(REAL) * tl.load(frequencies + pairs + j, j < pairs, 0).to(REAL, bitcast=True)
+            rest = tl.load(frequencies + pairs + j, j < pairs, 0).to(REAL, bitcast=True)
+            angle = (phase.to(REAL) + position.to(REAL) * rest) * tl.full(
+                (1,), 3.141592653589793 / 2**63, REAL
+            )
             c, s = tl.cos(angle), tl.sin(angle)
         else:
-            c, s = _exact_angle(position, tl.load(frequencies + j, j < pairs, 0))
+            c, s = _cos_sin((phase >> 32).to(tl.int32))
         scale = tl.where(live, tl.full((1,), magnitude, REAL), float("nan"))
         c, s = c * scale, s * scale
     return c, tl.where(conjugate != 0, -s, s)
