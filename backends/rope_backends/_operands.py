@@ -85,6 +85,6 @@ def launch_of(job: Job, launch: Callable[..., None], rotate_: Callable[..., None
     q, k, _, _, cos, sin, _, _, positions, frequencies, pair_axis, magnitude, _, _, start, conjugate = o
     read, written = ("adjacent" if adjacent else "half" for adjacent in (o.read_adjacent, o.write_adjacent))
     return lambda: rotate_(
-    """In place, the call goes through the public function, so its host time is what a user sees."""
-        pairing=read, output_pairing=written, rotary_start=start, conjugate=conjugate,
+        q, k, cos, sin, positions=positions, frequencies=frequencies, pair_axis=pair_axis,
+        magnitude=magnitude, pairing=read, output_pairing=written, rotary_start=start, conjugate=conjugate,
     )  # fmt: skip
