@@ -1,6 +1,7 @@
 """`verify` and `perf` from Python."""
 
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 import pandas as pd
 
 from rope_bench._cases.spelling import spelled_axes
-from rope_bench._errors import Unavailable
-from rope_bench._plugin.spec import parse_specs
+from rope_bench._errors import Unavailable, UsageError
+from rope_bench._plugin.spec import loading_kernel, parse_specs
 from rope_bench._reports.verdict import judge
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._runs.known_failures import KnownFailures
@@ -71,8 +72,15 @@ def _run(
     known_failures: _Path | None = None,
     **options: Any,
 ) -> pd.DataFrame:
+    if loading_kernel.get():
+        raise UsageError(
+            f"a kernel's module calls rope_bench.{command} when it is imported; "
+            'put the call under `if __name__ == "__main__":`'
+        )
     suites = [suite] if isinstance(suite, str | PathLike) else suite
     flat = [one for given in backends for one in (given if isinstance(given, list | tuple) else [given])]
+    if backends and not flat:
+        raise UsageError("the list of backends is empty")
     request = Request(
         command=command,
         specs=parse_specs(flat, options["isolate"]),
@@ -88,4 +96,6 @@ def _run(
     if (verdict := judge([run], whole=False)).exit_status == 3:
         reasons = [f"{record.backend}: {record.unavailable}" for record in run.backends if record.unavailable]
         raise Unavailable("; ".join([verdict.headline, *verdict.problems, *reasons]))
+    for note in run.notes:
+        warnings.warn(f"{note.backend}: {note.text}" if note.backend else note.text, stacklevel=3)
     return flat_rows([run])

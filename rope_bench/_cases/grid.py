@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 Axes = Mapping[str, tuple[Any, ...]]
+MAX_CASES = 1_000_000
 
 
 @dataclass(frozen=True)

@@ -118,11 +118,11 @@ def _crossed(axes: Axes) -> Iterator[Case]:
             continue
 
 
-def _shuffled(axes: Axes, seed: str) -> Iterator[dict[str, Any]]:
+def _shuffled(axes: Axes, seed: str, wanted: int = 0) -> Iterator[dict[str, Any]]:
     """Combinations in random order: each once if they are few, otherwise drawn without end."""
     # random() is the one method whose sequence Python promises to keep.
     draw = random.Random(seed).random
-    if math.prod(map(len, axes.values())) <= _MIN_DRAWS:
+    if math.prod(map(len, axes.values())) <= max(wanted, _MIN_DRAWS):
         for values in sorted(itertools.product(*axes.values()), key=lambda _: draw()):
             yield dict(zip(axes, values, strict=True))
         return
@@ -147,7 +147,7 @@ def _sampled(name: str, listed: Axes, limit: int, scope: Scope) -> list[Case]:
         return []
     varied = [axis for axis, values in axes.items() if len(set(values)) > 1]
     candidates: dict[Case, list[tuple[str, Any]]] = {}
-    for values in itertools.islice(_shuffled(axes, name), max(limit * _DRAWS_PER_CASE, _MIN_DRAWS)):
+    for values in itertools.islice(_shuffled(axes, name, limit), max(limit * _DRAWS_PER_CASE, _MIN_DRAWS)):
         try:
             case = resolve(values)
         except Impossible:

@@ -49,10 +49,14 @@ def vary(case: Case, **changes: Any) -> Case | None:
         return None
 
 
+def rotated_width(head_dim: int, share: float) -> int:
+    return max(2, int(head_dim * share) // 2 * 2)
+
+
 def _fit_span(axes: dict[str, Any]) -> None:
     head_dim, width = axes["head_dim"], axes["rotary_dim"]
     if isinstance(width, float):
-        width = axes["rotary_dim"] = max(2, int(head_dim * width) // 2 * 2)
+        width = axes["rotary_dim"] = rotated_width(head_dim, width)
     if width > head_dim:
         raise Impossible(f"rotary_dim {width} is wider than head_dim {head_dim}")
     if axes["rotary_start"] == "end":

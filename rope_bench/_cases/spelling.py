@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from rope_bench._cases.case import AXES, Case
+from rope_bench._cases.grid import MAX_CASES
 from rope_bench._cases.scaling import PARAMETER_TYPES
 from rope_bench._errors import UsageError, unknown_name
 
@@ -63,8 +64,12 @@ def axis_value(axis: str, value: object) -> Any:
         raise UsageError(f"{axis} cannot be {value!r}: {error}") from None
 
 
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
 def _choice(axis: str, value: object) -> str:
-    word = str(value).strip().lower().removeprefix("torch.").replace("_", "-")
+    word = _word(value).removeprefix("torch.").replace("_", "-")
     word = _ALIASES.get(axis, {}).get(word, word)
     if word not in CHOICES[axis]:
         raise unknown_name(axis, value, CHOICES[axis])
@@ -73,7 +78,7 @@ def _choice(axis: str, value: object) -> str:
 
 def _rotary_dim(value: object) -> int | float:
     """A count of channels, or a float: a share of the head."""
-    width: int | float = 1.0 if value == "all" else msgspec.convert(value, int | float, strict=False)
+    width: int | float = 1.0 if _word(value) == "all" else msgspec.convert(value, int | float, strict=False)
     if isinstance(width, float) and 0 < width <= 1:
         return width
     if not width >= 2 or width % 2:
@@ -85,7 +90,7 @@ def _rotary_dim(value: object) -> int | float:
 
 
 def _rotary_start(value: object) -> int | str:
-    return "end" if value == "end" else int(msgspec.convert(value, _Count, strict=False))
+    return "end" if _word(value) == "end" else int(msgspec.convert(value, _Count, strict=False))
 
 
 def _scaling(value: object) -> str:
@@ -141,7 +146,13 @@ def parse_setting(text: str) -> tuple[str, tuple[Any, ...]]:
     return axis, tuple(axis_value(axis, value.strip()) for value in re.split(separator, values))
 
 
-def spelled_axes(axes: Mapping[str, object]) -> dict[str, tuple[Any, ...]]:
-    """Axes given from Python, each with one value or a list."""
-    lists = {axis_name(name): v if isinstance(v, list | tuple | range) else [v] for name, v in axes.items()}
-    return {axis: tuple(axis_value(axis, value) for value in values) for axis, values in lists.items()}
+def spelled_axes(axes: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """Axes given from Python, each with one value, a list or an array."""
+    spelled = {}
+    for name, given in axes.items():
+        axis = axis_name(name)
+        values = given if isinstance(given, list | tuple | range) or getattr(given, "ndim", None) else [given]
+        if not 0 < len(values) <= MAX_CASES:
+            raise UsageError(f"{axis} has {len(values):,} values; give it 1 to {MAX_CASES:,}")
+        spelled[axis] = tuple(axis_value(axis, v.item() if hasattr(v, "item") else v) for v in values)
+    return spelled

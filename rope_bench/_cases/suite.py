@@ -9,13 +9,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from rope_bench._cases.case import AXES
-from rope_bench._cases.grid import Grid
+from rope_bench._cases.grid import MAX_CASES, Grid
 from rope_bench._cases.models import model_grids, understood
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.toml import listed, read_toml
 from rope_bench._errors import UsageError, unknown_name
-
-MAX_CASES = 1_000_000
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import Any
 import psutil
 import torch
 
-from rope_bench._cases.case import ITEM_SIZES, Case, element_count
+from rope_bench._cases.case import ITEM_SIZES, Case, element_count, table_dtype
+from rope_bench._cases.scaling import context_length
 from rope_bench._checks.subject import Subject
 from rope_bench._errors import NoGradient, Unsupported
 from rope_bench._inputs import layouts
@@ -135,12 +136,12 @@ def refuse_if_too_large(case: Case, device: str) -> None:
     buffers = layouts.place(case, case.layout)
     if device == "cpu":
         # Running out of host memory cannot be caught, so leave room for float32 temporaries.
-        needed = element_count(case) * (3 * size + 16)
+        needed = element_count(case) * (3 * size + 16) + _table_bytes(case)
     else:
         spans = (
             max(v.end for v in views.values()) + 2**31 * wraps_32_bits(views, dtype) for views in buffers
         )
-        needed = sum(spans) * size * (1 if case.inplace else 2)
+        needed = sum(spans) * size * (1 if case.inplace else 2) + _table_bytes(case)
     if needed < 2**28:
         return
     if device == "cpu":
@@ -150,3 +151,11 @@ def refuse_if_too_large(case: Case, device: str) -> None:
         needed, free = needed + _CHECKING_BYTES, torch.cuda.mem_get_info(device)[0]
     if needed > free:
         raise Unsupported(f"needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB is free")
+
+
+def _table_bytes(case: Case) -> int:
+    """cos and sin by row, as made and as handed over. They can be vast beside a tiny or empty tensor."""
+    if case.source not in ("table", "one-row", "position-table"):
+        return 0
+    rows = case.spare_rows + (context_length(case) if case.source == "position-table" else case.seq)
+    return 2 * rows * case.rotary_dim * ITEM_SIZES[table_dtype(case)]

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rope_bench._cases.planning import Scope, plan
-from rope_bench._cases.suite import Suite, builtin_suites, load_suite, refuse_oversized
+from rope_bench._cases.suite import Suite, builtin_suites, load_suite
 from rope_bench._cli import options
 from rope_bench._errors import UsageError
 from rope_bench._plugin.spec import BUILT_IN, Spec, parse_specs, registered
@@ -28,7 +28,12 @@ def backends(chosen: options.Backends = None, device: options.Device = None) -> 
     console, working = Console(), True
     with fork_server() as server:
         for spec in specs:
-            works, words = _proved(request, spec, server)
+            try:
+                works, words = _proved(request, spec, server)
+            except UsageError as error:
+                if chosen:
+                    raise
+                works, words = False, str(error).removeprefix(f"{spec.text}: ")
             _entry(console, spec.label, words, "green" if works else "dim")
             working &= works
     raise typer.Exit(0 if working or not chosen else 3)
@@ -38,10 +43,7 @@ def _proved(request: Request, spec: Spec, server: ForkServer | None) -> tuple[bo
     from rope_bench._runs.checking import checked
     from rope_bench._runs.track import Track
 
-    try:
-        track = Track(request, spec, server, None)
-    except UsageError as error:
-        return False, str(error).removeprefix(f"{spec.text}: ")
+    track = Track(request, spec, server, None)
     if track.unavailable or not track.plan:
         return False, f"unavailable: {track.unavailable or 'it supports no case of smoke'}"
     result, about = checked(track.worker, track.plan[0].case), track.description
@@ -61,8 +63,9 @@ def suites(
 ) -> None:
     """Show what each suite covers, with its cases for a backend that supports everything."""
     console = Console()
+    if name:
+        select("verify", [name])  # refuses what a run would refuse
     for suite in map(load_suite, [name] if name else builtin_suites()):
-        refuse_oversized(suite.grids)
         _entry(console, suite.name, f"{suite.description} {_size(suite)}.".strip(), "cyan")
         for grid in suite.grids if name else ():
             notes = [f"{grid.sample} sampled" * bool(grid.sample), f"{grid.device} only" * bool(grid.device)]
@@ -75,12 +78,12 @@ def suites(
 
 def _size(suite: Suite) -> str:
     kinds = ("cpu", "gpu") if any(grid.device for grid in suite.grids) else ("cpu",)
-    cpu, *gpu = (len(plan(suite.grids, Scope(kind, {}, True, lambda _: None))) for kind in kinds)
-    return f"{counted(cpu, 'case')} on a CPU, {gpu[0]:,} on a GPU" if gpu else counted(cpu, "case")
+    counts = [len(plan(suite.grids, Scope(kind, {}, True, lambda _: None))) for kind in kinds]
+    cpu, gpu = counts[0], counts[-1]
+    return counted(cpu, "case") + (f" on a CPU, {gpu:,} on a GPU" if gpu != cpu else "")
 
 
 def _entry(console: Console, name: str, words: str, style: str) -> None:
-
     line = Table.grid(padding=(0, 2))
     line.add_column(width=_NAME_WIDTH, overflow="fold")
     line.add_column(overflow="fold")

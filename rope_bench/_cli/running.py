@@ -1,5 +1,6 @@
 """`verify` and `perf`."""
 
+import shlex
 import signal
 from pathlib import Path
 from typing import Any
@@ -102,10 +103,8 @@ def _run(command: Command, out: Path | None, resume: bool, **given: Any) -> None
             execute(request, path, resume, progress, server)
     except KeyboardInterrupt:
         if path.exists():
-            say_unwrapped(
-                console,
-                f"Interrupted. The finished rows are in {path}; --out {path} --resume finishes the run.",
-            )
+            flags = shlex.join(["--out", str(path), "--resume"])
+            say_unwrapped(console, f"Interrupted. The finished rows are in {path}; {flags} finishes the run.")
         raise typer.Exit(_INTERRUPTED) from None
     say_unwrapped(console, f"Results: {path}", "dim")
     present([path], exports, whole=False)

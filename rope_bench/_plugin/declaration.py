@@ -1,6 +1,8 @@
 """`@rope_bench.kernel(...)`: what a function's parameter names cannot say."""
 
 import dataclasses
+import functools
+import inspect
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -66,16 +68,44 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
     """Declare a kernel's conventions and contract. The function stays callable as before."""
     declaration = Declaration(**{name: _spelled(name, value) for name, value in options.items()})
 
-    def declare(function: _Function) -> _Function:
+    def declare(function: Any) -> Any:
+        if not callable(function):
+            raise UsageError(f"rope_bench.kernel takes its options by keyword, not as {function!r}")
+        if _is_shared(function):
+            function = _stand_in(function)
         setattr(function, _ATTRIBUTE, declaration)
         return function
 
     return declare if function is None else declare(function)
 
 
+def _is_shared(function: object) -> bool:
+    """Whether others may hold it, as they cannot yet under an `@`. It must then stay as it is declared."""
+    if inspect.isfunction(function):
+        return hasattr(function, _ATTRIBUTE) or function.__globals__.get(function.__name__) is function
+    return inspect.ismethod(function)
+
+
+def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(function)(lambda *arguments, **named: function(*arguments, **named))
+
+
 def declaration_of(function: object) -> Declaration:
-    declaration: Declaration = getattr(function, _ATTRIBUTE, Declaration())
-    return declaration
+    """The outermost, through partials and wrappers, and down to a torch module's `forward`."""
+    places = [*_layers(function), getattr(innermost(function), "forward", None)]
+    return next((getattr(p, _ATTRIBUTE) for p in places if hasattr(p, _ATTRIBUTE)), Declaration())
+
+
+def innermost(function: object) -> object:
+    return _layers(function)[-1]
+
+
+def _layers(function: object) -> list[object]:
+    if isinstance(function, functools.partial):
+        return [function, *_layers(function.func)]
+    if inspect.isfunction(function) and hasattr(function, "__wrapped__"):
+        return [function, *_layers(function.__wrapped__)]
+    return [function]
 
 
 def _spelled(option: str, value: Any) -> Any:
@@ -95,5 +125,7 @@ def _spelled(option: str, value: Any) -> Any:
             raise UsageError("when must be a function of the case, such as lambda case: case.head_dim <= 256")
         return value
     if option in ("partial", "inplace", "backward"):
+        if value not in (False, True):
+            raise UsageError(f"{option} must be True or False, not {value!r}")
         return bool(value)
     raise unknown_name("option of rope_bench.kernel", option, Declaration.__dataclass_fields__)

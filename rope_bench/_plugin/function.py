@@ -12,7 +12,7 @@ from rope_bench._errors import NoGradient
 from rope_bench._inputs.job import Job
 from rope_bench._inputs.problem import widen
 from rope_bench._interpreter import holds_interpreted_kernel
-from rope_bench._plugin.declaration import Declaration, declaration_of
+from rope_bench._plugin.declaration import Declaration, declaration_of, innermost
 from rope_bench._plugin.devices import torch_device
 from rope_bench._plugin.protocol import Launch, Profile
 from rope_bench._plugin.signature import Signature
@@ -39,7 +39,7 @@ class FunctionBackend:
             takes_k="k" in self._names,
             library=self._library,
             untested=self.signature.untested,
-            interpreted=holds_interpreted_kernel(getattr(self.function, "__globals__", {})),
+            interpreted=holds_interpreted_kernel(getattr(innermost(self.function), "__globals__", {})),
         )
 
     def why_unsupported(self, case: Case) -> str | None:

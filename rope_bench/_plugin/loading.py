@@ -3,35 +3,34 @@
 import importlib
 import importlib.util
 import inspect
-import pickle
 import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
 
 from rope_bench._errors import Unavailable, UsageError, unknown_name
+from rope_bench._plugin.declaration import Declaration
 from rope_bench._plugin.function import FunctionBackend
 from rope_bench._plugin.protocol import Backend
-from rope_bench._plugin.spec import Spec, registered, unsendable
+from rope_bench._plugin.spec import Spec, loading_kernel, registered
 
 _HARNESS = str(Path(__file__).parent.parent)
-_PACKAGES = {"triton": "triton", "pyopencl": "pyopencl", "liger_kernel": "liger-kernel"}
+_PACKAGES = {"liger_kernel": "liger-kernel"}
 
 
 def load_backend(spec: Spec) -> Backend:
     name, _, argument = spec.text.partition(":")
-    if spec.pickled is not None:
-        try:
-            target = pickle.loads(spec.pickled)
-        except Exception as error:
-            raise UsageError(unsendable(spec.label, error)) from None
-    elif spec.live is not None:
-        target = spec.live
-    elif name in registered().names:
-        return _as_backend(_from_entry_point(name), spec, [argument] if argument else [])
-    else:
-        target = _from_user_code(*spec.text.rsplit(":", 1))
-    return _as_backend(target, spec, [])
+    before = loading_kernel.set(True)
+    try:
+        if spec.parcel:
+            return _as_backend(spec.text, *spec.parcel.opened())
+        if spec.live is not None:
+            return _as_backend(spec.text, spec.live)
+        if name in registered().names:
+            return _as_backend(spec.text, _from_entry_point(name, argument))
+        return _as_backend(spec.text, _from_user_code(*spec.text.rsplit(":", 1)))
+    finally:
+        loading_kernel.reset(before)
 
 
 def user_traceback(error: BaseException) -> str:
@@ -45,12 +44,35 @@ def user_traceback(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
-def _from_entry_point(name: str) -> object:
+def _from_entry_point(name: str, argument: str) -> object:
+    entry = registered()[name]
     try:
-        return registered()[name].load()
+        target = entry.load()
     except ModuleNotFoundError as error:
-        module = (error.name or "").partition(".")[0]
-        raise Unavailable(f"{module} is not installed: pip install {_PACKAGES.get(module, module)}") from None
+        package = (error.name or "").partition(".")[0]
+        if package in (entry.module.partition(".")[0], "rope_bench", "rope_reference"):
+            owner = entry.dist.name if entry.dist else package
+            raise Unavailable(f"{owner} is installed without its module {error.name}: reinstall it") from None
+        if not package or package != error.name:
+            raise
+        raise Unavailable(
+            f"{package} is not installed: pip install {_PACKAGES.get(package, package)}"
+        ) from None
+    parameters = inspect.signature(target).parameters if inspect.isclass(target) else {}
+    if argument and not parameters:
+        raise UsageError(f"{name}:{argument}: this backend takes nothing after a colon")
+    if not argument and _needs_arguments(target):
+        raise UsageError(f"{name}: needs an argument, as in -b {name}:{next(iter(parameters)).upper()}")
+    return target(argument) if argument else target
+
+
+def _needs_arguments(target: object) -> bool:
+    try:
+        if inspect.isclass(target):
+            inspect.signature(target).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def _from_user_code(place: str, name: str) -> object:
@@ -64,7 +86,8 @@ def _from_user_code(place: str, name: str) -> object:
         raise UsageError(f"{place} failed to import:\n{user_traceback(error)}") from None
     if not hasattr(module, name):
         known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-        raise UsageError(f"{place}: {unknown_name('function', name, known)}")
+        problem = unknown_name("function", name, known) if known else "defines no function"
+        raise UsageError(f"{place}: {problem}")
     return getattr(module, name)
 
 
@@ -84,19 +107,13 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _as_backend(target: object, spec: Spec, arguments: list[str]) -> Backend:
+def _as_backend(text: str, target: object, declared: Declaration | None = None) -> Backend:
+    if _needs_arguments(target):
+        raise UsageError(f"{text} is a class that needs arguments; make an instance, and name that")
     if inspect.isclass(target):
-        signature = inspect.signature(target)
-        try:
-            signature.bind(*arguments)
-        except TypeError:
-            usage = ":".join([spec.text.partition(":")[0], *map(str.upper, signature.parameters)])
-            raise UsageError(f"{spec.text}: write this backend as {usage}") from None
-        target = target(*arguments)
-    elif arguments:
-        raise UsageError(f"{spec.text}: this backend takes nothing after a colon")
+        target, declared = target(), None
     if isinstance(target, Backend):
         return target
     if not callable(target):
-        raise UsageError(f"{spec.text} is neither a function nor a rope_bench.Backend")
-    return FunctionBackend(target)
+        raise UsageError(f"{text} is neither a function nor a rope_bench.Backend")
+    return FunctionBackend(target, declared)

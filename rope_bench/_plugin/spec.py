@@ -3,16 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 
-import cloudpickle
-
 from rope_bench._errors import UsageError, unknown_name
+from rope_bench._plugin.declaration import innermost
+from rope_bench._plugin.sending import Parcel, packed
 
 BUILT_IN = ("torch", "cuda", "triton", "opencl")
+# True while a kernel's module is imported. A run that it then started would import it again, for ever.
+loading_kernel = ContextVar("loading_kernel", default=False)
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Spec:
     label: str
     text: str  # as `-b` takes it, without the label
     named: bool = True
-    pickled: bytes | None = None  # a function or Backend passed from Python
+    parcel: Parcel | None = None  # a function or Backend passed from Python
     live: object = None  # the same, for a run without isolation
 
 
@@ -33,15 +36,19 @@ def parse_specs(backends: Sequence[object], isolate: bool = True) -> list[Spec]:
     if not backends:
         return [Spec(name, name, named=False) for name in BUILT_IN]
     parsed = [_from_text(b) if isinstance(b, str) else _from_object(b, isolate) for b in backends]
-    specs = list({(spec.label, spec.text, spec.pickled, id(spec.live)): spec for spec in parsed}.values())
+    specs = list({(spec.label, spec.text, spec.parcel, id(spec.live)): spec for spec in parsed}.values())
     short = Counter(spec.label for spec in specs)
-    specs = [
-        replace(s, label=s.text) if short[s.label] > 1 and s.label == _short(s.text) else s for s in specs
-    ]
+    specs = [_told_apart(s, number) if short[s.label] > 1 else s for number, s in enumerate(specs, 1)]
     for label, count in Counter(spec.label for spec in specs).items():
         if count > 1:
             raise UsageError(f"two backends are called {label!r}; name them apart with LABEL=BACKEND")
     return specs
+
+
+def _told_apart(spec: Spec, number: int) -> Spec:
+    if spec.parcel or spec.live is not None:
+        return replace(spec, label=f"{spec.label} #{number}")
+    return replace(spec, label=spec.text) if spec.label == _short(spec.text) else spec
 
 
 def _short(text: str) -> str:
@@ -67,19 +74,8 @@ def _from_text(argument: str) -> Spec:
 
 
 def _from_object(target: object, isolate: bool) -> Spec:
-    name = getattr(target, "__name__", type(target).__name__)
-    file = getattr(getattr(target, "__code__", None), "co_filename", "")
-    text = f"{file if Path(file).is_file() else getattr(target, '__module__', '')}:{name}"
-    if not isolate:
-        return Spec(name, text, live=target)
-    try:
-        return Spec(name, text, pickled=cloudpickle.dumps(target))
-    except Exception as error:
-        raise UsageError(unsendable(name, error)) from None
-
-
-def unsendable(name: str, error: Exception) -> str:
-    return (
-        f"{name} cannot be sent to a worker process ({type(error).__name__}: {error}). A @triton.jit kernel "
-        "in a script or notebook cannot be: move it to a module, or pass isolate=False (--no-isolate)"
-    )
+    inner = innermost(target)
+    name = getattr(inner, "__name__", type(inner).__name__)
+    file = getattr(getattr(inner, "__code__", None), "co_filename", "")
+    text = f"{file if Path(file).is_file() else getattr(inner, '__module__', '')}:{name}"
+    return Spec(name, text, parcel=packed(name, target)) if isolate else Spec(name, text, live=target)

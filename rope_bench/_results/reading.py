@@ -91,12 +91,8 @@ def read_run(path: Path) -> StoredRun:
     return run
 
 
-def read_objects(path: Path) -> Iterator[dict[str, Any]]:
-    """Each line's object. A last line that was cut off is left out, with a warning."""
-    return (fields for _, fields in _numbered_objects(path))
-
-
 def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """A last line that was cut off is left out, with a warning."""
     decoder = msgspec.json.Decoder(dict[str, Any])
     try:
         # A file can be cut inside a character, so bad bytes must reach the check of their own line.

@@ -1,5 +1,7 @@
 """A results file as it grows, one flushed line at a time."""
 
+import contextlib
+import fcntl
 import math
 import threading
 import warnings
@@ -21,27 +23,49 @@ class ResultsFile:
         self.path, self._lock = path, threading.Lock()
         self.earlier: StoredRun | None = None
         try:
-            if path.is_file() and path.stat().st_size:
-                self.earlier = _resumable(path, header, resume)
+            if path.exists() and not path.is_file():
+                raise UsageError(f"{path}: cannot be written (results need an ordinary file)")
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("ab")
         except OSError as error:
-            raise UsageError(f"{path}: cannot be written ({error.strerror})") from None
-        if self.earlier is None:
-            self.write(header)
+            raise self._unwritable(error) from None
+        try:
+            self._claim()
+            if path.stat().st_size:
+                self.earlier = _resumable(path, header, resume)
+            else:
+                self.write(header)
+        except UsageError:
+            self.close()
+            raise
+
+    def _claim(self) -> None:
+        # Some network file systems have no locks.
+        with contextlib.suppress(OSError):
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"{self.path} is being written by another run") from None
+
+    def _unwritable(self, error: OSError) -> UsageError:
+        return UsageError(f"{self.path}: cannot be written ({error.strerror})")
 
     def write(self, *records: Record | Mapping[str, Any]) -> None:
         lines = b"".join(msgspec.json.encode(record) + b"\n" for record in records)
         with self._lock:
-            self._file.write(lines)
-            self._file.flush()
+            try:
+                self._file.write(lines)
+                self._file.flush()
+            except OSError as error:
+                raise self._unwritable(error) from None
 
     def write_row(self, columns: Mapping[str, Any]) -> None:
         stored = {name: _stored(value) for name, value in columns.items() if value is not None}
         self.write({"record": "row"} | stored)
 
     def close(self) -> None:
-        with self._lock:
+        # Every write was flushed, so an error here has been raised before.
+        with self._lock, contextlib.suppress(OSError):
             self._file.close()
 
 

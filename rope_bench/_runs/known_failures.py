@@ -7,9 +7,11 @@ from typing import Any, get_args
 
 import msgspec
 
+from rope_bench._cases.resolve import rotated_width
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.toml import listed, read_toml
 from rope_bench._errors import UsageError, unknown_name
+from rope_bench._reports.text import counted
 from rope_bench._results.records import FAILING, Cause
 
 _COLUMNS = ("backend", "case", "grid", "cause")
@@ -22,6 +24,27 @@ class _Entry:
     wanted: dict[str, list[Any]]
     ran: int = 0
     failed: int = 0
+
+    def covers(self, row: Mapping[str, Any]) -> bool:
+        """Whether the row's case is one of this entry's, whatever became of it."""
+        return all(
+            any(_has(row, key, value) for value in values)
+            for key, values in self.wanted.items()
+            if key != "cause"
+        )
+
+    def expects(self, row: Mapping[str, Any]) -> bool:
+        return row["status"] in (*FAILING, "xfail") and row["cause"] in self.wanted.get(
+            "cause", [row["cause"]]
+        )
+
+    def stale(self, sharded: bool = False) -> str:
+        if self.ran and not self.failed:
+            advice = "in this shard" if sharded else "and can be removed"
+            return (
+                f"known failure ({self.name}) no longer fails {advice}: it covers {counted(self.ran, 'case')}"
+            )
+        return "" if self.ran or sharded else f"known failure ({self.name}) matches no case of this run"
 
 
 @dataclass
@@ -37,7 +60,7 @@ class KnownFailures:
             if stray := set(document) - {"failure"}:
                 raise unknown_name("key", stray.pop(), ["failure"])
             tables = msgspec.convert(listed(document.get("failure", [])), list[dict[str, Any]])
-            return cls([_entry(f"{path.name}, entry {n}", table) for n, table in enumerate(tables, 1)])
+            return cls([_entry(path.name, n, table) for n, table in enumerate(tables, 1)])
         except (UsageError, msgspec.ValidationError) as error:
             raise UsageError(f"{path}: {error}") from None
 
@@ -45,39 +68,53 @@ class KnownFailures:
         """The row, as `xfail` if an entry expects its failure. Counts what each entry meets."""
         result = row
         for entry in self.entries if row["status"] != "unsupported" else ():
-            if all(row[key] in values for key, values in entry.wanted.items() if key != "cause"):
+            if entry.covers(row):
                 entry.ran += 1
-                if row["status"] in (*FAILING, "xfail") and row["cause"] in entry.wanted.get(
-                    "cause", [row["cause"]]
-                ):
+                if entry.expects(row):
                     entry.failed += 1
-                    result = {
-                        **row,
-                        "status": "xfail",
-                        "reason": f"known ({entry.reason or entry.name}): {row['reason']}",
-                    }
+                    reason = f"known ({entry.reason or entry.name}): {row['reason']}"
+                    result = {**row, "status": "xfail", "reason": reason}
         return result
 
     def stale(self, sharded: bool) -> Iterator[str]:
-        for entry in self.entries:
-            if entry.ran and not entry.failed:
-                advice = "in this shard" if sharded else "and can be removed"
-                yield f"known failure ({entry.name}) no longer fails {advice}: {entry.ran:,} cases match"
-            elif not entry.ran and not sharded:
-                yield f"known failure ({entry.name}) matches no case of this run"
+        return filter(None, (entry.stale(sharded) for entry in self.entries))
 
 
-def _entry(name: str, table: dict[str, Any]) -> _Entry:
-    wanted: dict[str, list[Any]] = {}
-    for key, values in table.items():
-        if key in _COLUMNS:
-            wanted[key] = msgspec.convert(listed(values), list[str])
-        elif key != "reason":
-            axis = axis_name(key, also=(*_COLUMNS, "reason"))
-            wanted[axis] = [axis_value(axis, value) for value in listed(values)]
-    for cause in wanted.get("cause", ()):
-        if cause not in get_args(Cause):
-            raise unknown_name("cause", cause, get_args(Cause))
+def _has(row: Mapping[str, Any], key: str, value: Any) -> bool:
+    """A value may be spelled as in a suite, where some depend on the other axes."""
+    match key, value:
+        case "rotary_dim", float():
+            value = rotated_width(row["head_dim"], value)
+        case "rotary_start", "end":
+            value = row["head_dim"] - row["rotary_dim"]
+        case "output_pairing", "same":
+            value = row["pairing"]
+        case "sections", "blocked" | "alternating":
+            return bool(row[key].startswith(value))
+        case "scaling", _:
+            return value in (row[key], row[key] + row["scaling_parameters"])
+    return bool(row[key] == value)
+
+
+def _entry(file: str, number: int, table: dict[str, Any]) -> _Entry:
+    try:
+        wanted = dict(_condition(key, listed(values)) for key, values in table.items() if key != "reason")
+    except UsageError as error:
+        raise UsageError(f"entry {number}: {error}") from None
     if not wanted:
-        raise UsageError(f"{name} would match every case; give it a case, a cause or an axis")
-    return _Entry(name, str(table.get("reason", "")), wanted)
+        raise UsageError(f"entry {number} would match every case; give it a case, a cause or an axis")
+    return _Entry(f"{file}, entry {number}", str(table.get("reason", "")), wanted)
+
+
+def _condition(key: str, values: list[Any]) -> tuple[str, list[Any]]:
+    if not values:
+        raise UsageError(f"{key} has no values")
+    if key not in _COLUMNS:
+        axis = axis_name(key, also=(*_COLUMNS, "reason"))
+        return axis, [axis_value(axis, value) for value in values]
+    if key != "cause":
+        return key, [str(value).strip() for value in values]
+    causes = [str(value).strip().lower().replace("_", "-") for value in values]
+    if unknown := [cause for cause in causes if cause not in get_args(Cause)]:
+        raise unknown_name("cause", unknown[0], get_args(Cause))
+    return key, causes

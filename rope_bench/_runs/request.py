@@ -1,5 +1,6 @@
 """What a run is asked to do, checked before anything runs."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -8,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from rope_bench._cases import models
+from rope_bench._cases.case import Case, all_axes
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.planning import refuse_impossible
 from rope_bench._cases.spelling import parse_setting
-from rope_bench._cases.suite import load_suite, refuse_oversized
+from rope_bench._cases.suite import builtin_suites, load_suite, refuse_oversized
 from rope_bench._errors import UsageError, unknown_name
 from rope_bench._plugin.spec import Spec
 from rope_bench._runs.known_failures import KnownFailures
@@ -22,6 +24,8 @@ DEFAULT_TIMEOUT = 60.0
 DEFAULT_SECONDS = 0.5
 _DEFAULT_SUITES = {"verify": "standard", "perf": "workloads"}
 _MOST_DEFAULT_JOBS = 8
+# A printed case leaves out the axes that have their defaults, which need not be a backend's first choices.
+_UNSPOKEN = {a: v for a, v in all_axes(Case()).items() if a not in ("source", "rotary_dim", "output_pairing")}
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,9 @@ def select(
     if spelled and (ids or suites or model_sources):
         raise UsageError("a case that is spelled out needs no suite, model or case id beside it")
     names, remarks = [], list[str]()
-    grids = [Grid("case", parse_settings(text.split()), origin="--case") for text in spelled]
+    grids = [
+        Grid("case", parse_settings(text.split()), prefer=_UNSPOKEN, origin="--case") for text in spelled
+    ]
     for suite in (
         load_suite(str(name))
         for name in suites or [_DEFAULT_SUITES[command]] * (not spelled and not model_sources)
@@ -114,10 +120,18 @@ def select(
         remarks += models.describe_model(name, model)
         grids += models.model_grids(name, model, command)
     refuse_oversized(changed := [grid.with_axes(settings or {}) for grid in grids])
-    for grid in grids:
-        # The built-in suites are held to this by the tests.
-        if grid.origin and not grid.origin.startswith("suite ") and not settings:
-            refuse_impossible([grid])
+    # The tests hold the built-in suites to this.
+    trusted = {"", *(f"suite {name}" for name in builtin_suites())}
+    for grid, with_settings in zip(grids, changed, strict=True):
+        if grid.origin.lower() not in trusted:
+            _refuse_unless_either_is_possible(grid, with_settings)
     if settings:
         refuse_impossible(changed, settings)
     return Selection(names, changed, ids, remarks)
+
+
+def _refuse_unless_either_is_possible(grid: Grid, with_settings: Grid) -> None:
+    """Settings may rule out some of a grid's values, or make them possible."""
+    with contextlib.suppress(UsageError):
+        return refuse_impossible([grid])
+    return refuse_impossible([with_settings])

@@ -10,13 +10,12 @@ from rope_bench._errors import Unavailable, UsageError
 from rope_bench._plugin.spec import Spec
 from rope_bench._results.records import FAILING, BackendRecord, NoteRecord
 from rope_bench._results.writing import ResultsFile
+from rope_bench._runs.losses import Losses
 from rope_bench._runs.request import Request
 from rope_bench._workers.forkserver import ForkServer
 from rope_bench._workers.messages import Description, Opening, Result, WorkerLost
 from rope_bench._workers.worker import Worker
 
-_MOST_LOST_IN_A_ROW = {"crash": 32, "timeout": 4}
-_MOST_LOST_SECONDS = 170.0
 _PLANNING_PATIENCE = 100.0
 
 
@@ -51,7 +50,7 @@ class Track:
         self.tasks: list[Task] = []
         self.passes: list[Case] = []
         self.failures: list[Failure] = []
-        self._lock, self._lost_in_a_row, self._lost_seconds = threading.Lock(), 0, 0.0
+        self._lock, self._losses = threading.Lock(), Losses()
         try:
             self.description = self.worker.call("describe")
             self.plan = self.worker.call("plan", request.selection.grids, patience=_PLANNING_PATIENCE)
@@ -112,7 +111,7 @@ class Track:
             row = self.request.known_failures.applied(row)
             self._file.write_row(row)
             self._count(case, row)
-            self._consider_stopping(result, seconds)
+            self.stopped = self.stopped or self._losses.add(row["status"], seconds)
             if self._progress:
                 self._progress.advance(self.spec.label, row["status"] in FAILING)
 
@@ -121,20 +120,8 @@ class Track:
             self.passes.append(case)
         elif row["status"] in FAILING:
             self.failures.append(Failure(case, row["status"], row["cause"], row["reason"]))
-
-    def _consider_stopping(self, result: Result, seconds: float) -> None:
-        if result.status in _MOST_LOST_IN_A_ROW:
-            self._lost_in_a_row += 1
-            self._lost_seconds += seconds
-            if (
-                self._lost_in_a_row >= _MOST_LOST_IN_A_ROW[result.status]
-                or self._lost_seconds > _MOST_LOST_SECONDS
-            ):
-                self.stopped = f"it keeps {'crashing' if result.status == 'crash' else 'hanging'}"
-        elif result.status != "unsupported":
-            self._lost_in_a_row = 0
-        if (limit := self.request.max_failures) and len(self.failures) >= limit:
-            self.stopped = f"it reached --max-failures {limit}"
+            if (limit := self.request.max_failures) and len(self.failures) >= limit:
+                self.stopped = f"it reached --max-failures {limit}"
 
     def note_if_stopped(self) -> None:
         if self.stopped:

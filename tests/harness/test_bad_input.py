@@ -1,0 +1,147 @@
+"""Each gets one line and exit status 2, and loses nothing."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+
+import rope_bench
+
+WIDE = f"seq = {list(range(1, 1002))}\nheads = {list(range(1, 1002))}\nbatch = {list(range(1, 1002))}"
+ONE_CASE = ("-b", "torch", "--case", "seq=2")
+
+
+def assert_refused(ran, *words):
+    assert ran.status == 2 and len(ran.err.splitlines()) == 1, ran
+    assert all(word in ran.err for word in words), ran.err
+    assert not list(Path().glob("results/*"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("-b trition", "did you mean 'triton'"),
+        ("-b kernel.py", "kernel.py:my_rope"),
+        ("-b absent.py:rope", "absent.py: no such file"),
+        ("-b absent.module:rope", "unknown module or backend 'absent.module'"),
+        ("-b a=torch -b a=triton", "two backends are called 'a'"),
+        ("-b fault", "as in -b fault:NAME"),
+        ("-b torch:fast", "takes nothing after a colon"),
+        ("-s standrd", "did you mean 'standard'"),
+        ("-s absent.toml", "absent.toml: No such file"),
+        ("--set haed_dim=64", "did you mean 'head_dim'"),
+        ("--set dtype=bfloat61", "did you mean 'bfloat16'"),
+        ("--set dtype=[red]x[/red]", "'[red]x[/red]'"),
+        ("--set dtype", "expected AXIS=VALUE"),
+        ("--set seq=-1", "seq cannot be '-1'"),
+        (f"--set seq={10**30}", "seq cannot be"),
+        ("--set rotary_dim=7", "even count"),
+        ("-s smoke --set rotary_dim=256", "rotary_dim 256 is wider than head_dim"),
+        ("--case 'head_dim=8 rotary_dim=16'", "wider than head_dim 8"),
+        ("-b torch -s smoke --case f32-nothing", "no case f32-nothing in smoke"),
+        ("--shard 0/4", "I from 1 to N"),
+        ("--shard 5/4", "I from 1 to N"),
+        ("--angles exakt", "did you mean 'exact'"),
+        ("--timeout 0", "timeout must be above 0"),
+        ("--resume", "--resume needs --out"),
+        ("--out .", ".: cannot be written"),
+        ("--out /dev/null", "/dev/null: cannot be written"),
+        ("--out file/run.jsonl", "file/run.jsonl: cannot be written"),
+        ("--html file/page.html", "file/page.html: cannot be written"),
+        ("--out same --csv same", "named twice"),
+        ("--out file", "file already exists"),
+        ("--out file --resume", "not a results record"),
+    ],
+)
+def test_bad_arguments(cli, arguments, words):
+    Path("file").write_text("precious")
+    assert_refused(cli("verify", *shlex.split(arguments)), words)
+    assert Path("file").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[[grid]]\nhaed_dim = 64", "unknown axis 'haed_dim'; did you mean 'head_dim'"),
+        ("[[grid]]\nsampel = 4", "did you mean 'sample'"),
+        ("[[grid]]\ndtype = 'flaot16'", "unknown dtype 'flaot16'; did you mean 'float16'"),
+        ("[[grid]]\nrotary_dim = 7", "rotary_dim cannot be 7"),
+        ("[[grid]]\nhead_dim = 64\nrotary_dim = [32, 128]", "rotary_dim 128 is wider than head_dim 64"),
+        ("[[grid]]\nseq = []", "seq has no values"),
+        ("[[grid]]\nscaling = {rope_type = 'yarn', facter = 2}", "did you mean 'factor'"),
+        ("[[grids]]\nseq = 1", "did you mean 'grid'"),
+        ("seq = 1", "must stand under [[grid]]"),
+        ("[[grid]\n", "not valid TOML"),
+        ("", "has no [[grid]]"),
+        ("include = 'suite one.toml'", "includes itself"),
+        pytest.param(f"[[grid]]\n{WIDE}", "past the limit of 1,000,000", id="crossed"),
+        pytest.param(f"[[grid]]\nsample = 2000000\n{WIDE}", "past the limit of 1,000,000", id="sampled"),
+    ],
+)
+def test_bad_suites(cli, text, words):
+    Path("suite one.toml").write_text(text)
+    for command in (["verify", "-s"], ["verify", "--set", "pairing=half", "-s"], ["suites"]):
+        assert_refused(cli(*command, "suite one.toml"), "suite one.toml", words)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[[failure]]\nlayuot = 'padded'", "entry 1: unknown axis 'layuot'; did you mean 'layout'"),
+        ("[[failure]]\nseq = 1\n[[failure]]\ncause = 'pairng'", "entry 2: unknown cause 'pairng'; did you"),
+        ("[[failure]]\nreason = 'all of it'", "would match every case"),
+        ("[[failure]]\ndtype = []", "dtype has no values"),
+        ("[[failures]]\nseq = 1", "did you mean 'failure'"),
+    ],
+)
+def test_bad_known_failures(cli, text, words):
+    Path("known.toml").write_text(text)
+    assert_refused(cli("verify", "--known-failures", "known.toml"), "known.toml", words)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def ropes(x, cos, sin): ...", "did you mean 'ropes'"),
+        ("def rope(x, coss, sin): ...", "did you mean 'cos'"),
+        ("def rope(q, cos, sin): ...", "either x, or q and k"),
+        ("def rope(x, positions): ...", "must take cos and sin, or"),
+        ("rope = 3", "neither a function nor"),
+        ("class rope:\n    def __init__(self, dim): ...", "make an instance"),
+        ("rope = rope_bench.kernel(when=lambda case: case.width)(right)", "`when` raised AttributeError"),
+    ],
+)
+def test_bad_kernels(cli, kernels, source, words):
+    assert_refused(cli("verify", "-b", f"{kernels(source)}:rope", "-s", "smoke"), words)
+
+
+@pytest.mark.parametrize("command", ["verify", "backends"])
+def test_a_kernel_that_fails_to_import_shows_its_own_traceback(cli, kernels, command):
+    ran = cli(command, "-b", f"{kernels('width = 1 // 0')}:rope")
+    assert ran.status == 2
+    assert "width = 1 // 0" in ran.err and "ZeroDivisionError" in ran.err
+    assert ran.err.count('File "') == 1
+
+
+def test_a_bad_device_runs_nothing(cli):
+    ran = cli("verify", *ONE_CASE, "--device", "cdua")
+    assert ran.status == 3 and "use cpu, cuda or cuda:N" in ran.out
+
+
+@pytest.mark.parametrize("case", [f"seq={2**40}", f"batch=0 seq={2**40}", f"spare_rows={2**40}"])
+def test_a_case_that_cannot_fit_is_not_the_kernels_fault(cli, case):
+    assert cli("verify", "-b", "torch", "--case", case, "--out", "run.jsonl").status == 3
+    (row,) = rope_bench.load_results("run.jsonl").itertuples()
+    assert row.status == "unsupported" and "GiB of memory" in row.reason
+
+
+def test_stored_results_are_never_lost(cli):
+    assert cli("verify", *ONE_CASE, "--out", "run.jsonl").status == 0
+    stored = Path("run.jsonl").read_text()
+    assert_refused(cli("verify", *ONE_CASE, "--out", "run.jsonl"), "already exists")
+    assert_refused(cli("verify", *ONE_CASE, "--csv", "run.jsonl"), "holds stored results")
+    assert_refused(cli("verify", "-b", "torch", "--out", "run.jsonl", "--resume"), "other backends, suites")
+    assert cli("verify", *ONE_CASE, "--out", "run.jsonl", "--resume").status == 0
+    assert Path("run.jsonl").read_text() == stored
+    Path("newer.jsonl").write_text(stored.replace('"format":1', '"format":2'))
+    assert_refused(cli("report", "newer.jsonl"), "newer.jsonl", "upgrade rope-bench")
