@@ -14,6 +14,7 @@ from rope_bench._cases.models import model_grids, understood
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.toml import listed, read_toml
 from rope_bench._errors import UsageError, unknown_name
+from rope_bench._paths import typed_path
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def _locate(name: str, folder: Path) -> Path:
     known = builtin_suites()
     if name.lower() in known:
         return known[name.lower()]
-    path = folder / Path(name).expanduser()
+    path = folder / typed_path(name)
     if path.suffix or len(Path(name).parts) > 1 or path.is_file():
         return path
     raise unknown_name("suite", name, known)
@@ -98,7 +99,7 @@ def _read(path: Path) -> _SuiteFile:
 
 
 def _grid(table: dict[str, Any], defaults: dict[str, Any], unnamed: str, origin: str) -> Grid:
-    options = msgspec.convert(defaults | table, _GridOptions)
+    options = msgspec.convert(defaults | table, _GridOptions, strict=False)
     name, axes = options.name or unnamed, {}
     for key, values in (*defaults.items(), *table.items()):
         if key in _GridOptions.__struct_fields__:

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from rope_bench._errors import Unavailable, UsageError, unknown_name
+from rope_bench._paths import typed_path
 from rope_bench._plugin.declaration import Declaration
 from rope_bench._plugin.function import FunctionBackend
 from rope_bench._plugin.protocol import Backend
@@ -77,7 +78,7 @@ def _needs_arguments(target: object) -> bool:
 
 def _from_user_code(place: str, name: str) -> object:
     try:
-        module = _import_file(Path(place).expanduser()) if place.endswith(".py") else _import_module(place)
+        module = _import_file(typed_path(place)) if place.endswith(".py") else _import_module(place)
     except Unavailable:
         raise
     except (Exception, SystemExit) as error:

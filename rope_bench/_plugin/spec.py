@@ -10,6 +10,7 @@ from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 
 from rope_bench._errors import UsageError, unknown_name
+from rope_bench._paths import typed_path
 from rope_bench._plugin.declaration import innermost
 from rope_bench._plugin.sending import Parcel, packed
 
@@ -68,7 +69,7 @@ def _from_text(argument: str) -> Spec:
         raise UsageError(f"name the function too, as in {text}:my_rope")
     elif not colon:
         raise unknown_name("backend", text, sorted(registered().names))
-    elif (file := text.rpartition(":")[0]).endswith(".py") and not Path(file).expanduser().is_file():
+    elif (file := text.rpartition(":")[0]).endswith(".py") and not typed_path(file).is_file():
         raise UsageError(f"{file}: no such file")
     return Spec(label or _short(text), text)
 

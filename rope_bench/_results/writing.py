@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import math
 import threading
 import warnings
@@ -51,7 +52,7 @@ class ResultsFile:
         return UsageError(f"{self.path}: cannot be written ({error.strerror})")
 
     def write(self, *records: Record | Mapping[str, Any]) -> None:
-        lines = b"".join(msgspec.json.encode(record) + b"\n" for record in records)
+        lines = b"".join(_encoded(record) + b"\n" for record in records)
         with self._lock:
             try:
                 self._file.write(lines)
@@ -67,6 +68,15 @@ class ResultsFile:
         # Every write was flushed, so an error here has been raised before.
         with self._lock, contextlib.suppress(OSError):
             self._file.close()
+
+
+def _encoded(record: object) -> bytes:
+    try:
+        return msgspec.json.encode(record)
+    except UnicodeEncodeError:  # a file name that is not UTF-8, in a label or a kernel's message
+        return json.dumps(msgspec.to_builtins(record), ensure_ascii=False, separators=(",", ":")).encode(
+            errors="replace"
+        )
 
 
 def _stored(value: Any) -> Any:

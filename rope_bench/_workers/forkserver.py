@@ -41,7 +41,7 @@ class ForkServer:
                 start_new_session=True,
             )
         self._lock = threading.Lock()
-        self.closed = False
+        self.closed = self._answered = False
 
     def spawn(self, log: int) -> tuple[int, Connection]:
         """A new worker's pid and connection. Its output goes to the file descriptor `log`."""
@@ -58,12 +58,15 @@ class ForkServer:
             socket.send_fds(self._socket, [_packed(number)], descriptors)
             if not (reply := self._socket.recv(8, socket.MSG_WAITALL)):
                 raise ConnectionError("the process that starts workers has ended")
+            self._answered = True
             return int.from_bytes(reply, signed=True)
 
     def close(self) -> None:
         self.closed = True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+        if not self._answered:
+            self._process.terminate()  # it is still importing torch, and has no workers to end
         self._process.wait()
         self._socket.close()
 

@@ -29,6 +29,8 @@ def assert_refused(ran, *words):
         ("-b torch:fast", "takes nothing after a colon"),
         ("-s standrd", "did you mean 'standard'"),
         ("-s absent.toml", "absent.toml: No such file"),
+        ("-s ~absent.toml", "~absent.toml: No such file"),
+        ("-b ~absent.py:rope", "~absent.py: no such file"),
         ("--set haed_dim=64", "did you mean 'head_dim'"),
         ("--set dtype=bfloat61", "did you mean 'bfloat16'"),
         ("--set dtype=[red]x[/red]", "'[red]x[/red]'"),
@@ -133,6 +135,12 @@ def test_a_case_that_cannot_fit_is_not_the_kernels_fault(cli, case):
     assert cli("verify", "-b", "torch", "--case", case, "--out", "run.jsonl").status == 3
     (row,) = rope_bench.load_results("run.jsonl").itertuples()
     assert row.status == "unsupported" and "GiB of memory" in row.reason
+
+
+def test_a_message_that_is_not_utf8_is_stored(cli, kernels):
+    path = kernels("def rope(x, cos, sin): raise OSError(os.fsdecode(bytes([97, 255])))")
+    assert cli("verify", "-b", f"{path}:rope", "--case", "seq=2", "--out", "run.jsonl").status == 1
+    assert "OSError: a?" in rope_bench.load_results("run.jsonl").reason[0]
 
 
 def test_stored_results_are_never_lost(cli):

@@ -114,7 +114,7 @@ def test_axes_from_python():
 
 def test_a_suite_saved_on_windows(tmp_path):
     (path := tmp_path / "mine.toml").write_bytes(
-        b'\xef\xbb\xbf[[grid]]\r\ndtype = "BF16"\r\nseq = [1, 2]\r\n'
+        b'\xef\xbb\xbf[[grid]]\r\ndtype = "BF16"\r\nseq = [1, "2"]\r\nsample = "2"\r\n'
     )
     assert load_suite(str(path)).grids[0].axes == {"dtype": ("bfloat16",), "seq": (1, 2)}
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import rope_bench
-from rope_bench._runs.losses import Losses
+from rope_bench._runs import losses
 
 FRAGILE = """
 def rope(x, cos, sin):
@@ -45,9 +45,10 @@ def test_a_segfault_an_exit_and_a_hang_each_cost_one_case(cli, kernels, lengths)
 
 @pytest.mark.parametrize(
     ("body", "timeout", "words", "rows"),
-    [("os._exit(1)", 60, "crashing", 32), ("time.sleep(1000)", 0.5, "hanging", 4)],
+    [("os._exit(1)", 60, "crashing", 5), ("time.sleep(1000)", 0.5, "hanging", 4)],
 )
-def test_a_hopeless_kernel_is_given_up_on(cli, kernels, lengths, body, timeout, words, rows):
+def test_a_hopeless_kernel_is_given_up_on(cli, kernels, lengths, body, timeout, words, rows, monkeypatch):
+    monkeypatch.setitem(losses._MOST_IN_A_ROW, "crash", 5)
     path = kernels(f"def rope(x, cos, sin): {body}")
     ran = cli(
         "verify", "-b", f"{path}:rope", "-s", lengths(40), "--timeout", timeout, "-j", 1, "--out", "run"
@@ -57,9 +58,9 @@ def test_a_hopeless_kernel_is_given_up_on(cli, kernels, lengths, body, timeout, 
 
 
 def test_neither_one_long_hang_nor_known_ones_end_a_run():
-    losses = Losses()
+    lost = losses.Losses()
     statuses = ["timeout", "pass", *["xfail"] * 50, "timeout", "pass", "timeout"]
-    assert [losses.add(status, 600) for status in statuses] == [""] * 54 + ["it keeps hanging"]
+    assert [lost.add(status, 600) for status in statuses] == [""] * 54 + ["it keeps hanging"]
 
 
 def test_max_failures(cli, kernels, lengths):
@@ -120,7 +121,8 @@ def test_a_stopped_run_keeps_its_rows_leaves_no_process_and_resumes(cli, kernels
 
 
 def test_four_shards_equal_one_whole_run(cli, kernels):
-    arguments = ["verify", "-b", "torch", "-b", f"{kernels()}:backwards_at_3", "-s", "smoke"]
+    Path("drawn.toml").write_text("[[grid]]\nsample = 13\nseq = [1, 2, 3, 4, 5, 6]\nheads = [1, 2, 3]")
+    arguments = ["verify", "-b", "torch", "-b", f"{kernels()}:backwards_at_3", "-s", "drawn.toml"]
     shards = [f"shard{index}" for index in (3, 1, 4, 2)]
     for name in shards:
         cli(*arguments, "--shard", f"{name[-1]}/4", "--out", name)

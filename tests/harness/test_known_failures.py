@@ -5,15 +5,16 @@ import pytest
 import rope_bench
 from rope_bench._cases.case import all_axes
 from rope_bench._cases.resolve import resolve
+from rope_bench._runs import losses
 from rope_bench._runs.known_failures import KnownFailures
 
 
 @pytest.fixture
 def verify(cli, kernels, lengths):
-    def run(source, name, known, count=4):
+    def run(source, name, known):
         Path("known.toml").write_text(known)
         flags = ["--known-failures", "known.toml", "--out", "run"]
-        ran = cli("verify", "-b", f"{kernels(source)}:{name}", "-s", lengths(count), *flags)
+        ran = cli("verify", "-b", f"{kernels(source)}:{name}", "-s", lengths(4), *flags)
         return ran, rope_bench.load_results("run")
 
     return run
@@ -33,10 +34,11 @@ def test_a_failure_with_another_cause_still_fails(verify):
     assert ran.status == 1 and rows.status[2] == "fail"
 
 
-def test_known_crashes_do_not_stop_the_run(verify):
-    source = "def rope(x, cos, sin): return right(x, cos, sin) if x.shape[1] > 35 else os._exit(1)"
-    ran, rows = verify(source, "rope", f"[[failure]]\nseq = {list(range(36))}", count=37)
-    assert ran.status == 0 and list(rows.status) == ["xfail"] * 35 + ["pass"] * 2
+def test_known_crashes_do_not_stop_the_run(verify, monkeypatch):
+    monkeypatch.setitem(losses._MOST_IN_A_ROW, "crash", 2)
+    source = "def rope(x, cos, sin): return right(x, cos, sin) if x.shape[1] > 3 else os._exit(1)"
+    ran, rows = verify(source, "rope", "[[failure]]\nseq = [1, 2, 3]")
+    assert ran.status == 0 and list(rows.status) == ["xfail"] * 3 + ["pass"]
 
 
 @pytest.mark.parametrize(
