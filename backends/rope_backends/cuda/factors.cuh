@@ -16,10 +16,10 @@ __device__ inline const int64_t* position_address(const Problem& p, int64_t b, i
 }
 
 template <typename T, typename R = Real<T>>
-__device__ Factor<R> from_angle(const Problem& p, int64_t position, int pair) {
+__device__ Factor<R> from_angle(const Problem& p, int64_t position, int pair, int64_t frequency) {
   R c, s;
   // The product wraps at a whole turn, so it is the exact phase at any position.
-  const int64_t phase = uint64_t(position) * uint64_t(p.frequencies[pair]);
+  const int64_t phase = uint64_t(position) * uint64_t(frequency);
   if constexpr (sizeof(T) == 8) {
     sincospi((phase + position * __longlong_as_double(p.frequencies[p.pairs + pair])) * 0x1p-63, &s, &c);
   } else if constexpr (sizeof(T) == 4) {
@@ -48,32 +48,53 @@ __device__ Factor<R> any_factor(const Problem& p, int64_t b, int64_t s, int64_t 
   const int64_t axis = p.pair_axis ? p.pair_axis[pair] : 0;
   if (uint64_t(axis) >= p.axes) return {R(NAN), R(NAN)};
   const int64_t position = p.positions.data ? position_address(p, b, s)[axis * p.positions.head] : s;
-  return p.frequencies ? from_angle<T>(p, position, pair) : from_table<T>(p, b, position, h, pair, second);
+  return p.frequencies ? from_angle<T>(p, position, pair, p.frequencies[pair])
+                       : from_table<T>(p, b, position, h, pair, second);
 }
 
-// N factors of one token, in runs of kRun consecutive pairs from first[0] and first[1].
-// Table is the type of aligned tables with one position axis, or void for any source.
+// A thread's N entries of an aligned row, in runs of kRun consecutive pairs from first[0] and first[1].
+template <int N, int kRun, typename E>
+__device__ Vector<E, N> lane_of(const E* row, const unsigned (&first)[2]) {
+  Vector<E, N> entries;
+#pragma unroll
+  for (int run = 0; run < N / kRun; ++run) {
+    const auto part = *reinterpret_cast<const Vector<E, kRun>*>(row + first[run]);
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) entries.at[run * kRun + j] = part.at[j];
+  }
+  return entries;
+}
+
+// A thread's N factors. Table is the type of aligned tables with one position axis, or void for any source.
 template <typename T, int N, int kRun, typename Table, typename R = Real<T>>
 __device__ void lane_factors(const Problem& p, unsigned b, unsigned s, int64_t position,
                              const unsigned (&first)[2], Factor<R> (&f)[N]) {
   if constexpr (std::is_void_v<Table>) {
     if (p.frequencies && !p.pair_axis) {
+      const auto frequency = lane_of<N, kRun>(p.frequencies, first);
 #pragma unroll
-      for (int j = 0; j < N; ++j) f[j] = from_angle<T>(p, position, first[j / kRun] + j % kRun);
+      for (int j = 0; j < N; ++j)
+        f[j] = from_angle<T>(p, position, first[j / kRun] + j % kRun, frequency.at[j]);
     } else if (p.frequencies && p.axes <= 3) {
       // Each axis's position is loaded once, and not behind the load that says which pairs follow it.
       const int64_t* at = position_address(p, b, s);
       const int64_t second = at[p.axes > 1 ? p.positions.head : 0],
                     third = at[p.axes > 2 ? 2 * p.positions.head : 0];
+      const auto axis = lane_of<N, kRun>(p.pair_axis, first);
+      unsigned codes = 0;  // two bits a pair, which frees the axes' registers for the frequencies
+#pragma unroll
+      for (int j = 0; j < N; ++j)
+        codes |= (uint64_t(axis.at[j]) < p.axes ? unsigned(axis.at[j]) : 3) << 2 * j;
+      const auto frequency = lane_of<N, kRun>(p.frequencies, first);
 #pragma unroll
       for (int j = 0; j < N; ++j) {
-        const uint64_t axis = p.pair_axis[first[j / kRun] + j % kRun];
+        const unsigned code = codes >> 2 * j & 3;
         f[j] = from_angle<T>(p,
-                             unsigned(axis) == 0   ? position
-                             : unsigned(axis) == 1 ? second
-                                                   : third,
-                             first[j / kRun] + j % kRun);
-        f[j].c = axis < p.axes ? f[j].c : R(NAN);
+                             code == 0   ? position
+                             : code == 1 ? second
+                                         : third,
+                             first[j / kRun] + j % kRun, frequency.at[j]);
+        f[j].c = code == 3 ? R(NAN) : f[j].c;
       }
     } else {
 #pragma unroll
@@ -85,15 +106,10 @@ __device__ void lane_factors(const Problem& p, unsigned b, unsigned s, int64_t p
       for (Factor<R>& factor : f) factor = {R(NAN), R(NAN)};
       return;
     }
+    const auto c = lane_of<N, kRun>(static_cast<const Table*>(p.cos.data) + offset, first);
+    const auto sine = lane_of<N, kRun>(static_cast<const Table*>(p.sin) + offset, first);
 #pragma unroll
-    for (int run = 0; run < N / kRun; ++run) {
-      using Run = Vector<Table, kRun>;
-      const Run c =
-          *reinterpret_cast<const Run*>(static_cast<const Table*>(p.cos.data) + offset + first[run]);
-      const Run sine = *reinterpret_cast<const Run*>(static_cast<const Table*>(p.sin) + offset + first[run]);
-#pragma unroll
-      for (int j = 0; j < kRun; ++j) f[run * kRun + j] = {R(c.at[j]), R(sine.at[j])};
-    }
+    for (int j = 0; j < N; ++j) f[j] = {R(c.at[j]), R(sine.at[j])};
   }
 }
 

@@ -155,7 +155,9 @@ bool fits_fast(const Problem& p, int n) {
     counts |= x->batch | x->seq | x->head;
   }
   const bool fits_32_bits = (counts | p.batch * p.seq | p.heads[0] | p.heads[1]) <= INT_MAX;
-  return counts % n == 0 && fits_32_bits && p.pairs <= kThreads * n && !p.second_cos && !p.cos.head;
+  const bool aligned_rows = is_aligned(p.frequencies, 16) && is_aligned(p.pair_axis, 16);
+  return counts % n == 0 && aligned_rows && fits_32_bits && p.pairs <= kThreads * n && !p.second_cos &&
+         !p.cos.head;
 }
 
 template <typename T, int N, int kPairs, typename Table>

@@ -80,11 +80,12 @@ kernel void rope_gpu(ARGUMENTS, const uint groups) {
   }
   vector c, sine;
   lane_factors(FACTOR_SOURCES, p, b, s, lane, lanes, &c, &sine);
+#pragma unroll
+  for (int i = 0; i < HEADS_PER_ITEM; ++i) rotate_lane(&low[i], &high[i], c, sine);
   if (MIXED) barrier(CLK_GLOBAL_MEM_FENCE);  // in place, a pair is written where another is read
 #pragma unroll
   for (int i = 0; i < HEADS_PER_ITEM; ++i) {
     const uint h = first_head + i * rows;
-    rotate_lane(&low[i], &high[i], c, sine);
     if (h >= all_heads) continue;
     global uint4* y = (global uint4*)OUTPUT(b, s, h);
     y[start + VECTOR(WRITE_ADJACENT, 0)] = low[i], y[start + VECTOR(WRITE_ADJACENT, 1)] = high[i];

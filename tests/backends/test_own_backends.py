@@ -1,0 +1,55 @@
+"""Our backends under the harness. CI also runs them all on `standard`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rope_bench
+from rope_backends.opencl._backend import OpenCLBackend
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def failures(rows):
+    return rows[~rows.status.isin(["pass", "unsupported"])][["backend", "case", "reason"]].values.tolist()
+
+
+def test_they_are_exact_at_every_position_and_past_32_bit_offsets():
+    rows = rope_bench.verify("torch", "triton", "opencl", suite=["precision", "limits"])
+    assert failures(rows) == []
+    assert (rows[rows.grid == "precision"].precision_ratio <= 1).all()
+    assert (
+        rows[rows.grid != "precision"].groupby("backend").status.agg(lambda s: (s == "pass").sum()).min()
+        >= 12
+    )
+
+
+def test_the_opencl_kernel_for_gpus_is_right_on_any_device():
+    class WithGpuShape(OpenCLBackend):
+        def open(self, device):
+            profile = super().open(device)
+            self._streams = False
+            return profile
+
+    axes = {"layout": ["contiguous", "packed-qkv"], "head_dim": [64, 96], "dtype": ["bf16", "f32"]}
+    rows = rope_bench.verify(WithGpuShape(), suite="smoke", axes=axes)
+    assert failures(rows) == [] and len(rows) > 50
+
+
+def test_the_example_kernels_pass():
+    names = ("torch_kernel.py:rope", "triton_kernel.py:rope", "opencl_kernel.py:Rope")
+    rows = rope_bench.verify(
+        *(f"{EXAMPLES}/{name}" for name in names), suite=["smoke", EXAMPLES / "suite.toml"]
+    )
+    assert failures(rows) == []
+    assert rows[rows.status == "pass"].backend.value_counts().min() > 30
+
+
+@pytest.mark.parametrize(
+    "arguments", [["llama.py"], ["-m", "pytest", "-q", "-p", "no:cacheprovider", "test_rope.py"]]
+)
+def test_the_example_programs_run(arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=EXAMPLES, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

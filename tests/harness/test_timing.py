@@ -1,0 +1,89 @@
+"""What `perf` counts and concludes. How fast anything is belongs to the benchmarks."""
+
+import math
+import random
+
+import pytest
+import torch
+
+import rope_bench
+from rope_backends._torch import TorchBackend
+from rope_bench._cases.resolve import resolve
+from rope_bench._checks.subject import open_subject
+from rope_bench._inputs.problem import Problem
+from rope_bench._timing.bench import Bench
+from rope_bench._timing.summary import is_settled, median_interval, timing_columns
+from rope_bench._timing.traffic import needed_bytes
+from rope_bench._workers.messages import Sample, TimingSetup
+
+SHAPE = {"dtype": "bfloat16", "batch": 2, "seq": 5, "heads": 3, "k_heads": 1, "head_dim": 192}
+
+
+@pytest.mark.parametrize(
+    ("axes", "size"),
+    [
+        ({}, 2 * 40 * 192 * 2 + 2 * 5 * 96 * 2),
+        ({"rotary_dim": 64}, 2 * 40 * 192 * 2 + 2 * 5 * 32 * 2),
+        ({"rotary_dim": 64, "inplace": True}, 2 * 40 * 64 * 2 + 2 * 5 * 32 * 2),
+        ({"source": "batch-table", "table_dtype": "float32"}, 2 * 40 * 192 * 2 + 2 * 10 * 96 * 4),
+        ({"source": "angles", "positions": "offset"}, 2 * 40 * 192 * 2 + 96 * 8 + 10 * 8),
+        # Both batch rows use the same five of a thousand rows.
+        (
+            {"source": "position-table", "positions": "shared", "max_position": 999},
+            30720 + 2 * 5 * 96 * 2 + 80,
+        ),
+    ],
+)
+def test_bytes_are_those_that_the_job_needs(axes, size):
+    assert needed_bytes(Problem(resolve(SHAPE | axes), "cpu")) == size
+
+
+def test_the_interval_holds_the_true_median_95_times_in_100():
+    generator = random.Random(0)
+    intervals = [median_interval([generator.expovariate(1) for _ in range(25)]) for _ in range(2000)]
+    assert 0.95 <= sum(low <= math.log(2) <= high for low, _, high in intervals) / 2000 < 0.99
+
+
+def samples(times, copy=9.0, throttled=False):
+    return [Sample(time, copy, throttled) for time in times]
+
+
+def test_sampling_goes_on_until_the_interval_is_tight():
+    assert not is_settled(samples([10.0] * 5))
+    assert is_settled(samples([10.0] * 12))
+    assert not is_settled(samples([10.0, 11.0] * 10))
+
+
+def test_figures_and_flags():
+    setup = TimingSetup("cuda-graph", 30_000, 5.0, ceiling=1.0)
+    steady = timing_columns(setup, samples([10.0] * 12))
+    assert (steady["gbps"], steady["copy_ratio"], steady["host_us"]) == (3.0, 0.9, 5.0)
+    assert not (steady["noisy"] or steady["throttled"] or steady["above_ceiling"])
+    assert timing_columns(setup, samples([10.0, 12.0] * 6))["noisy"]
+    assert timing_columns(setup, samples([10.0] * 12, throttled=True))["throttled"]
+    assert timing_columns(setup, samples([5.0] * 12))["above_ceiling"]
+
+
+def test_data_that_is_scaled_in_place_again_and_again_stays_in_range():
+    case = resolve(
+        {"dtype": "float16", "inplace": True, "source": "angles", "scaling": 'yarn{"attention_factor":2.0}'}
+    )
+    bench = Bench(open_subject(TorchBackend(), "cpu", None, None), case, cold=False)
+    for _ in range(30):
+        bench.sample()
+        assert bench._jobs[0].q.isfinite().all()
+
+
+def test_only_right_and_compiled_kernels_are_timed(tmp_path):
+    def wrong(x, cos, sin):
+        return torch.zeros_like(x)
+
+    (tmp_path / "suite.toml").write_text("[[grid]]\nseq = 16\n")
+    rows = rope_bench.perf(
+        "torch", "opencl", wrong, "triton", suite=tmp_path / "suite.toml", device="cpu", seconds=0.01
+    )
+    assert rows.status.tolist() == ["pass", "pass", "fail", "unsupported"]
+    assert rows.time_us.notna().tolist() == [True, True, False, False]
+    assert rows.timer.tolist()[:2] == ["host-clock", "opencl-events"]
+    timed = rows[:2]
+    assert ((timed.time_low_us <= timed.time_us) & (timed.time_us <= timed.time_high_us)).all()
