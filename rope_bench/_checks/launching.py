@@ -32,9 +32,7 @@ class DeviceLost(Exception):
 class Outcome:
     job: Job
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
-    returned: dict[str, torch.Tensor] = field(
-        default_factory=dict
-    )  # by an in-place kernel, beside its inputs
+    returned: dict[str, torch.Tensor] = field(default_factory=dict)  # in place, beside the inputs
     fault: tuple[str, str] | None = None  # the kind and its description, if there are no outputs to judge
 
 
@@ -50,7 +48,7 @@ def launch_once(
             launch = subject.backend.prepare(job)
             if problem.kernel_device.type == "cuda":
                 _order_stream(job)
-            with GuardedAllocations(job):
+            with GuardedAllocations(job) if subject.guards_allocations else contextlib.nullcontext():
                 results = launch()
         subject.runtime.finish()
     except (Unsupported, torch.OutOfMemoryError, MemoryError):
@@ -64,6 +62,10 @@ def launch_once(
             subject.runtime.finish()
         except Exception:
             raise DeviceLost(str(error).partition("\n")[0]) from None
+        if subject.guards_allocations and type(error).__module__.startswith("torch._dynamo"):
+            # torch.compile traces through that guard, and then cannot follow some of torch's own methods.
+            subject.guards_allocations = False
+            return launch_once(subject, problem, guarding, values)
         return Outcome(job, fault=("raised", _described(error)))
     finally:
         subject.runtime.release()

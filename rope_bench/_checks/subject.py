@@ -14,12 +14,13 @@ from rope_bench._timing.runtimes import CudaRuntime, HostRuntime
 from rope_reference._bound import Angles, Arithmetic
 
 
-@dataclass(frozen=True)
+@dataclass
 class Subject:
     backend: Backend
     profile: Profile
     runtime: Runtime
     contract: Contract
+    guards_allocations: bool = True
 
     @property
     def scope(self) -> Scope:

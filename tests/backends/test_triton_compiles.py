@@ -11,7 +11,7 @@ CASES = {
     "dtype=float16 head_dim=80 k_heads=2 source=angles positions=offset pairing=adjacent": "fast",
     "dtype=bfloat16 head_dim=192 rotary_dim=64 rotary_start=end pairing=adjacent output_pairing=half": "fast",
     "dtype=float32 head_dim=64 source=position-table positions=scattered sections=blocked": "fast",
-    "dtype=float64 head_dim=64 source=angles": "fast",
+    "dtype=float64 head_dim=256 source=angles": "fast",
     "dtype=bfloat16 head_dim=10 rotary_dim=6 source=full-table table_dtype=float32": "general",
     "dtype=float32 layout=strided source=angles positions=scattered sections=alternating": "general",
 }

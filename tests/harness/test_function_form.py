@@ -6,6 +6,7 @@ import torch
 
 from rope_bench import UsageError, kernel
 from rope_bench._cases.planning import plan
+from rope_bench._cases.resolve import resolve
 from rope_bench._cases.spelling import spelled_axes
 from rope_bench._cases.suite import load_suite
 from rope_bench._checks.subject import open_subject
@@ -217,3 +218,16 @@ def test_a_broken_promise_is_a_symptom(function, symptom):
 def test_a_bad_declaration_is_refused(options, words):
     with pytest.raises(UsageError, match=words):
         kernel(**options)
+
+
+def test_a_kernel_under_torch_compile_is_not_blamed_for_the_allocation_guard():
+    @torch.compile(fullgraph=True, backend="eager")
+    def compiled(x, c, s):
+        u, v = x.unflatten(-1, (2, -1)).unbind(-2)
+        return torch.cat([u * c - v * s, u * s + v * c], dim=-1)
+
+    def rope(x, cos, sin):
+        return compiled(x, cos[:, None], sin[:, None])
+
+    trial = run_trial(open_subject(FunctionBackend(rope), "cpu", None, None), resolve({}))
+    assert trial.symptoms == {} and trial.errors.bound_ratio > 0

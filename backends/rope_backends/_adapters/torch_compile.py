@@ -59,9 +59,9 @@ class TorchCompileBackend:
         try:
             self._compile_for_any_strides(device, torch.float32, 1, False, False)
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = " ".join(str(error).split())[:300]
             needs = "a C++ compiler, such as g++" if device == "cpu" else "Triton: pip install triton"
-            raise Unavailable(f"torch.compile failed ({reason}); it needs {needs}") from None
+            raise Unavailable(f"torch.compile failed ({reason}); check that you have {needs}") from None
 
     def _compile_for_any_strides(
         self, device: str, dtype: torch.dtype, step: int, adjacent: bool, leading: bool
@@ -144,7 +144,7 @@ def _rotate(
         raise RuntimeError("it is running eagerly; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
     pairs = cos.shape[-1]
     cos, sin, span = cos[:, :, None].float(), sin[:, :, None].float(), x[..., : 2 * pairs].float()
-    u, v = (span[..., 0::2], span[..., 1::2]) if adjacent else (span[..., :pairs], span[..., pairs:])
+    u, v = (span[..., 0::2], span[..., 1::2]) if adjacent else span.unflatten(-1, (2, pairs)).unbind(-2)
     halves = [(u * cos - v * sin).to(x.dtype), (u * sin + v * cos).to(x.dtype)]
     rotated = torch.stack(halves, dim=-1).flatten(-2) if adjacent else torch.cat(halves, dim=-1)
     return torch.cat([rotated, x[..., 2 * pairs :]], dim=-1) if leading else rotated

@@ -102,7 +102,8 @@ def _fast(o: Operands, vector: int, interpreted: bool) -> tuple[Any, int, dict[s
     arguments, pairs, head_dim = _shared(o), pair_count(o), o.q.shape[3]
     all_heads, width = o.q.shape[2] + o.k.shape[2], max(32, _power_of_two(pairs))
     warps = _ANGLE_WARPS if o.cos is None else _TABLE_WARPS
-    room = max(1, (_INTERPRETED_TILE if interpreted else warps * _VECTORS_PER_WARP * vector) // width)
+    # A tile of one token and one head does not compile.
+    room = max(2, (_INTERPRETED_TILE if interpreted else warps * _VECTORS_PER_WARP * vector) // width)
     heads = min(room, max(8, _power_of_two(all_heads)))
     tokens = min(room // heads, _power_of_two(arguments["tokens"])) if interpreted else room // heads
     for name in ("q", "k", "q_out", "k_out"):

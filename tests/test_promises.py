@@ -1,0 +1,46 @@
+"""What the README shows, and what earlier releases stored, must keep holding."""
+
+import math
+import re
+import shlex
+from pathlib import Path
+
+import rope_bench
+from rope_bench._results.reading import read_run
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def test_the_readme_example_prints_what_the_readme_shows(command, tmp_path):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    (tmp_path / "my_kernel.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    typed, shown = re.search(r"\$ rope-bench ([^\n]*)\n\.\.\.\n(.*?)```", readme, re.DOTALL).groups()
+    done = command(*shlex.split(typed))
+    assert done.returncode == 1 and done.stdout.endswith(shown)
+    assert "never writes" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_verify_run_of_format_1_opens_whole():
+    run = read_run(FIXTURES / "format-1-verify.jsonl")
+    assert run.rows.status.value_counts().to_dict() == {"fail": 3}
+    assert (
+        run.rows.case[0] == "bf16-b1s3h4d128r64-half-table-266513e607"
+        and run.rows.bound_ratio.max() == math.inf
+    )
+    assert [bool(backend.unavailable) for backend in run.backends] == [False, True]
+    assert [(finding.cause, finding.count) for finding in run.findings] == [("unwritten", 3)]
+    assert len(run.notes) == 1 and run.end is not None
+
+
+def test_a_perf_run_of_format_1_opens_whole():
+    rows = rope_bench.load_results(FIXTURES / "format-1-perf.jsonl")
+    assert rows.status.tolist() == ["pass", "unsupported"]
+    assert (rows.bytes[0], rows.time_us[0]) == (139264, 289.54955)
+    assert len(read_run(FIXTURES / "format-1-perf.jsonl").rows.samples_us[0]) >= 12
+
+
+def test_links_in_the_manual_lead_to_files():
+    for page in [ROOT / "README.md", ROOT / "results" / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page.name, target)
