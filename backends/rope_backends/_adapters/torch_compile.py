@@ -143,8 +143,12 @@ def _rotate(
     if not torch.compiler.is_compiling():
         raise RuntimeError("it is running eagerly; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
     pairs = cos.shape[-1]
-    cos, sin, span = cos[:, :, None].float(), sin[:, :, None].float(), x[..., : 2 * pairs].float()
-    u, v = (span[..., 0::2], span[..., 1::2]) if adjacent else span.unflatten(-1, (2, pairs)).unbind(-2)
+    # Nothing here is sliced, as Inductor 2.11 cannot lower a slice at symbolic sizes.
+    span, rest = x.split([2 * pairs, x.shape[-1] - 2 * pairs], dim=-1) if leading else (x, x)
+    cos, sin, span = cos[:, :, None].float(), sin[:, :, None].float(), span.float()
+    u, v = (
+        span.unflatten(-1, (pairs, 2)).unbind(-1) if adjacent else span.unflatten(-1, (2, pairs)).unbind(-2)
+    )
     halves = [(u * cos - v * sin).to(x.dtype), (u * sin + v * cos).to(x.dtype)]
     rotated = torch.stack(halves, dim=-1).flatten(-2) if adjacent else torch.cat(halves, dim=-1)
-    return torch.cat([rotated, x[..., 2 * pairs :]], dim=-1) if leading else rotated
+    return torch.cat([rotated, rest], dim=-1) if leading else rotated
