@@ -60,8 +60,10 @@ class TorchCompileBackend:
             self._compile_for_any_strides(device, torch.float32, 1, False, False)
         except Exception as error:
             reason = " ".join(str(error).split())[:300]
-            needs = "a C++ compiler, such as g++" if device == "cpu" else "Triton: pip install triton"
-            raise Unavailable(f"torch.compile failed ({reason}); check that you have {needs}") from None
+            needs = "a C++ compiler, such as g++" if device == "cpu" else "Triton"
+            raise Unavailable(
+                f"torch.compile failed ({reason}); this is tested on torch 2.13, with {needs}"
+            ) from None
 
     def _compile_for_any_strides(
         self, device: str, dtype: torch.dtype, step: int, adjacent: bool, leading: bool
@@ -143,12 +145,8 @@ def _rotate(
     if not torch.compiler.is_compiling():
         raise RuntimeError("it is running eagerly; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
     pairs = cos.shape[-1]
-    # Nothing here is sliced, as Inductor 2.11 cannot lower a slice at symbolic sizes.
-    span, rest = x.split([2 * pairs, x.shape[-1] - 2 * pairs], dim=-1) if leading else (x, x)
-    cos, sin, span = cos[:, :, None].float(), sin[:, :, None].float(), span.float()
-    u, v = (
-        span.unflatten(-1, (pairs, 2)).unbind(-1) if adjacent else span.unflatten(-1, (2, pairs)).unbind(-2)
-    )
+    cos, sin, span = cos[:, :, None].float(), sin[:, :, None].float(), x[..., : 2 * pairs].float()
+    u, v = (span[..., 0::2], span[..., 1::2]) if adjacent else (span[..., :pairs], span[..., pairs:])
     halves = [(u * cos - v * sin).to(x.dtype), (u * sin + v * cos).to(x.dtype)]
     rotated = torch.stack(halves, dim=-1).flatten(-2) if adjacent else torch.cat(halves, dim=-1)
-    return torch.cat([rotated, rest], dim=-1) if leading else rotated
+    return torch.cat([rotated, x[..., 2 * pairs :]], dim=-1) if leading else rotated
