@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rope_backends._adapters._importing import existing_file, file_version, import_file, require
+from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
 from rope_bench import Case, Job, Profile, UsageError
 from rope_bench._interpreter import holds_interpreted_kernel
@@ -43,10 +44,8 @@ class FlashAttnBackend:
         )
 
     def why_unsupported(self, case: Case) -> str | None:
-        if case.output_pairing != case.pairing:
-            return "writes pairs as it reads them"
-        if case.rotary_start:
-            return "rotates a leading span only"
+        if reason := why_not_plain_span(case):
+            return reason
         if case.head_dim > _WIDEST_HEAD:
             return f"takes heads of up to {_WIDEST_HEAD}"
         if case.positions == "packed":

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rope_backends._adapters._importing import require
+from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements, tokens
 from rope_bench import Case, Job, Profile, Unavailable
 from rope_bench._cases.scaling import rope_config
@@ -39,10 +40,8 @@ class _FlashInfer:
         return getattr(self._library, f"{name}_inplace" if case.inplace else name)
 
     def why_unsupported(self, case: Case) -> str | None:
-        if case.output_pairing != case.pairing:
-            return "writes pairs as it reads them"
-        if case.rotary_start:
-            return "rotates a leading span only"
+        if reason := why_not_plain_span(case):
+            return reason
         if case.layout == "strided" or not merges(case, BATCH, SEQ):
             return "needs a channel stride of 1, and one stride between tokens"
         if case.head_dim % _VECTOR or any(view.offset % _VECTOR for view in placements(case)):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rope_backends._adapters._importing import require
+from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_bench import Case, Job, Profile, Unavailable
 from rope_bench._cases.case import is_partial
 from rope_bench._errors import unknown_name
@@ -45,10 +46,8 @@ class OnnxRuntimeBackend:
         )
 
     def why_unsupported(self, case: Case) -> str | None:
-        if case.output_pairing != case.pairing:
-            return "writes pairs as it reads them"
-        if case.rotary_start:
-            return "rotates a leading span only"
+        if reason := why_not_plain_span(case):
+            return reason
         if case.source == "position-table" and case.sections != "none":
             return "takes one position for each token"
         return None

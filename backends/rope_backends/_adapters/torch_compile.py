@@ -14,6 +14,7 @@ import torch._dynamo
 import torch._inductor.config
 import torch.fx.experimental._config
 
+from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import autograd_launch, token_table
 from rope_bench import Case, Job, Profile, Unavailable
 from rope_bench._errors import unknown_name
@@ -75,10 +76,8 @@ class TorchCompileBackend:
             self._compiled_one(x, cos, sin, adjacent, leading)
 
     def why_unsupported(self, case: Case) -> str | None:
-        if case.output_pairing != case.pairing:
-            return "writes pairs as it reads them"
-        if case.rotary_start:
-            return "rotates a leading span only"
+        if reason := why_not_plain_span(case):
+            return reason
         if case.source == "position-table" and case.sections != "none":
             return "takes one position for each token"
         return None

@@ -1,0 +1,10 @@
+"""Preconditions that several libraries share."""
+
+from rope_bench import Case
+
+
+def why_not_plain_span(case: Case) -> str | None:
+    """Most libraries rotate from channel 0, and write each pair where they read it."""
+    if case.output_pairing != case.pairing:
+        return "writes pairs as it reads them"
+    return "rotates a leading span only" if case.rotary_start else None
