@@ -47,7 +47,7 @@ def check_operands(o: Operands) -> None:
     elif o.pair_axis is not None:
         raise ValueError("pair_axis needs positions")
     if o.q_out is q:
-        _check_overwritten(q, k)
+        check_overwritten(q, k)
 
 
 def _broadcasts(size: int, to: int) -> bool:
@@ -88,7 +88,7 @@ def _check_positions(o: Operands, positions: torch.Tensor, pairs: int) -> None:
         raise ValueError("pair_axis must be contiguous int64 [pairs]")
 
 
-def _check_overwritten(q: torch.Tensor, k: torch.Tensor) -> None:
+def check_overwritten(q: torch.Tensor, k: torch.Tensor) -> None:
     if q.numel() and k.numel() and q.data_ptr() == k.data_ptr():
         raise ValueError("q and k are the same memory, which would be rotated twice")
     for x in (q, k):

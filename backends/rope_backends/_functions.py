@@ -1,7 +1,6 @@
 """`rotate_` and `rotate`, the same two functions over either kernel."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -43,8 +42,15 @@ def public_functions(
 ) -> tuple[Rotation[None], Rotation[tuple[Tensor, Tensor]]]:
     """`load` is called on first use. Its result takes the fields of Operands, and checks them."""
 
-    loaded = cache(load)
-    operator = _differentiable_operator(name, lambda *operands: loaded()(*operands))
+    launch: Callable[..., None]
+
+    def first_launch(*operands: Any) -> None:
+        nonlocal launch
+        launch = load()
+        launch(*operands)
+
+    launch = first_launch
+    operator = _differentiable_operator(name, lambda *operands: launch(*operands))
 
     def rotate_(
         q: Tensor,
@@ -65,7 +71,7 @@ def public_functions(
         if (adjacent := _ADJACENT.get((pairing, output_pairing))) is None:
             raise ValueError(_BAD_PAIRING)
         read, written = adjacent
-        loaded()(
+        launch(
             q, k, q, k, cos, sin, None, None, positions, frequencies, pair_axis,
             magnitude, read, written, rotary_start, conjugate,
         )  # fmt: skip

@@ -9,6 +9,8 @@ import torch
 from rope_backends._frequencies import pack_frequencies
 from rope_bench import Job
 
+_KEYWORDS = ("positions", "frequencies", "pair_axis", "magnitude", "rotary_start", "conjugate")
+
 
 class Operands(NamedTuple):
     """Tables are [rows, pairs] with `positions`, and otherwise broadcast to [batch, seq, heads, pairs]."""
@@ -82,9 +84,14 @@ def launch_of(job: Job, launch: Callable[..., None], rotate_: Callable[..., None
     o = operands_of(job)
     if not job.case.inplace or o.second_cos is not None:
         return partial(launch, *o)
-    q, k, _, _, cos, sin, _, _, positions, frequencies, pair_axis, magnitude, _, _, start, conjugate = o
     read, written = ("adjacent" if adjacent else "half" for adjacent in (o.read_adjacent, o.write_adjacent))
-    return lambda: rotate_(
-        q, k, cos, sin, positions=positions, frequencies=frequencies, pair_axis=pair_axis,
-        magnitude=magnitude, pairing=read, output_pairing=written, rotary_start=start, conjugate=conjugate,
-    )  # fmt: skip
+    keywords = {name: getattr(o, name) for name in _KEYWORDS}
+    keywords |= {"pairing": read, "output_pairing": None if written == read else written}
+    # A user leaves out what has its default.
+    defaults = rotate_.__kwdefaults__ or {}
+    given = {name: value for name, value in keywords.items() if not _equal(value, defaults[name])}
+    return partial(rotate_, o.q, o.k, o.cos, o.sin, **given)
+
+
+def _equal(value: object, default: object) -> bool:
+    return not isinstance(value, torch.Tensor) and value == default

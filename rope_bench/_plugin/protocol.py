@@ -21,6 +21,7 @@ class Runtime(Protocol):
 
     kind: str  # "cpu" or "gpu"
     cache_bytes: int
+    memory_bytes: int
 
     def finish(self) -> None:
         """Wait for every launch, and leave its results in the job's tensors."""
@@ -31,8 +32,13 @@ class Runtime(Protocol):
     def release(self) -> None:
         """Drop whatever was held for the jobs prepared so far."""
 
-    def stopwatch(self, launches: Sequence[Launch], cold: bool) -> tuple[str, Callable[[], float]]:
-        """The timer's name, and a function that runs all the launches and returns the seconds taken."""
+    def stopwatch(
+        self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]
+    ) -> tuple[str, Callable[[], float]]:
+        """The timer's name, and a function that runs the launches and returns the seconds taken.
+
+        Before its clock starts, that function flushes the cache if `cold`, and then runs `lead_in`.
+        """
 
     def copies(self, size: int) -> Sequence[Launch]:
         """The device's ways to copy `size` bytes from one new buffer to another."""

@@ -15,11 +15,15 @@ from rope_bench._timing.throttling import throttle_sensor
 from rope_bench._timing.traffic import needed_bytes
 from rope_bench._workers.messages import Sample, TimingSetup
 
-_CACHE_MULTIPLE = 4
+_FEWEST_CACHES, _LEAD_IN_CACHES = 4, 2
+# Where a buffer lies in a GPU's memory moves a kernel's time by a percent or so, so a sample spans many.
+_MEMORY_SHARE = 1 / 48
 _MOST_LAUNCHES = {"gpu": 256, "cpu": 32}
 _MOST_TABLE_BYTES = 2**30
 _SAMPLE_SECONDS = 0.004  # long enough to bury the timer's own cost
 _WARM_UP_SECONDS = 0.1
+_HOST_BATCHES, _HOST_CALLS = 9, 16
+_SET_UP_LAUNCHES = 8  # at most, to compile and to capture
 _GROWTH_BITS = 6.0  # how far in-place data may grow or shrink before it is restored
 
 
@@ -41,18 +45,18 @@ class Bench:
         ]
         launches = [subject.backend.prepare(job) for job in self._jobs]
         self._launches_left = self._launches_between_restores()
-        # Data that has been through the cache only once is cold only if there was enough of it.
-        repeatable = not cold or count * size >= _CACHE_MULTIPLE * self._runtime.cache_bytes
-        timer, self._kernel, self._passes = self._sampler(launches, repeatable, self._launches_left)
+        fills_cache = math.ceil(_LEAD_IN_CACHES * self._runtime.cache_bytes / max(size, 1))
+        self._lead_in = fills_cache if self._runtime.kind == "gpu" and 2 * fills_cache <= count else 0
+        timer, self._kernel, self._passes = self._sampler(launches, self._launches_left)
         ways = zip(*(self._runtime.copies(size // 2) for _ in range(count)), strict=True)
-        copies = [self._sampler(way, repeatable)[1] for way in ways]
+        copies = [self._sampler(way)[1] for way in ways]
         self._copy = min(copies, key=lambda copy: min(copy() for _ in range(3)))
         host_us = self._host_us(launches) if timer != "host-clock" else math.nan
         # A CPU reads each line that a copy writes, so it moves three bytes for two. In place it moves two.
         self.setup = TimingSetup(
             timer, size, host_us, 1.5 if case.inplace and self._runtime.kind == "cpu" else 1.0
         )
-        self._restore()
+        self._launches_left -= _HOST_BATCHES * (_HOST_CALLS + self._passes) + _SET_UP_LAUNCHES
         start = time.perf_counter()
         while time.perf_counter() - start < _WARM_UP_SECONDS:
             self.sample()
@@ -67,33 +71,38 @@ class Bench:
         if not self._cold:
             return 1
         table_bytes = 0 if self._problem.case.source == "angles" else 2 * self._problem.tables[0].nbytes
-        # A CPU is slow enough to time over a few launches, each sample following a flush.
-        multiple = _CACHE_MULTIPLE if self._runtime.kind == "gpu" else 1 / 8
-        enough = math.ceil(multiple * self._runtime.cache_bytes / max(size, 1))
+        cache, memory = self._runtime.cache_bytes, self._runtime.memory_bytes
+        # A CPU is slow enough to time over a few launches.
+        total = (
+            max(_FEWEST_CACHES * cache, _MEMORY_SHARE * memory) if self._runtime.kind == "gpu" else cache / 8
+        )
+        enough = math.ceil(total / max(size, 1))
         return max(1, min(enough, _MOST_LAUNCHES[self._runtime.kind], _MOST_TABLE_BYTES // (table_bytes + 1)))
 
     def _sampler(
-        self, launches: Sequence[Launch], repeatable: bool, most_passes: float = math.inf
+        self, launches: Sequence[Launch], most_passes: float = math.inf
     ) -> tuple[str, Callable[[], float], int]:
         """The timer's name, a function that gives microseconds a launch, and its passes over the sets."""
         for launch in launches:
             launch()  # compiling is never timed
-        timer, run = self._runtime.stopwatch(launches, self._cold)
-        passes = 1
-        if repeatable:
+        lead_in, timed, passes = launches[: self._lead_in], launches[self._lead_in :], 1
+        timer, run = self._runtime.stopwatch(timed, self._cold, lead_in)
+        # Cold, a set is used once a sample. However much lay between two uses, a kernel that streams its
+        # data past the cache would find its tables still there.
+        if not self._cold:
             wanted = math.ceil(_SAMPLE_SECONDS / min(run(), run()))
-            passes = int(max(1, min(wanted, _MOST_LAUNCHES["gpu"] // len(launches), most_passes)))
-            timer, run = self._runtime.stopwatch([*launches] * passes, self._cold)
-        return timer, lambda: run() * 1e6 / (passes * len(launches)), passes
+            passes = int(max(1, min(wanted, _MOST_LAUNCHES["gpu"], most_passes)))
+            timer, run = self._runtime.stopwatch([*timed] * passes, False, ())
+        return timer, lambda: run() * 1e6 / (passes * len(timed)), passes
 
     def _host_us(self, launches: Sequence[Launch]) -> float:
         """The time that the caller is held for, with the device's queue never full."""
         launch, batches = launches[0], []
-        for _ in range(9):
+        for _ in range(_HOST_BATCHES):
             start = time.perf_counter()
-            for _ in range(16):
+            for _ in range(_HOST_CALLS):
                 launch()
-            batches.append((time.perf_counter() - start) / 16)
+            batches.append((time.perf_counter() - start) / _HOST_CALLS)
             self._kernel()  # waits for the device
         return statistics.median(batches) * 1e6
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import psutil
 import torch
 
 from rope_bench._plugin.protocol import Launch
@@ -41,6 +42,7 @@ class HostRuntime:
 
     def __init__(self) -> None:
         self.cache_bytes = host_cache_bytes()
+        self.memory_bytes: int = psutil.virtual_memory().total
         self._flush = torch.empty(0)
 
     def finish(self) -> None:
@@ -55,13 +57,16 @@ class HostRuntime:
     def copies(self, size: int) -> Sequence[Launch]:
         return _torch_copy(size, "cpu")
 
-    def stopwatch(self, launches: Sequence[Launch], cold: bool) -> tuple[str, Callable[[], float]]:
+    def stopwatch(
+        self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]
+    ) -> tuple[str, Callable[[], float]]:
         if cold and not self._flush.numel():
             self._flush = torch.zeros(self.cache_bytes // 2, dtype=torch.int32)
 
         def run() -> float:
             if cold:
                 self._flush.add_(1)
+            _run_all(lead_in)
             start = time.perf_counter()
             # Results are kept, or each would be written to the memory that the last one left in the cache.
             results = [launch() for launch in launches] if cold else _run_all(launches)
@@ -88,7 +93,9 @@ class CudaRuntime:
         torch.cuda.set_device(device)
         self._stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
-        self.cache_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
+        properties = torch.cuda.get_device_properties(device)
+        self.cache_bytes: int = properties.L2_cache_size
+        self.memory_bytes: int = properties.total_memory
         self._flush = torch.empty(0)
 
     def finish(self) -> None:
@@ -103,10 +110,13 @@ class CudaRuntime:
     def copies(self, size: int) -> Sequence[Launch]:
         return _torch_copy(size, self._device)
 
-    def stopwatch(self, launches: Sequence[Launch], cold: bool) -> tuple[str, Callable[[], float]]:
+    def stopwatch(
+        self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]
+    ) -> tuple[str, Callable[[], float]]:
         if cold and not self._flush.numel():
             self._flush = torch.empty(self.cache_bytes, dtype=torch.int32, device=self._device)
         graph = self._captured(launches, cold)
+        first = self._captured(lead_in, cold) if graph and lead_in else None
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
         def run() -> float:
@@ -114,6 +124,10 @@ class CudaRuntime:
             torch.cuda._sleep(200_000 if graph else 20_000_000)
             if cold:
                 self._flush.zero_()
+            if first:
+                first.replay()
+            else:
+                _run_all(lead_in)
             start.record()
             if graph:
                 graph.replay()

@@ -22,7 +22,7 @@ def compiled(text):
     from triton.backends.compiler import GPUTarget
 
     from rope_backends._operands import operands_of
-    from rope_backends.triton._launch import launches
+    from rope_backends.triton._tiling import launches
     from rope_bench._cases.resolve import resolve
     from rope_bench._inputs.job import Job
     from rope_bench._inputs.memory import Guarding

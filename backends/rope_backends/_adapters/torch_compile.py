@@ -16,6 +16,7 @@ import torch.fx.experimental._config
 
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import autograd_launch, token_table
+from rope_backends._operands import split_pairs
 from rope_bench import Case, Job, Profile, Unavailable
 from rope_bench._errors import unknown_name
 from rope_bench._plugin.devices import torch_device
@@ -35,8 +36,8 @@ class TorchCompileBackend:
     def open(self, device: str | None) -> Profile:
         tensors = torch_device(device)
         # With fullgraph, a graph break or the recompile limit raises where it would fall back to eager.
-        self._compiled = torch.compile(_rotate_both, fullgraph=True, dynamic=not self._static)
-        self._compiled_one = torch.compile(_rotate, fullgraph=True, dynamic=True)
+        self._compiled = torch.compile(_rotate_both, fullgraph=True, dynamic=False)
+        self._symbolic = torch.compile(_joined, fullgraph=True, dynamic=True)
         self._try_compiler(tensors)
         axes: dict[str, Sequence[object]] = {
             "dtype": ("float32", "bfloat16", "float16"),
@@ -57,23 +58,14 @@ class TorchCompileBackend:
 
     def _try_compiler(self, device: str) -> None:
         """The first compilation is far slower than the rest, and must not count against a case's time."""
+        x, table = torch.zeros(1, 1, 1, 8, device=device), torch.zeros(1, 1, 4, device=device)
         try:
-            self._compile_for_any_strides(device, torch.float32, 1, False, False)
+            with torch._inductor.config.patch(compile_threads=1):
+                self._compiled(x, x, table, table, None, False)
         except Exception as error:
             reason = " ".join(str(error).split())[:300]
             needs = "a C++ compiler, such as g++" if device == "cpu" else "Triton"
-            raise Unavailable(
-                f"torch.compile failed ({reason}); this is tested on torch 2.13, with {needs}"
-            ) from None
-
-    def _compile_for_any_strides(
-        self, device: str, dtype: torch.dtype, step: int, adjacent: bool, leading: bool
-    ) -> None:
-        """A graph assumes whatever ties its first input's strides to its sizes, so give it no such tie."""
-        x = torch.empty_strided((2, 3, 5, 12), (1009, 211, 31, step), dtype=dtype, device=device).zero_()
-        cos, sin = (x.new_zeros(2, 3, 4 if leading else 6) for _ in range(2))
-        with _symbolic_shapes():
-            self._compiled_one(x, cos, sin, adjacent, leading)
+            raise Unavailable(f"torch.compile failed ({reason}); it needs {needs}") from None
 
     def why_unsupported(self, case: Case) -> str | None:
         if reason := why_not_plain_span(case):
@@ -83,11 +75,10 @@ class TorchCompileBackend:
         return None
 
     def prepare(self, job: Job) -> Launch:
-        case = job.case
+        case, adjacent = job.case, job.case.pairing == "adjacent"
         cos, sin = token_table(job, job.cos), token_table(job, job.sin)
-        form = case.pairing == "adjacent", case.rotary_dim != case.head_dim
         if not self._static:
-            return partial(self._launch_symbolic, job, *form)
+            return partial(self._launch_symbolic, job, adjacent)
         if case != self._compiled_for:
             # Other cases' graphs would count towards the recompile limit, and their guards towards host time.
             torch._dynamo.reset()
@@ -95,20 +86,25 @@ class TorchCompileBackend:
         positions = job.positions[0] if case.source == "position-table" else None
 
         def forward(q: torch.Tensor, k: torch.Tensor) -> Sequence[torch.Tensor]:
-            return self._compiled(q, k, cos, sin, positions, *form)
+            return self._compiled(q, k, cos, sin, positions, adjacent)
 
         return autograd_launch(job, forward) if case.backward else partial(forward, job.q, job.k)
 
-    def _launch_symbolic(self, job: Job, adjacent: bool, leading: bool) -> Sequence[torch.Tensor]:
+    def _launch_symbolic(self, job: Job, adjacent: bool) -> Sequence[torch.Tensor]:
+        """The views are taken outside the graph, as torch 2.11 cannot lower a slice at symbolic sizes."""
+
+        def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+            # Detached, or the graph would also be guarded on the tensor that they are views of.
+            u, v, *rest = (part.detach() for part in _parts(x, cos.shape[-1], adjacent))
+            with _symbolic_shapes(empty=not x.numel()):
+                return self._symbolic(u, v, rest, cos, sin, adjacent)
+
+        # A graph assumes whatever ties its first inputs' strides to their sizes, so these have no such tie.
         # Not in `prepare`: a graph is only reused under the torch function modes that it was made in.
-        self._compile_for_any_strides(
-            str(job.q.device), job.q.dtype, min(job.q.stride(3), 2), adjacent, leading
-        )
-        with _symbolic_shapes(empty=not job.q.numel()):
-            return [
-                self._compiled_one(x, job.cos, job.sin, adjacent, leading) if x.shape[2] else x
-                for x in (job.q, job.k)
-            ]
+        untied = job.q.new_empty_strided((2, 3, 5, 14), (1009, 211, 31, min(job.q.stride(3), 2))).zero_()
+        pairs = 7 if job.case.rotary_dim == job.case.head_dim else 4
+        rotate(untied, untied.new_zeros(2, 3, pairs), untied.new_zeros(2, 3, pairs))
+        return [rotate(x, job.cos, job.sin) if x.shape[2] else x for x in (job.q, job.k)]
 
 
 @contextlib.contextmanager
@@ -130,22 +126,31 @@ def _rotate_both(
     sin: torch.Tensor,
     positions: torch.Tensor | None,
     adjacent: bool,
-    leading: bool,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> list[torch.Tensor]:
     if positions is not None:
         cos, sin = cos[positions], sin[positions]
-    return _rotate(q, cos, sin, adjacent, leading), _rotate(k, cos, sin, adjacent, leading)
+    parts = [_parts(x, cos.shape[-1], adjacent) for x in (q, k)]
+    return [_joined(u, v, rest, cos, sin, adjacent) for u, v, *rest in parts]
 
 
-def _rotate(
-    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, adjacent: bool, leading: bool
+def _parts(x: torch.Tensor, pairs: int, adjacent: bool) -> list[torch.Tensor]:
+    """Views of the pairs' first channels, of their second, and of any channels after the span."""
+    rest = [x[..., 2 * pairs :]] if x.shape[-1] > 2 * pairs else []
+    return [*split_pairs(x[..., : 2 * pairs], adjacent), *rest]
+
+
+def _joined(
+    u: torch.Tensor,
+    v: torch.Tensor,
+    rest: list[torch.Tensor],
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    adjacent: bool,
 ) -> torch.Tensor:
-    """x is [batch, seq, heads, head_dim], and the tables [batch or 1, seq, pairs]."""
+    """u and v are [batch, seq, heads, pairs], and the tables [batch or 1, seq, pairs]."""
     if not torch.compiler.is_compiling():
         raise RuntimeError("it is running eagerly; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
-    pairs = cos.shape[-1]
-    cos, sin, span = cos[:, :, None].float(), sin[:, :, None].float(), x[..., : 2 * pairs].float()
-    u, v = (span[..., 0::2], span[..., 1::2]) if adjacent else (span[..., :pairs], span[..., pairs:])
-    halves = [(u * cos - v * sin).to(x.dtype), (u * sin + v * cos).to(x.dtype)]
-    rotated = torch.stack(halves, dim=-1).flatten(-2) if adjacent else torch.cat(halves, dim=-1)
-    return torch.cat([rotated, x[..., 2 * pairs :]], dim=-1) if leading else rotated
+    cos, sin = cos.unsqueeze(2).float(), sin.unsqueeze(2).float()
+    halves = [(u * cos - v * sin).to(u.dtype), (u * sin + v * cos).to(u.dtype)]
+    rotated = [torch.stack(halves, dim=-1).flatten(-2)] if adjacent else halves
+    return torch.cat(rotated + rest, dim=-1)

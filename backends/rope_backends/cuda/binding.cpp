@@ -31,11 +31,13 @@ rope::Dtype dtype_of(const Tensor& x) {
 }
 
 // An axis of one element broadcasts, whatever its stride says.
-int64_t stride(const Tensor& x, int axis) { return x.size(axis) == 1 ? 0 : x.stride(axis); }
+int64_t stride(const Tensor& x, int axis) { return x.sizes()[axis] == 1 ? 0 : x.strides()[axis]; }
 
 rope::View view_of(const Tensor& x) {
   if (x.numel() == 0) return {};
-  return {x.data_ptr(), stride(x, 0), stride(x, 1), stride(x, 2), x.stride(3)};
+  const at::IntArrayRef sizes = x.sizes(), strides = x.strides();
+  const auto step = [&](int axis) { return sizes[axis] == 1 ? 0 : strides[axis]; };
+  return {x.data_ptr(), step(0), step(1), step(2), strides[3]};
 }
 
 bool broadcasts(const Tensor& x, int axis, int64_t size) { return x.size(axis) == 1 || x.size(axis) == size; }
@@ -111,7 +113,9 @@ void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor&
                     "give either cos and sin, or frequencies");
   TORCH_CHECK_VALUE(positions || !pair_axis, "pair_axis needs positions");
 
-  rope::Problem p{{view_of(q), view_of(k)}, {view_of(q_out), view_of(k_out)}};
+  rope::Problem p{};
+  p.in[0] = view_of(q), p.in[1] = view_of(k), p.in_place = q.is_same(q_out);
+  p.out[0] = p.in_place ? p.in[0] : view_of(q_out), p.out[1] = p.in_place ? p.in[1] : view_of(k_out);
   p.axes = 1, p.batch = q.size(0), p.seq = q.size(1), p.heads[0] = q.size(2), p.heads[1] = k.size(2),
   p.magnitude = magnitude;
   p.read_adjacent = read_adjacent, p.write_adjacent = write_adjacent, p.conjugate = conjugate;
@@ -130,16 +134,19 @@ void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor&
                     " of ", head_dim);
   TORCH_CHECK_VALUE(2 * pairs * (dtype == rope::Dtype::f64 ? 8 : 4) <= rope::kSharedBytes,
                     "the rotated span does not fit in shared memory");
-  p.pairs = pairs, p.start = start, p.head_dim = head_dim, p.in_place = q.is_same(q_out);
+  p.pairs = pairs, p.start = start, p.head_dim = head_dim;
   if (positions) take_positions(p, *positions, pair_axis);
   if (p.in_place) {
     TORCH_CHECK_VALUE(!p.in[0].data || p.in[0].data != p.in[1].data,
                       "q and k are the same memory, which would be rotated twice");
     check_written(q), check_written(k);
   }
-  p.overlaps_launch = overlaps_launch(q.device().index());
-  const c10::cuda::CUDAGuard guard(q.device());
-  C10_CUDA_CHECK(rope::rotate(p, dtype, c10::cuda::getCurrentCUDAStream()));
+  const c10::DeviceIndex device = q.get_device();
+  p.overlaps_launch = overlaps_launch(device);
+  c10::cuda::OptionalCUDAGuard guard;  // set only if need be, as it asks the driver several times
+  if (device != c10::cuda::current_device()) guard.set_index(device);
+  if (const cudaError_t error = rope::rotate(p, dtype, c10::cuda::getCurrentCUDAStream(device)))
+    C10_CUDA_CHECK(error);
 }
 
 Optional optional_tensor(PyObject* object) {

@@ -1,5 +1,5 @@
 // Where a pair's cosine and sine come from. A position outside the table, or an axis that does not exist,
-// gives NaN and reads nothing.
+// gives NaN and reads nothing outside it.
 #pragma once
 
 #include "dtypes.cuh"
@@ -11,12 +11,12 @@ struct Factor {
   R c, s;
 };
 
-__device__ inline const int64_t* position_address(const Problem& p, int64_t b, int64_t s) {
+__device__ inline const int64_t* position_address(const Rotation& p, int64_t b, int64_t s) {
   return static_cast<const int64_t*>(p.positions.data) + b * p.positions.batch + s * p.positions.seq;
 }
 
 template <typename T, typename R = Real<T>>
-__device__ Factor<R> from_angle(const Problem& p, int64_t position, int pair, int64_t frequency) {
+__device__ Factor<R> from_angle(const Rotation& p, int64_t position, int pair, int64_t frequency) {
   R c, s;
   // The product wraps at a whole turn, so it is the exact phase at any position.
   const int64_t phase = uint64_t(position) * uint64_t(frequency);
@@ -32,7 +32,7 @@ __device__ Factor<R> from_angle(const Problem& p, int64_t position, int pair, in
 }
 
 template <typename T, typename R = Real<T>>
-__device__ Factor<R> from_table(const Problem& p, int64_t b, int64_t row, int64_t h, int pair, bool second) {
+__device__ Factor<R> from_table(const Rotation& p, int64_t b, int64_t row, int64_t h, int pair, bool second) {
   if (uint64_t(row) >= p.table_rows) return {R(NAN), R(NAN)};
   const int64_t i = b * p.cos.batch + row * p.cos.seq + h * p.cos.head + pair * p.cos.channel;
   const auto load = [&](const void* table) {
@@ -43,7 +43,7 @@ __device__ Factor<R> from_table(const Problem& p, int64_t b, int64_t row, int64_
 
 // One pair's factor from any source, before conjugation.
 template <typename T, typename R = Real<T>>
-__device__ Factor<R> any_factor(const Problem& p, int64_t b, int64_t s, int64_t h, int pair,
+__device__ Factor<R> any_factor(const Rotation& p, int64_t b, int64_t s, int64_t h, int pair,
                                 bool second = false) {
   const int64_t axis = p.pair_axis ? p.pair_axis[pair] : 0;
   if (uint64_t(axis) >= p.axes) return {R(NAN), R(NAN)};
@@ -67,8 +67,9 @@ __device__ Vector<E, N> lane_of(const E* row, const unsigned (&first)[2]) {
 
 // A thread's N factors. Table is the type of aligned tables with one position axis, or void for any source.
 template <typename T, int N, int kRun, typename Table, typename R = Real<T>>
-__device__ void lane_factors(const Problem& p, unsigned b, unsigned s, int64_t position,
+__device__ void lane_factors(const Rotation& p, unsigned b, unsigned s, int64_t position,
                              const unsigned (&first)[2], Factor<R> (&f)[N]) {
+  R sign = p.conjugate ? -1 : 1;
   if constexpr (std::is_void_v<Table>) {
     if (p.frequencies && !p.pair_axis) {
       const auto frequency = lane_of<N, kRun>(p.frequencies, first);
@@ -101,16 +102,17 @@ __device__ void lane_factors(const Problem& p, unsigned b, unsigned s, int64_t p
       for (int j = 0; j < N; ++j) f[j] = any_factor<T>(p, b, s, 0, first[j / kRun] + j % kRun);
     }
   } else {
-    const int64_t offset = b * p.cos.batch + position * p.cos.seq;
-    if (uint64_t(position) >= p.table_rows) {
-      for (Factor<R>& factor : f) factor = {R(NAN), R(NAN)};
-      return;
-    }
+    // A position outside the table takes the first row, and spoils its sines.
+    const bool inside = uint64_t(position) < p.table_rows;
+    const int64_t offset = b * p.cos.batch + (inside ? position : 0) * p.cos.seq;
     const auto c = lane_of<N, kRun>(static_cast<const Table*>(p.cos.data) + offset, first);
     const auto sine = lane_of<N, kRun>(static_cast<const Table*>(p.sin) + offset, first);
 #pragma unroll
     for (int j = 0; j < N; ++j) f[j] = {R(c.at[j]), R(sine.at[j])};
+    sign = inside ? sign : R(NAN);
   }
+#pragma unroll
+  for (Factor<R>& factor : f) factor.s *= sign;
 }
 
 }  // namespace rope

@@ -15,8 +15,7 @@ struct View {
   int64_t batch, seq, head, channel;
 };
 
-struct Problem {
-  View in[2], out[2];  // q, then k
+struct Rotation {
   // Either tables, whose `seq` stride steps through `table_rows` rows, by position or else by token index...
   View cos;
   const void *sin, *second_cos, *second_sin;  // with the strides of cos; the second two may be null
@@ -30,6 +29,10 @@ struct Problem {
   double magnitude;
   bool float32_tables, read_adjacent, write_adjacent, conjugate, in_place;
   bool overlaps_launch;  // the device has programmatic dependent launch: compute capability 9 and up
+};
+
+struct Problem : Rotation {
+  View in[2], out[2];  // q, then k
 };
 
 constexpr int kSharedBytes = 48 * 1024;  // the rotated span must fit, as float32 or float64

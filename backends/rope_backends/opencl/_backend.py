@@ -21,7 +21,7 @@ _FOLDER = resources.files("rope_backends.opencl")
 _GENERAL = (_FOLDER / "types.cl").read_text() + (_FOLDER / "rope.cl").read_text()
 _FAST = (_FOLDER / "fast.cl").read_text()
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
-_GPU_GROUP = 256
+_GPU_GROUP, _MOST_LANES = 64, 256
 _GENERAL_GROUP = 32
 
 
@@ -51,12 +51,12 @@ class OpenCLBackend:
         ]
         arguments += [_problem(o), np.float64(o.magnitude) if double else np.float32(o.magnitude)]
         scratch = cl.LocalMemory(_shared_bytes(job.case))
-        limit = min(_GPU_GROUP, self._device.device.max_work_group_size)
+        limit = min(_MOST_LANES, self._device.device.max_work_group_size)
         lanes = pair_count(o) * o.q.element_size() // VECTOR_BYTES
         # An item's heads share its factors, which pays most for angles, and not where heads straddle warps.
         each = 4 if o.cos is None else 1 if lanes & (lanes - 1) else 2
         launcher = self._device.launcher
-        if double or not is_vectorisable(o) or lanes > limit:
+        if double or not is_vectorisable(o) or lanes > limit or tokens * heads >= 2**31:
             items = min(_GENERAL_GROUP, limit)
             return launcher(
                 self._program(o, {}), "rope_general", (tokens * heads * items,), (items,), *arguments, scratch
@@ -67,16 +67,16 @@ class OpenCLBackend:
                 "READ_ADJACENT": o.read_adjacent,
                 "WRITE_ADJACENT": o.write_adjacent,
                 "ANGLES": o.cos is None,
-                "GATHER": o.cos is None or o.pair_axis is not None,
+                "AXES": 1 if o.pair_axis is None or o.positions is None else len(o.positions),
                 "HEADS_PER_ITEM": each,
             },
         )
         if self._streams:
             return launcher(program, "rope_cpu", (tokens,), (1,), *arguments, scratch)
-        groups = math.ceil(heads / each / (limit // lanes))
-        rows = math.ceil(heads / each / groups)
-        sizes = (tokens * groups * lanes, rows), (lanes, rows)
-        return launcher(program, "rope_gpu", *sizes, *arguments, cl.LocalMemory(32), np.uint32(groups))
+        rows, height = math.ceil(heads / each), max(1, min(_GPU_GROUP, limit) // lanes)
+        sizes = (math.ceil(tokens * rows / height) * lanes, height), (lanes, height)
+        counts = np.uint32(tokens), np.uint32(rows)
+        return launcher(program, "rope_gpu", *sizes, *arguments, cl.LocalMemory(32), *counts)
 
     def _program(self, o: Operands, fast: Mapping[str, int]) -> cl.Program:
         """The general kernel; with `fast`, their settings, the fast ones too."""

@@ -12,7 +12,7 @@ from rope_bench import Unsupported
 from rope_bench._plugin.protocol import Launch
 from rope_bench._timing.runtimes import host_cache_bytes
 
-_TRANSFER_BYTES = 2**28
+_TRANSFER_BYTES = 2**26
 _SMALLEST_GPU_CACHE = 64 * 2**20  # NVIDIA reports 4 MB for a cache of 50
 _COPY = """
 kernel void copy(global const uint4 *source, global uint4 *target) {
@@ -27,7 +27,9 @@ class OpenCLRuntime:
         self.kind = "cpu" if self._on_cpu else "gpu"
         reported = max(queue.device.global_mem_cache_size, _SMALLEST_GPU_CACHE)
         self.cache_bytes: int = host_cache_bytes() if self._on_cpu else reported
+        self.memory_bytes: int = queue.device.global_mem_size
         self._mirrors: dict[int, tuple[torch.Tensor, cl.Buffer]] = {}
+        self._staging = torch.empty(0)
         self._events: list[cl.Event] | None = None
         self._copier: cl.Program | None = None
         self._flush: Launch | None = None
@@ -54,7 +56,14 @@ class OpenCLRuntime:
 
     def _upload(self, flat: torch.Tensor, buffer: cl.Buffer) -> None:
         for number, part in enumerate(flat.split(_TRANSFER_BYTES)):
-            cl.enqueue_copy(self._queue, buffer, part.cpu().numpy(), dst_offset=number * _TRANSFER_BYTES)
+            staged = self._staged(part).copy_(part)
+            cl.enqueue_copy(self._queue, buffer, staged.numpy(), dst_offset=number * _TRANSFER_BYTES)
+
+    def _staged(self, part: torch.Tensor) -> torch.Tensor:
+        """Host memory for one transfer. It is kept, as fresh pages take longer than the transfer."""
+        if not len(self._staging):
+            self._staging = torch.empty(_TRANSFER_BYTES, dtype=torch.uint8, pin_memory=part.is_cuda)
+        return self._staging[: len(part)]
 
     def _remap(self, buffer: cl.Buffer, access: Any) -> None:
         """Mapping is how OpenCL is told to make a host pointer and its buffer agree."""
@@ -76,12 +85,10 @@ class OpenCLRuntime:
             if self._on_cpu:
                 self._remap(buffer, cl.map_flags.READ)
                 continue
-            staging = torch.empty(min(len(flat), _TRANSFER_BYTES), dtype=torch.uint8)
             for number, part in enumerate(flat.split(_TRANSFER_BYTES)):
-                cl.enqueue_copy(
-                    self._queue, staging[: len(part)].numpy(), buffer, src_offset=number * _TRANSFER_BYTES
-                )
-                part.copy_(staging[: len(part)])
+                staged = self._staged(part)
+                cl.enqueue_copy(self._queue, staged.numpy(), buffer, src_offset=number * _TRANSFER_BYTES)
+                part.copy_(staged)
         self._queue.finish()
 
     def refresh(self) -> None:
@@ -94,7 +101,9 @@ class OpenCLRuntime:
     def release(self) -> None:
         self._mirrors.clear()
 
-    def stopwatch(self, launches: Sequence[Launch], cold: bool) -> tuple[str, Callable[[], float]]:
+    def stopwatch(
+        self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]
+    ) -> tuple[str, Callable[[], float]]:
         self._queue.finish()
         if cold and not self._flush:
             self._flush = self.copies(2 * self.cache_bytes)[1]
@@ -102,6 +111,8 @@ class OpenCLRuntime:
         def run() -> float:
             if cold and self._flush:
                 self._flush()
+            for launch in lead_in:
+                launch()
             self._events = events = list[cl.Event]()
             for launch in launches:
                 launch()

@@ -12,22 +12,27 @@ void lane_factors(global const table_bits* cos_table, global const table_bits* s
                   global const long* positions, global const long* frequencies, global const long* pair_axis,
                   float magnitude, const Problem p, uint b, uint s, int lane, int lanes, vector* cosines,
                   vector* sines) {
-#if GATHER
+  const long token_at = AT(p.positions, b, s, 0), first = p.positions.offset < 0 ? s : positions[token_at];
+#if ANGLES || AXES > 1
+  // The first axes' positions are loaded once, and not behind the loads that say which pairs follow them.
+  const long second = AXES > 1 ? positions[token_at + p.positions.head] : 0;
+  const long third = AXES > 2 ? positions[token_at + 2 * p.positions.head] : 0;
   float c[WIDTH], sine[WIDTH];
 #pragma unroll
   for (int n = 0; n < WIDTH; ++n) {
     const int j = FIRST_PAIR(2 * n / WIDTH) + n % (WIDTH / 2);
+    const int axis = AXES > 1 ? pair_axis[p.pair_axis_offset + j] : 0;
+    const long position = AXES > 3 ? POSITION(b, s, j) : axis == 0 ? first : axis == 1 ? second : third;
     if (ANGLES) {
-      exact_angle(POSITION(b, s, j), frequencies + p.frequencies_offset + j, p.pairs, c + n, sine + n);
+      exact_angle(position, frequencies + p.frequencies_offset + j, p.pairs, c + n, sine + n);
     } else {
-      const long i = TABLE_INDEX(b, POSITION(b, s, j), 0, j);
+      const long i = TABLE_INDEX(b, position, 0, j);
       c[n] = load_table(cos_table + i), sine[n] = load_table(sin_table + p.sin_offset + i);
     }
   }
   *cosines = JOIN(vload, WIDTH)(0, c) * magnitude, *sines = JOIN(vload, WIDTH)(0, sine) * magnitude;
 #else
-  const long row = AT(p.table, b, POSITION(b, s, 0), 0), low = row + FIRST_PAIR(0),
-             high = row + FIRST_PAIR(1);
+  const long row = AT(p.table, b, first, 0), low = row + FIRST_PAIR(0), high = row + FIRST_PAIR(1);
   *cosines = (vector)(load_run(cos_table + low), load_run(cos_table + high));
   *sines = (vector)(load_run(sin_table + p.sin_offset + low), load_run(sin_table + p.sin_offset + high));
 #endif
@@ -63,17 +68,17 @@ void copy_outside(global uint4* y, global const uint4* x, int start, int span, i
   for (int i = first; i < length - span; i += step) y[i < start ? i : i + span] = x[i < start ? i : i + span];
 }
 
-// A work-group is (lanes, heads) of one token; a token's `groups` groups follow one another.
-kernel void rope_gpu(ARGUMENTS, const uint groups) {
-  const uint token = (uint)get_group_id(0) / groups, b = token / (uint)p.seq, s = token % (uint)p.seq;
-  const uint lanes = get_local_size(0), lane = get_local_id(0), rows = get_local_size(1),
-             start = p.start / WIDTH;
-  const uint first_head = (uint)get_group_id(0) % groups * HEADS_PER_ITEM * rows + get_local_id(1);
-  const uint all_heads = p.heads + p.k_heads;
+// A work-group is (lanes, rows). Rows run on through the tokens, `rows` to each, so that every group is full.
+kernel void rope_gpu(ARGUMENTS, const uint tokens, const uint rows) {
+  const uint row = (uint)get_group_id(0) * (uint)get_local_size(1) + (uint)get_local_id(1);
+  // Taken from get_local_size, `lanes` makes NVIDIA's code a tenth slower at widths such as 80.
+  const uint lanes = (uint)p.pairs / WIDTH, lane = get_local_id(0), start = p.start / WIDTH;
+  // Past the last token or head, an item reads that one: a load behind a branch would be waited for at once.
+  const uint token = min(row / rows, tokens - 1), all_heads = p.heads + p.k_heads;
+  const uint b = token / (uint)p.seq, s = token % (uint)p.seq, first_head = row % rows;
   uint4 low[HEADS_PER_ITEM], high[HEADS_PER_ITEM];
 #pragma unroll
   for (int i = 0; i < HEADS_PER_ITEM; ++i) {
-    // An item past the last head reads that head, as a load behind a branch would be waited for at once.
     const uint h = min(first_head + i * rows, all_heads - 1);
     global const uint4* x = (global const uint4*)INPUT(b, s, h) + start;
     low[i] = x[VECTOR(READ_ADJACENT, 0)], high[i] = x[VECTOR(READ_ADJACENT, 1)];
@@ -86,7 +91,7 @@ kernel void rope_gpu(ARGUMENTS, const uint groups) {
 #pragma unroll
   for (int i = 0; i < HEADS_PER_ITEM; ++i) {
     const uint h = first_head + i * rows;
-    if (h >= all_heads) continue;
+    if (row >= tokens * rows || h >= all_heads) continue;
     global uint4* y = (global uint4*)OUTPUT(b, s, h);
     y[start + VECTOR(WRITE_ADJACENT, 0)] = low[i], y[start + VECTOR(WRITE_ADJACENT, 1)] = high[i];
     if (!p.in_place)
