@@ -9,13 +9,14 @@ from typing import Any
 
 import pandas as pd
 
+from rope_bench._cases.selection import Command, select
 from rope_bench._cases.spelling import spelled_axes
 from rope_bench._errors import Unavailable, UsageError
 from rope_bench._plugin.spec import loading_kernel, parse_specs
-from rope_bench._reports.verdict import judge
+from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._runs.known_failures import KnownFailures
-from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Command, Request, parse_shard, select
+from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, parse_shard
 from rope_bench._runs.run import execute
 
 _Path = str | PathLike[str]
@@ -93,7 +94,7 @@ def _run(
         execute(request, path := Path(out) if out else Path(folder, "run.jsonl"))
         run = read_run(path)
     # An empty frame would pass every `(rows.status == "pass").all()`.
-    if (verdict := judge([run], whole=False)).exit_status == 3:
+    if (verdict := verdict_of([run], whole=False)).exit_status == 3:
         reasons = [f"{record.backend}: {record.unavailable}" for record in run.backends if record.unavailable]
         raise Unavailable("; ".join([verdict.headline, *verdict.problems, *reasons]))
     for note in run.notes:

@@ -1,5 +1,7 @@
 import ast
+import graphlib
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -64,3 +66,12 @@ def test_imports_run_one_way():
             modules = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
             modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
             assert not later & {module.partition(".")[0] for module in modules}, path
+
+
+def test_the_harness_has_no_cycle_of_subpackages():
+    harness, uses = next(package for package in PACKAGES if package.name == "rope_bench"), {}
+    for path in harness.glob("_[a-z]*/*.py"):
+        found = re.findall(r"^ *from rope_bench\.(_\w+)", path.read_text(encoding="utf-8"), re.MULTILINE)
+        uses.setdefault(path.parent.name, set()).update(set(found) - {path.parent.name})
+    order = list(graphlib.TopologicalSorter(uses).static_order())
+    assert order.index("_cases") < order.index("_checks") < order.index("_runs") < order.index("_cli")

@@ -20,6 +20,7 @@ def split_by_layer_type(
     model_type: str, settings: Settings, default_block: Mapping[str, Any]
 ) -> dict[str | None, Settings]:
     """The settings of each layer type that rotates, each with one flat `rope_parameters`."""
+    _refuse_malformed(settings)
     block = settings.get("rope_scaling") or settings.get("rope_parameters") or default_block
     if not isinstance(block, Mapping):
         raise ValueError(f"rope_parameters or rope_scaling must be a mapping, not {block!r}")
@@ -37,6 +38,21 @@ def split_by_layer_type(
             parameters = {**parameters, "rope_theta": override["layer_rope_theta"]}
         layers[name] = layer | {"rope_parameters": parameters}
     return layers
+
+
+def _refuse_malformed(settings: Settings) -> None:
+    for key, kind, members in (
+        ("layer_types", list | tuple, str),
+        ("rope_scaling_layers", list | tuple, int),
+        ("per_layer_config", Mapping, Mapping),
+    ):
+        if (value := settings.get(key)) is None:
+            continue
+        if not isinstance(value, kind) or not all(
+            isinstance(member, members)
+            for member in (value.values() if isinstance(value, Mapping) else value)
+        ):
+            raise ValueError(f"{key} cannot be {value!r}")
 
 
 def _blocks(model_type: str, settings: Settings, block: Mapping[str, Any]) -> dict[str | None, Settings]:

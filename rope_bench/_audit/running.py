@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from rope_bench._audit.catalogue import Fault
-from rope_bench._cases.case import Case, element_count
+from rope_bench._cases.case import Case
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.suite import load_suite
 from rope_bench._errors import Unavailable
 from rope_bench._plugin.spec import Spec
 from rope_bench._results.records import FAILING, Cause
-from rope_bench._runs.checking import Checker, patience
+from rope_bench._runs.checking import Checker, is_large, patience
 from rope_bench._runs.findings import grouped
 from rope_bench._runs.request import Request
 from rope_bench._runs.track import Failure
@@ -23,8 +23,6 @@ from rope_bench._workers.forkserver import ForkServer, fork_server
 from rope_bench._workers.messages import Opening, WorkerLost
 from rope_bench._workers.worker import Worker
 
-_PLANNING_PATIENCE = 100.0
-_LARGE_ELEMENTS = 2**25
 _CASES_AFTER_A_FAILURE = 40
 _device_memory = threading.Lock()
 
@@ -59,7 +57,7 @@ def _audited(request: Request, fault: Fault, grids: Sequence[Grid], server: Fork
     opening = Opening(Spec(fault.name, f"fault:{fault.name}"), device, threads=1)
     with contextlib.closing(Worker(server, opening, request.timeout)) as worker:
         try:
-            cases = _in_turns(worker.call("plan", grids, patience=_PLANNING_PATIENCE))
+            cases = _in_turns(worker.plan(grids))
         except Unavailable as error:
             return Audited(fault, not_run=str(error))
         checker, failures, since_first = Checker(), list[Failure](), 0
@@ -82,13 +80,12 @@ def _in_turns(plan: Sequence[Planned]) -> list[Case]:
         if not unsupported:
             drawn[grid] += 1
             turn[case] = drawn[grid]
-    return sorted(turn, key=lambda case: (element_count(case) > _LARGE_ELEMENTS, turn[case]))
+    return sorted(turn, key=lambda case: (is_large(case), turn[case]))
 
 
 def _room_for(case: Case) -> contextlib.AbstractContextManager[object]:
     """Large cases run one at a time."""
-    large = element_count(case) > _LARGE_ELEMENTS or case.layout.startswith("sparse")
-    return _device_memory if large else contextlib.nullcontext()
+    return _device_memory if is_large(case) else contextlib.nullcontext()
 
 
 def _allclose_rejects(worker: Worker, case: Case) -> bool:

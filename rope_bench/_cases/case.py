@@ -31,11 +31,12 @@ Scaling: TypeAlias = Literal[
     "none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "axial"
 ]
 Data: TypeAlias = Literal["normal", "asymmetric", "tiny", "huge", "cancelling", "nonfinite"]
-Context: TypeAlias = Literal["plain", "autocast", "tf32", "busy-stream"]
+Context: TypeAlias = Literal["plain", "autocast", "tf32", "busy-stream", "autograd"]
 Calls: TypeAlias = Literal[
     "once", "longer", "shorter", "other-base", "other-positions", "other-dtype", "other-width"
 ]
 
+ROW_TABLES = ("table", "one-row", "position-table")  # the sources that are [rows, pairs]
 ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 SHORT_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 

@@ -1,8 +1,6 @@
 """Grids made from a model's config.json."""
 
-import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from rope_bench._cases.grid import Axes, Grid
@@ -21,34 +19,6 @@ _WORKLOADS = (
     ("prefill", 1, 512, "cpu"),
     ("prefill", 4, 4096, "gpu"),
 )
-
-
-def fetch_config(source: str) -> tuple[str, Any]:
-    """A short name and the config, from a config.json, a model's folder or a Hugging Face id."""
-    path = Path(source).expanduser()
-    if path.exists() or path.suffix == ".json" or source.startswith((".", "/", "~")):
-        path = path / "config.json" if path.is_dir() else path
-        name = path.resolve().parent.name if path.name == "config.json" else path.stem
-    else:
-        name, path = source, _download(source)
-    try:
-        return name, json.loads(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
-    except ValueError as error:
-        raise UsageError(f"{path}: not valid JSON ({error})") from None
-
-
-def _download(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, "config.json"))
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"{repository} is no file or folder, and Hugging Face gave no config for it: {reason}"
-        ) from None
 
 
 def understood(name: str, config: Mapping[str, Any]) -> Model:
@@ -78,9 +48,10 @@ def describe_model(name: str, model: Model) -> Iterator[str]:
         yield "To override, use --set, as in --set pairing=adjacent or --set rotary_dim=64."
 
 
-def model_grids(name: str, model: Model, command: str) -> list[Grid]:
+def model_grids(name: str, model: Model, command: str) -> dict[str, list[Grid]]:
+    """The grids of each layer type, by its title."""
     make = _workloads if command == "perf" else _checks
-    return [grid for kind, layer in model.layers.items() for grid in make(_title(name, kind), layer)]
+    return {_title(name, kind): make(_title(name, kind), layer) for kind, layer in model.layers.items()}
 
 
 def _title(name: str, layer_type: str | None) -> str:
@@ -98,6 +69,12 @@ def _context(layer: Layer) -> int:
 def _axes(layer: Layer) -> Axes:
     parameters = layer.rope_parameters
     kept = {key: value for key, value in parameters.items() if key in PARAMETER_TYPES and value is not None}
+    # As in transformers, a length may be written 4096.0, and a beta of 0 means the default.
+    kept = {
+        key: int(value) if key.endswith("embeddings") else value
+        for key, value in kept.items()
+        if value or not key.startswith("beta")
+    }
     if parameters["rope_type"] != "proportional":
         kept.pop("partial_rotary_factor", None)
     same = layer.output_pairing == layer.pairing

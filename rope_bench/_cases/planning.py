@@ -37,6 +37,8 @@ class Scope:
         for axis, allowed in self.axes.items():
             if getattr(case, axis) not in allowed:
                 return f"does not take {axis} = {getattr(case, axis)}"
+        if case.context == "autograd" and "context" not in self.axes:
+            return "is not a function that declares backward"
         return self.predicate(case)
 
     def supports(self, case: Case | None) -> bool:

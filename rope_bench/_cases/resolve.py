@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import Case, all_axes, is_partial
+from rope_bench._cases.case import ROW_TABLES, Case, all_axes, is_partial
 
 _OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
 _LARGEST_TABLE = 2**22
@@ -53,6 +53,24 @@ def rotated_width(head_dim: int, share: float) -> int:
     return max(2, int(head_dim * share) // 2 * 2)
 
 
+def has_value(row: Mapping[str, Any], key: str, value: Any) -> bool:
+    """Whether a row has a value that is spelled as in a suite, where some depend on the other axes."""
+    match key, value:
+        case "rotary_dim", float():
+            value = rotated_width(row["head_dim"], value)
+        case "rotary_start", "end":
+            value = row["head_dim"] - row["rotary_dim"]
+        case "output_pairing", "same":
+            value = row["pairing"]
+        case "sections", "blocked" | "alternating":
+            return bool(row[key].startswith(value))
+        case "table_dtype", "float32" if row["dtype"] == "float32":
+            return True
+        case "scaling", _:
+            return value in (row[key], row[key] + row["scaling_parameters"])
+    return bool(row[key] == value)
+
+
 def _fit_span(axes: dict[str, Any]) -> None:
     head_dim, width = axes["head_dim"], axes["rotary_dim"]
     if isinstance(width, float):
@@ -82,7 +100,7 @@ def _fit_factors(axes: dict[str, Any]) -> None:
         axes["sections"] = "blocked:1,1"
     if source == "angles" or axes["dtype"] == "float32":
         axes["table_dtype"] = "same"
-    if source not in ("table", "one-row", "position-table"):
+    if source not in ROW_TABLES:
         axes["spare_rows"] = 0
     if source in ("table", "one-row"):
         axes |= {"positions": "sequence", "sections": "none"}

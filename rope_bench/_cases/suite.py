@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -57,7 +58,7 @@ def load_suite(name: str, folder: Path = Path(), including: Sequence[Path] = ())
             for number, table in enumerate(listed(content.grid), 1)
         ]
         for model, config in content.models.items():
-            grids += model_grids(model, understood(model, config), "verify")
+            grids += chain(*model_grids(model, understood(model, config), "verify").values())
     except (UsageError, msgspec.ValidationError) as error:
         raise UsageError(f"{origin}: {error}") from None
     included = [

@@ -7,20 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
-from rope_bench._cases.case import ITEM_SIZES, Case, element_count, table_dtype
-from rope_bench._cases.scaling import context_length
+from rope_bench._checks.capacity import is_small
 from rope_bench._checks.subject import Subject
 from rope_bench._errors import NoGradient, Unsupported
-from rope_bench._inputs import layouts
 from rope_bench._inputs.allocations import GuardedAllocations
 from rope_bench._inputs.job import Job
-from rope_bench._inputs.memory import Guarding, without_overlap, wraps_32_bits
+from rope_bench._inputs.memory import Guarding, without_overlap
 from rope_bench._inputs.problem import Piece, Problem
 
-_CHECKING_BYTES = 2 * 2**30
 _BUSY_CYCLES = 60_000_000  # about 30 ms
 
 
@@ -51,13 +47,18 @@ def launch_once(
             with GuardedAllocations(job) if subject.guards_allocations else contextlib.nullcontext():
                 results = launch()
         subject.runtime.finish()
-    except (Unsupported, torch.OutOfMemoryError, MemoryError):
+    except Unsupported:
         raise
     except NoGradient:
         return Outcome(
             job, fault=("no-gradient", "no gradient reaches its input: it is cut off from autograd")
         )
     except (Exception, SystemExit) as error:
+        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        # A sparse case is small on a CPU, but a kernel may rightly copy its whole span.
+        sparse = problem.case.layout.startswith("sparse")
+        if exhausted and (sparse or not is_small(problem.case, subject.profile.tensors)):
+            raise
         try:
             subject.runtime.finish()
         except Exception:
@@ -130,34 +131,3 @@ def _order_stream(job: Job) -> None:
         torch.cuda._sleep(_BUSY_CYCLES)
     for tensor, values in zip(late, saved, strict=True):
         tensor.copy_(values)
-
-
-def refuse_if_too_large(case: Case, device: str) -> None:
-    """Raise Unsupported, before anything is allocated, for a case that does not fit."""
-    size, dtype = ITEM_SIZES[case.dtype], getattr(torch, case.dtype)
-    buffers = layouts.place(case, case.layout)
-    if device == "cpu":
-        # Running out of host memory cannot be caught, so leave room for float32 temporaries.
-        needed = element_count(case) * (3 * size + 16) + _table_bytes(case)
-    else:
-        spans = (
-            max(v.end for v in views.values()) + 2**31 * wraps_32_bits(views, dtype) for views in buffers
-        )
-        needed = sum(spans) * size * (1 if case.inplace else 2) + _table_bytes(case)
-    if needed < 2**28:
-        return
-    if device == "cpu":
-        free = psutil.virtual_memory().available
-    else:
-        torch.cuda.empty_cache()
-        needed, free = needed + _CHECKING_BYTES, torch.cuda.mem_get_info(device)[0]
-    if needed > free:
-        raise Unsupported(f"needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB is free")
-
-
-def _table_bytes(case: Case) -> int:
-    """cos and sin by row, as made and as handed over. They can be vast beside a tiny or empty tensor."""
-    if case.source not in ("table", "one-row", "position-table"):
-        return 0
-    rows = case.spare_rows + (context_length(case) if case.source == "position-table" else case.seq)
-    return 2 * rows * case.rotary_dim * ITEM_SIZES[table_dtype(case)]

@@ -2,15 +2,18 @@
 
 import platform
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from rope_bench._cases.planning import Scope
+from rope_bench._cases.spelling import CHOICES, axis_name, spelled_axes
 from rope_bench._checks.accuracy import Contract
+from rope_bench._errors import UsageError
 from rope_bench._plugin.protocol import Backend, Profile, Runtime
-from rope_bench._timing.runtimes import CudaRuntime, HostRuntime
+from rope_bench._plugin.runtimes import CudaRuntime, HostRuntime
 from rope_reference._bound import Angles, Arithmetic
 
 
@@ -31,6 +34,7 @@ def open_subject(
     backend: Backend, device: str | None, arithmetic: Arithmetic | None, angles: Angles | None
 ) -> Subject:
     profile = backend.open(device)
+    profile = replace(profile, axes=_spelled(profile.axes))
     native = HostRuntime() if profile.tensors == "cpu" else CudaRuntime(profile.tensors)
     if not profile.device:
         on_cpu = profile.tensors == "cpu"
@@ -41,6 +45,17 @@ def open_subject(
         )
     contract = Contract(arithmetic or profile.arithmetic, angles or profile.angles, profile.frequencies)
     return Subject(backend, profile, profile.runtime or native, contract)
+
+
+def _spelled(axes: Mapping[str, Sequence[object]]) -> dict[str, Sequence[object]]:
+    """A value that is spelled otherwise would match no case, and so go untested."""
+    try:
+        named = {axis_name(name): values for name, values in axes.items()}
+        return named | spelled_axes(
+            {a: v if isinstance(v, str) else list(v) for a, v in named.items() if a in CHOICES and v}
+        )
+    except UsageError as error:
+        raise UsageError(f"Profile.axes: {error}") from None
 
 
 def cpu_name() -> str:

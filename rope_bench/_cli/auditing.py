@@ -7,12 +7,12 @@ import typer
 from rich.console import Console
 
 from rope_bench._audit.catalogue import planted_faults
+from rope_bench._cases.selection import Selection, select
 from rope_bench._cli import options
 from rope_bench._cli.progress import RunProgress
 from rope_bench._reports.console import STYLES, print_table, say, say_unwrapped
-from rope_bench._runs.request import DEFAULT_TIMEOUT, Request, Selection, select
+from rope_bench._runs.request import DEFAULT_TIMEOUT, Request
 
-_INTERRUPTED = 130
 _TABLE_WIDTH = 96
 _Faults = Annotated[
     list[str] | None, typer.Argument(metavar="[FAULT]...", help="Only these faults.", show_default=False)
@@ -48,7 +48,7 @@ def audit(
             bar = progress.bars.add_task("faults", total=len(faults), failures="")
             results = running.audit(request, faults, lambda _: progress.bars.advance(bar))
     except KeyboardInterrupt:
-        raise typer.Exit(_INTERRUPTED) from None
+        raise typer.Exit(options.INTERRUPTED) from None
     # Names that are folded cannot be pasted or searched for.
     console.width = max(console.width, _TABLE_WIDTH)
     print_table(console, summary.audit_table(results))

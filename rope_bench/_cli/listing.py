@@ -8,13 +8,14 @@ from rich.table import Table
 from rich.text import Text
 
 from rope_bench._cases.planning import Scope, plan
+from rope_bench._cases.selection import select
 from rope_bench._cases.suite import Suite, builtin_suites, load_suite
 from rope_bench._cli import options
 from rope_bench._errors import UsageError
 from rope_bench._plugin.spec import BUILT_IN, Spec, parse_specs, registered
 from rope_bench._reports.console import say
-from rope_bench._reports.text import counted
-from rope_bench._runs.request import Request, select
+from rope_bench._runs.request import Request
+from rope_bench._wording import counted
 from rope_bench._workers.forkserver import ForkServer, fork_server
 
 _NAME_WIDTH = 18

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+INTERRUPTED = 130  # the exit status, as in a shell
+
 
 def _option(panel: str, *names: str, metavar: str | None = None, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)

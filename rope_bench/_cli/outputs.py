@@ -1,5 +1,6 @@
 """Output paths, checked before a run spends its time."""
 
+import os.path
 from collections.abc import Sequence
 from datetime import datetime
 from itertools import count
@@ -15,13 +16,14 @@ def new_results_path(command: str, shard: tuple[int, int]) -> Path:
     return next(path for path in paths if not path.exists())
 
 
-def refuse_bad_exports(results: Sequence[Path], exports: Sequence[Path | None]) -> None:
-    """An export may replace an older export, but never stored results."""
-    taken = {path.resolve() for path in results}
+def refuse_bad_exports(kept: Sequence[Path], exports: Sequence[Path | None]) -> None:
+    """An export may replace an older export, but never stored results, nor a file in `kept`."""
+    # Unlike Path.resolve, realpath leaves a loop of links for the write to report.
+    taken = set(map(os.path.realpath, kept))
     for path in filter(None, exports):
-        if path.resolve() in taken:
+        if (real := os.path.realpath(path)) in taken:
             raise UsageError(f"{path} is named twice; each output needs a file of its own")
-        taken.add(path.resolve())
+        taken.add(real)
         try:
             _refuse_unwritable(path)
         except OSError as error:

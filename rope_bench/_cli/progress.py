@@ -4,7 +4,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from rope_bench._reports.console import say
-from rope_bench._reports.text import counted, one_line
+from rope_bench._reports.text import one_line
+from rope_bench._wording import counted
 
 
 class RunProgress:

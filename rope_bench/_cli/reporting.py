@@ -9,7 +9,6 @@ from rich.console import Console
 
 from rope_bench._cli import options
 from rope_bench._cli.outputs import refuse_bad_exports
-from rope_bench._errors import UsageError
 
 
 def report(
@@ -30,13 +29,13 @@ def report(
 def present(files: Sequence[Path], exports: Mapping[str, Path | None], whole: bool) -> None:
     from rope_bench._reports.exports import write_exports
     from rope_bench._reports.terminal import print_summary
-    from rope_bench._reports.verdict import judge
+    from rope_bench._reports.verdict import verdict_of
     from rope_bench._results.reading import read_run
 
     runs = [read_run(file) for file in files]
     write_exports(runs, whole=whole, **exports)
     print_summary(Console(), runs, whole=whole)
-    raise typer.Exit(judge(runs, whole=whole).exit_status)
+    raise typer.Exit(verdict_of(runs, whole=whole).exit_status)
 
 
 def compare(
@@ -54,8 +53,6 @@ def compare(
     from rope_bench._reports.compare_terminal import print_comparison
     from rope_bench._results.reading import read_run
 
-    if threshold is not None and not 0 <= threshold < 1:
-        raise UsageError(f"--threshold is a share, such as 0.05 for 5%, not {threshold:g}")
     share = DEFAULT_THRESHOLD if threshold is None else threshold
     comparison = compare_runs(read_run(old), read_run(new), threshold=share)
     print_comparison(Console(), comparison)

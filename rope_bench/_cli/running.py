@@ -8,26 +8,18 @@ from typing import Any
 import typer
 from rich.console import Console
 
+from rope_bench._cases.selection import Command, parse_settings, select
 from rope_bench._cli import options
 from rope_bench._cli.outputs import new_results_path, refuse_bad_exports
 from rope_bench._cli.progress import RunProgress
 from rope_bench._cli.reporting import present
 from rope_bench._errors import UsageError
+from rope_bench._paths import typed_path
 from rope_bench._plugin.spec import parse_specs
 from rope_bench._reports.console import say, say_unwrapped
 from rope_bench._runs.known_failures import KnownFailures
-from rope_bench._runs.request import (
-    DEFAULT_SECONDS,
-    DEFAULT_TIMEOUT,
-    Command,
-    Request,
-    parse_settings,
-    parse_shard,
-    select,
-)
+from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, parse_shard
 from rope_bench._workers.forkserver import fork_server
-
-_INTERRUPTED = 130
 
 
 def verify(
@@ -89,7 +81,9 @@ def _run(command: Command, out: Path | None, resume: bool, **given: Any) -> None
     exports = {name: given.pop(name) for name in ("csv", "html", "markdown", "junit")}
     request = _request(command, **given)
     path = out or new_results_path(command, request.shard)
-    refuse_bad_exports([path], list(exports.values()))
+    typed = [*(given["suites"] or ()), *(given["models"] or ()), given["known_failures"]]
+    inputs = [*(spec.file for spec in request.specs), *(typed_path(str(name)) for name in typed if name)]
+    refuse_bad_exports([path, *filter(None, inputs)], list(exports.values()))
     console, progress = Console(), RunProgress(Console(stderr=True))
     for remark in request.selection.remarks:
         say(console, remark)
@@ -105,7 +99,7 @@ def _run(command: Command, out: Path | None, resume: bool, **given: Any) -> None
         if path.exists():
             flags = shlex.join(["--out", str(path), "--resume"])
             say_unwrapped(console, f"Interrupted. The finished rows are in {path}; {flags} finishes the run.")
-        raise typer.Exit(_INTERRUPTED) from None
+        raise typer.Exit(options.INTERRUPTED) from None
     say_unwrapped(console, f"Results: {path}", "dim")
     present([path], exports, whole=False)
 

@@ -37,7 +37,7 @@ def condition(failing: Sequence[Case], passing: Sequence[Case], example: Case, p
     """
     failing = [*failing, example]
     if not any(map(element_count, passing)) and all(map(element_count, failing)):
-        return "in every case"
+        return "in every case of this run"
     for trivial in _TRIVIAL:
         if not any(map(trivial, failing)):
             passing = [case for case in passing if not trivial(case)]

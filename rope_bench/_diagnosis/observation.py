@@ -14,7 +14,7 @@ from rope_bench._inputs.memory import Guarding
 from rope_bench._inputs.problem import Piece, Problem
 from rope_bench._results.records import Worst
 
-_UNGUARDED = Guarding()
+_AS_USUAL = Guarding()
 
 
 class Observation:
@@ -36,7 +36,7 @@ class Observation:
         self.factors = self.problem.factors(self.piece)
         self.u, self.v = (self.x[..., channels] for channels in self.problem.reads)
 
-    def run(self, guarding: Guarding = _UNGUARDED, x: torch.Tensor | None = None) -> torch.Tensor:
+    def run(self, guarding: Guarding = _AS_USUAL, x: torch.Tensor | None = None) -> torch.Tensor:
         """The piece's output. Given `x`, that is the piece's input, and all other input is zero."""
 
         def values(piece: Piece) -> torch.Tensor:

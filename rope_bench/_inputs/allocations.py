@@ -11,6 +11,8 @@ from rope_bench._inputs.layouts import Placement
 
 _UNINITIALISED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _INITIALISED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros, torch.clone, torch.Tensor.clone}
+_RESIZING = {torch.Tensor.resize_, torch.Tensor.resize_as_}
+_GUARDED = "_rope_bench_guarded"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MOST_GUARDED = 8
 
@@ -29,6 +31,9 @@ class GuardedAllocations(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func in _RESIZING and hasattr(args[0], _GUARDED):
+            delattr(args[0], _GUARDED)
+            args[0].set_(args[0].clone())  # a guarded storage cannot grow
         result = func(*args, **(kwargs or {}))
         if torch.compiler.is_compiling() or not (func in _UNINITIALISED or func in _INITIALISED):
             return result
@@ -46,4 +51,6 @@ class GuardedAllocations(TorchFunctionMode):
         view = self._job._buffer({name: placement}, like.dtype)[name]
         # A new tensor starts at offset 0 of its storage, and code may count on that.
         storage = view.untyped_storage()[view.storage_offset() * view.element_size() :]
-        return like.new_empty(0).set_(storage, 0, like.shape, like.stride())
+        guarded = like.new_empty(0).set_(storage, 0, like.shape, like.stride())
+        setattr(guarded, _GUARDED, True)
+        return guarded

@@ -101,6 +101,13 @@ class Job:
         outputs = self._allocate(case.layout if same else "contiguous", "the output for ")
         return {name: self._poisoned(tensor) for name, tensor in outputs.items()}
 
+    def _spare_inputs(self) -> list[torch.Tensor]:
+        """Copies of q and k in the same layout, which may be overwritten."""
+        copies = self._allocate(self.case.layout, "a copy of ")
+        for name, copy in copies.items():
+            without_overlap(copy).copy_(without_overlap(self._inputs[name]))
+        return [copies["q"], copies["k"]]
+
     def _allocate(self, layout: str, prefix: str) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}
         for views in layouts.place(self.case, layout):

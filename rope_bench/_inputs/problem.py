@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import Case, digest, element_count, table_dtype
+from rope_bench._cases.case import ROW_TABLES, Case, digest, element_count, table_dtype
 from rope_bench._inputs.positions import make_positions
 from rope_reference._angles import reduced_angles, turn_fractions
 from rope_reference._pairs import Factors, pair_channels
@@ -162,7 +162,7 @@ class Problem:
     def tables(self) -> tuple[torch.Tensor, torch.Tensor]:
         """cos and sin in the shape that `Job.cos` documents."""
         dtype, source = torch_dtype(table_dtype(self.case)), self.case.source
-        if source in ("table", "one-row", "position-table"):
+        if source in ROW_TABLES:
             step = max(1, _PIECE_ELEMENTS[self.device.type] // self.pairs)
             parts = [
                 [t.to(dtype) for t in self.at(rows[:, None])] for rows in self.row_positions().split(step)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ class FunctionBackend:
             takes_k="k" in self._names,
             library=self._library,
             untested=self.signature.untested,
-            interpreted=holds_interpreted_kernel(getattr(innermost(self.function), "__globals__", {})),
+            interpreted=holds_interpreted_kernel(_globals_in_reach(innermost(self.function))),
         )
 
     def why_unsupported(self, case: Case) -> str | None:
@@ -49,9 +50,12 @@ class FunctionBackend:
         call = partial(self.function, **self._settings(job))
         if job.case.backward:
             return self._backward(job, call)
+        inputs = [job.q, job.k]
+        if job.case.context == "autograd":
+            inputs = [_requiring_grad(x, job.case.inplace) for x in inputs]
         if "out" not in self._names:
-            return self._forward(call, (job.q, job.k), None)
-        return self._forward(call, (job.q, job.k), (job.q_out, job.k_out))
+            return self._forward(call, inputs, None)
+        return self._forward(call, inputs, inputs if job.case.inplace else [job.q_out, job.k_out])
 
     def _forward(
         self, call: Callable[..., Any], inputs: Sequence[torch.Tensor], outs: Sequence[torch.Tensor] | None
@@ -93,7 +97,7 @@ class FunctionBackend:
         inputs = leaves
         if self.declared.inplace:
             # A leaf cannot be overwritten, and such a kernel may overwrite the gradient too.
-            inputs, gradients = [leaf.clone() for leaf in leaves], [_private_copy(g) for g in gradients]
+            inputs, gradients = [leaf.clone() for leaf in leaves], job._spare_inputs()
         outs = [torch.empty_like(x) for x in inputs] if "out" in self._names else None
         results = self._forward(call, inputs, outs)() or inputs
 
@@ -147,5 +151,29 @@ class FunctionBackend:
         return self._ordered(table if case.source == "head-table" else table[:, :, None])
 
 
-def _private_copy(gradient: torch.Tensor) -> torch.Tensor:
-    return gradient[:, :1].clone().expand_as(gradient) if gradient.stride(1) == 0 else gradient.clone()
+def _requiring_grad(x: torch.Tensor, overwritten: bool) -> torch.Tensor:
+    """The same memory. Autograd lets no leaf be overwritten, so then it is made the result of a copy."""
+    return x.detach().copy_(x.clone().requires_grad_()) if overwritten else x.detach().requires_grad_()
+
+
+def _globals_in_reach(function: object) -> dict[str, object]:
+    """Those that it names, and that the functions and classes of its module which it names do in turn."""
+    namespace, found = getattr(function, "__globals__", {}), dict[str, object]()
+    waiting = [function]
+    while waiting:
+        match item := waiting.pop():
+            case CodeType():
+                new = {
+                    name: namespace[name] for name in item.co_names if name in namespace and name not in found
+                }
+                found |= new
+                waiting += [*new.values(), *item.co_consts]
+            case FunctionType() if item.__globals__ is namespace:
+                waiting.append(item.__code__)
+            case type() if item.__module__ == namespace.get("__name__"):
+                waiting += [
+                    getattr(member, "__func__", member)
+                    for member in vars(item).values()
+                    if member is not item
+                ]
+    return found

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -16,6 +17,7 @@ from rope_bench._plugin.protocol import Backend
 from rope_bench._plugin.spec import Spec, loading_kernel, registered
 
 _HARNESS = str(Path(__file__).parent.parent)
+_LIBRARIES = {"torch", "triton", "numpy", "pyopencl", *sys.stdlib_module_names}
 _PACKAGES = {"liger_kernel": "liger-kernel"}
 
 
@@ -93,19 +95,28 @@ def _from_user_code(place: str, name: str) -> object:
 
 
 def _import_module(name: str) -> ModuleType:
-    sys.path.append(str(Path.cwd()))
+    _search(Path.cwd())
     return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> ModuleType:
     """As a script would be run: its folder's modules can be imported. Its own name shadows nothing."""
-    sys.path.append(str(path.resolve().parent))
+    _search(path.resolve().parent, path.stem)
     name = f"rope_bench_kernel_{path.stem.replace('.', '_')}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _search(folder: Path, script: str = "") -> None:
+    """The folder comes before installed modules, unless it would hide a library behind a kernel's file."""
+    hidden = {module.name for module in pkgutil.iter_modules([str(folder)])} & _LIBRARIES
+    if hidden or (script.isidentifier() and (script in sys.modules or importlib.util.find_spec(script))):
+        sys.path.append(str(folder))
+    else:
+        sys.path.insert(0, str(folder))
 
 
 def _as_backend(text: str, target: object, declared: Declaration | None = None) -> Backend:

@@ -67,6 +67,8 @@ class Signature:
             axes["inplace"] = (True, False) if declared.backward else (True,)
         elif not names & {"inplace", "out"}:
             axes["inplace"] = (False,)
+        if declared.backward:
+            axes["context"] = CHOICES["context"]
         if "out" not in names:
             axes["out_layout"] = ("same",)
         if "cos" in names:

@@ -1,5 +1,6 @@
 """`-b [LABEL=]BACKEND`, understood without importing the backend."""
 
+import os.path
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -26,6 +27,12 @@ class Spec:
     named: bool = True
     parcel: Parcel | None = None  # a function or Backend passed from Python
     live: object = None  # the same, for a run without isolation
+
+    @property
+    def file(self) -> Path | None:
+        """The file in FILE.py:NAME or ADAPTER:FILE."""
+        places = self.text.rpartition(":")[0], self.text.partition(":")[2].partition("?")[0]
+        return next(filter(os.path.isfile, map(typed_path, places)), None)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What the rows say about correctness: errors, features, precision and what was left out."""
+"""What the rows say about correctness: errors, and what was left out."""
 
 from collections.abc import Sequence
 
@@ -62,7 +62,7 @@ def unsupported_table(rows: pd.DataFrame) -> Table:
 
 def unexplained_table(rows: pd.DataFrame, findings: Sequence[FindingRecord]) -> Table:
     """The failures of backends that have no finding, as when a run is interrupted before its diagnosis."""
-    explained = {finding.backend for finding in findings if finding.status != "xfail"}
+    explained = {finding.backend for finding in findings}
     chosen = rows["status"].isin(FAILING) & ~rows["label"].isin(explained)
     return _reason_table("Failures without a diagnosis", rows[chosen])
 

@@ -1,6 +1,5 @@
 """Two runs, row against row: the regression gate."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,10 +11,10 @@ from rope_bench._reports.merged import merge
 from rope_bench._reports.significance import Change, Timing, judge_timings
 from rope_bench._reports.speed import hardware_table
 from rope_bench._reports.table import Table
-from rope_bench._reports.text import counted
-from rope_bench._reports.verdict import judge
+from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import StoredRun
 from rope_bench._results.records import FAILING
+from rope_bench._wording import counted
 
 DEFAULT_THRESHOLD = 0.03
 GROWN_ERROR = 1.25
@@ -42,14 +41,12 @@ class Comparison:
 
 def compare_runs(old: StoredRun, new: StoredRun, *, threshold: float = DEFAULT_THRESHOLD) -> Comparison:
     """`threshold` is the smallest change in time that counts, as a fraction."""
+    if not 0 <= threshold < 1:
+        raise UsageError(f"--threshold is a share, such as 0.05 for 5%, not {threshold:g}")
     if old.header.command != new.header.command:
         raise UsageError(
             f"{old.name} is a {old.header.command} run and {new.name} is a {new.header.command} run; "
             "compare two of one kind"
-        )
-    if not 0 <= threshold < math.inf:
-        raise UsageError(
-            f"the threshold is a fraction from 0 up, such as {DEFAULT_THRESHOLD}, not {threshold}"
         )
     is_perf = new.header.command == "perf"
     matched, only_old, only_new = _match(old.rows, new.rows)
@@ -114,7 +111,7 @@ def _remarks(old: StoredRun, new: StoredRun, verified_elsewhere: bool) -> list[s
     remarks = [
         f"{age} run: {problem}"
         for age, run in (("old", old), ("new", new))
-        for problem in judge([run], whole=False).problems
+        for problem in verdict_of([run], whole=False).problems
     ]
     if failing := int(new.rows["status"].isin(FAILING).sum()):
         remarks.append(f"{counted(failing, 'case')} failed in the new run; `rope-bench report` says why")
@@ -143,6 +140,8 @@ def _conclusion(comparison: Comparison, matched: pd.DataFrame, judged: pd.DataFr
     tally = "; ".join(filter(None, (f"{counted(compared, 'case')} compared", ", ".join(counts))))
     if failures or "slower" in outcomes:
         return 1, f"REGRESSION: {tally}"
+    if compared and verdict_of([comparison.new], whole=False).problems:
+        return 3, f"INCOMPLETE: {tally}, but not all that the new run asked for ran"
     if compared:
         return 0, f"NO REGRESSION{' SHOWN' * ('too noisy' in outcomes)}: {tally}"
     if comparison.hardware:

@@ -10,7 +10,7 @@ import pandas as pd
 from msgspec.structs import replace
 
 from rope_bench._reports.text import NUMBER
-from rope_bench._reports.verdict import Verdict, judge
+from rope_bench._reports.verdict import Verdict, verdict_of
 from rope_bench._results.reading import StoredRun, group_shards, joined_rows
 from rope_bench._results.records import BackendRecord, FindingRecord, NoteRecord
 
@@ -58,10 +58,10 @@ def merge(files: Sequence[StoredRun], *, whole: bool = True) -> Merged:
     }
     return Merged(
         files=[shard for shards in runs for shard in shards],
-        verdict=judge(files, whole=whole),
+        verdict=verdict_of(files, whole=whole),
         rows=pd.concat(frames, ignore_index=True),
         backends=list(distinct_backends.values()),
-        findings=sorted(findings, key=lambda finding: finding.status == "xfail"),
+        findings=findings,
         notes=list({(note.backend, note.text): note for note in notes}.values()),
     )
 

@@ -2,10 +2,11 @@
 
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.table import Cell, Group, Table
-from rope_bench._reports.text import counted, one_line
+from rope_bench._reports.text import one_line
 from rope_bench._results.records import BackendRecord, FindingRecord
+from rope_bench._wording import counted
 
-_STATUS_WORDS = {"error": "raised", "crash": "crashed", "timeout": "timed out", "xfail": "known failure"}
+_STATUS_WORDS = {"error": "raised", "crash": "crashed", "timeout": "timed out"}
 
 
 def backend_table(merged: Merged) -> Table:

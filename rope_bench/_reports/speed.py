@@ -8,7 +8,8 @@ import pandas as pd
 
 from rope_bench._cases.case import AXES
 from rope_bench._reports.table import Cell, Group, Table
-from rope_bench._reports.text import ABSENT, axis_setting, measure, one_line, short_dtype
+from rope_bench._reports.text import ABSENT, measure, one_line, short_dtype
+from rope_bench._wording import axis_setting
 
 # Backends take a workload's other axes in the form that they support, so case ids do not line up.
 _WORKLOAD = ["grid", "dtype", "batch", "seq", "heads", "k_heads", "head_dim", "cache"]

@@ -46,7 +46,7 @@ def _print_finding(console: Console, finding: FindingRecord) -> None:
     say(
         console,
         overview.finding_title(finding),
-        "yellow" if finding.status == "xfail" else "bold red",
+        "bold red",
         indent=2,
     )
     say(console, finding.summary, indent=4)

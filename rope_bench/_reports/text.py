@@ -20,10 +20,6 @@ def one_line(text: str, limit: int | None = None) -> str:
     return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def measure(value: float) -> str:
     """Three significant digits, or every digit before the point."""
     if math.isnan(value):
@@ -48,9 +44,3 @@ def ratio(value: float) -> str:
 
 def short_dtype(dtype: str) -> str:
     return SHORT_DTYPES.get(dtype, dtype)
-
-
-def axis_setting(axis: str, value: object) -> str:
-    """As `--set` spells it."""
-    text = str(value)
-    return f"{axis}={text.lower() if text in ('True', 'False') else text}"

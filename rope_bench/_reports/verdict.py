@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rope_bench._reports.table import Tone
-from rope_bench._reports.text import counted
 from rope_bench._results.reading import StoredRun, group_shards
 from rope_bench._results.records import FAILING
+from rope_bench._wording import counted
 
 _SHARDS_LISTED = 12
 _FAILURE_WORDS = {"fail": "wrong", "error": "raised", "crash": "crashed", "timeout": "timed out"}
@@ -25,7 +25,7 @@ class Verdict:
         return "good" if self.exit_status == 0 else "bad" if self.exit_status == 1 else "warn"
 
 
-def judge(runs: Sequence[StoredRun], *, whole: bool = True) -> Verdict:
+def verdict_of(runs: Sequence[StoredRun], *, whole: bool = True) -> Verdict:
     """`whole=False` is for a run that has just made one shard, and cannot know of the others."""
     groups = group_shards(runs)
     statuses = Counter(status for run in runs for status in run.rows["status"].tolist())
@@ -97,6 +97,7 @@ def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[str]:
         stored = run.rows["backend"].value_counts()
         for record in run.backends:
             name = record.backend
+            yield from (f"{name} supports no case of {layer}" for layer in record.uncovered)
             if record.unavailable:
                 if name in ran:
                     yield f"{name} could not run in {run.name}, so its share of the cases is missing"

@@ -46,6 +46,7 @@ class RunRecord(_Record, tag="run", kw_only=True):
     plan: str  # a hash of what was asked for; the shards of one run share it
     shard: tuple[int, int] = (1, 1)
     environment: dict[str, str]
+    kernels: dict[str, str] = {}  # a hash of each backend's file, if -b names one
 
 
 class BackendRecord(_Record, tag="backend", kw_only=True):
@@ -63,6 +64,7 @@ class BackendRecord(_Record, tag="backend", kw_only=True):
     planned: int = 0  # the rows that this shard has for it when complete
     supported: int = 0  # the cases that it supports, over all shards
     untested: list[str] = []
+    uncovered: list[str] = []  # the layer types of --model of which it supports no case
 
 
 class Worst(msgspec.Struct, kw_only=True):

@@ -24,7 +24,8 @@ class ResultsFile:
         self.path, self._lock = path, threading.Lock()
         self.earlier: StoredRun | None = None
         try:
-            if path.exists() and not path.is_file():
+            self._existed = path.exists()
+            if self._existed and not path.is_file():
                 raise UsageError(f"{path}: cannot be written (results need an ordinary file)")
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("ab")
@@ -64,6 +65,10 @@ class ResultsFile:
         stored = {name: _stored(value) for name, value in columns.items() if value is not None}
         self.write({"record": "row"} | stored)
 
+    def discard(self) -> None:
+        """Leave the path as it was found, for a run that could not start."""
+        self.path.write_bytes(b"") if self._existed else self.path.unlink()
+
     def close(self) -> None:
         # Every write was flushed, so an error here has been raised before.
         with self._lock, contextlib.suppress(OSError):
@@ -94,6 +99,9 @@ def _resumable(path: Path, header: RunRecord, resume: bool) -> StoredRun:
         raise UsageError(
             f"{path} was started with other backends, suites or options; resume it with the same ones"
         )
+    for label, digest in earlier.header.kernels.items():
+        if header.kernels.get(label) != digest:
+            raise UsageError(f"the file of {label} has changed since {path} was started; begin a new run")
     content = path.read_bytes()
     whole = content.rfind(b"\n") + 1
     with path.open("r+b") as file:

@@ -13,7 +13,13 @@ from rope_bench._workers.worker import Worker
 STATE = "its result depends on earlier calls"
 DIAGNOSIS_PATIENCE = 3.0
 _RERUN_AFRESH = (1, 4, 32, 256)
+_LARGE_ELEMENTS = 2**25
 _ELEMENTS_PER_TIMEOUT = 2**26
+
+
+def is_large(case: Case) -> bool:
+    """Whether it should have the device's memory to itself."""
+    return element_count(case) > _LARGE_ELEMENTS or case.layout.startswith("sparse")
 
 
 def patience(case: Case) -> float:
@@ -46,8 +52,8 @@ class Checker:
         self._failures: Counter[object] = Counter()
         self._passed_afresh: defaultdict[object, list[bool]] = defaultdict(list)
 
-    def result(self, worker: Worker, case: Case, repeat: bool = True) -> Result:
-        result = checked(worker, case, repeat)
+    def result(self, worker: Worker, case: Case) -> Result:
+        result = checked(worker, case)
         if result.status == "crash":
             return _with_layout(worker, case, result)
         if result.status not in ("fail", "error"):

@@ -7,12 +7,12 @@ from typing import Any, get_args
 
 import msgspec
 
-from rope_bench._cases.resolve import rotated_width
+from rope_bench._cases.resolve import has_value
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.toml import listed, read_toml
 from rope_bench._errors import UsageError, unknown_name
-from rope_bench._reports.text import counted
 from rope_bench._results.records import FAILING, Cause
+from rope_bench._wording import counted
 
 _COLUMNS = ("backend", "case", "grid", "cause")
 
@@ -28,7 +28,7 @@ class _Entry:
     def covers(self, row: Mapping[str, Any]) -> bool:
         """Whether the row's case is one of this entry's, whatever became of it."""
         return all(
-            any(_has(row, key, value) for value in values)
+            any(has_value(row, key, value) for value in values)
             for key, values in self.wanted.items()
             if key != "cause"
         )
@@ -78,22 +78,6 @@ class KnownFailures:
 
     def stale(self, sharded: bool) -> Iterator[str]:
         return filter(None, (entry.stale(sharded) for entry in self.entries))
-
-
-def _has(row: Mapping[str, Any], key: str, value: Any) -> bool:
-    """A value may be spelled as in a suite, where some depend on the other axes."""
-    match key, value:
-        case "rotary_dim", float():
-            value = rotated_width(row["head_dim"], value)
-        case "rotary_start", "end":
-            value = row["head_dim"] - row["rotary_dim"]
-        case "output_pairing", "same":
-            value = row["pairing"]
-        case "sections", "blocked" | "alternating":
-            return bool(row[key].startswith(value))
-        case "scaling", _:
-            return value in (row[key], row[key] + row["scaling_parameters"])
-    return bool(row[key] == value)
 
 
 def _entry(file: str, number: int, table: dict[str, Any]) -> _Entry:

@@ -1,6 +1,8 @@
 """A whole `verify` or `perf` run, from a request to a results file."""
 
+import hashlib
 import time
+import warnings
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -27,11 +29,11 @@ def execute(
     server: ForkServer | None = None,
 ) -> None:
     """Whatever ends the run, the file keeps every finished row."""
-    start, existed = time.monotonic(), path.exists()
-    file = ResultsFile(path, _header(request), resume)
+    start, file = time.monotonic(), ResultsFile(path, _header(request), resume)
     tracks: list[Track] = []
     try:
         if file.earlier and file.earlier.end:
+            warnings.warn(f"{path} is already finished, so nothing ran now", stacklevel=1)
             return
         with fork_server(request.isolate, server) as server:
             # One thread a worker makes every figure of `verify` independent of the machine's size.
@@ -41,7 +43,7 @@ def execute(
                 _refuse_unknown_ids(request, tracks)
             except UsageError:
                 if not file.earlier:
-                    path.write_bytes(b"") if existed else path.unlink()
+                    file.discard()
                 raise
             _run(request, tracks, file, progress)
         stale = request.known_failures.stale(sharded=request.shard[1] > 1)
@@ -78,7 +80,15 @@ def _header(request: Request) -> RunRecord:
         plan=request.plan_hash,
         shard=request.shard,
         environment=environment(),
+        kernels={spec.label: _digest(file) for spec in request.specs if (file := spec.file)},
     )
+
+
+def _digest(file: Path) -> str:
+    try:
+        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+    except OSError as error:
+        raise UsageError(f"{file}: {error.strerror}") from None
 
 
 def _refuse_unknown_ids(request: Request, tracks: Sequence[Track]) -> None:

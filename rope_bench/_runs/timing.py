@@ -10,8 +10,8 @@ from rope_bench._cases.case import element_count
 from rope_bench._runs.checking import Checker, patience
 from rope_bench._runs.request import Request
 from rope_bench._runs.track import Task, Track
-from rope_bench._timing.summary import FEWEST_SAMPLES, is_settled, timing_columns
-from rope_bench._workers.messages import Result, Sample, TimingSetup, WorkerLost
+from rope_bench._timing.summary import FEWEST_SAMPLES, Sample, TimingSetup, is_settled, timing_columns
+from rope_bench._workers.messages import Result, WorkerLost
 
 INTERPRETED = "interpreted kernels are never timed"
 _SETUP_PATIENCE = 5.0
@@ -61,7 +61,7 @@ def _enter(track: Track, task: Task, checker: Checker) -> _Entrant:
     reason = INTERPRETED if track.description.interpreted else task.planned.unsupported
     if reason or not element_count(case):
         return _Entrant(track, task, Result("unsupported", reason or "an empty tensor has nothing to time"))
-    entrant = _Entrant(track, task, checker.result(track.worker, case, repeat=False))
+    entrant = _Entrant(track, task, checker.result(track.worker, case))
     if entrant.result.status == "pass" and entrant.result.interpreted:
         entrant.result = Result("unsupported", INTERPRETED, interpreted=True)
     elif entrant.result.status == "pass":

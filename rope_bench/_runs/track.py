@@ -10,13 +10,12 @@ from rope_bench._errors import Unavailable, UsageError
 from rope_bench._plugin.spec import Spec
 from rope_bench._results.records import FAILING, BackendRecord, NoteRecord
 from rope_bench._results.writing import ResultsFile
+from rope_bench._runs.gaps import untested_layers, untested_values
 from rope_bench._runs.losses import Losses
 from rope_bench._runs.request import Request
 from rope_bench._workers.forkserver import ForkServer
 from rope_bench._workers.messages import Description, Opening, Result, WorkerLost
 from rope_bench._workers.worker import Worker
-
-_PLANNING_PATIENCE = 100.0
 
 
 class Progress(Protocol):
@@ -50,10 +49,12 @@ class Track:
         self.tasks: list[Task] = []
         self.passes: list[Case] = []
         self.failures: list[Failure] = []
+        self._uncovered: list[str] = []
         self._lock, self._losses = threading.Lock(), Losses()
         try:
             self.description = self.worker.call("describe")
-            self.plan = self.worker.call("plan", request.selection.grids, patience=_PLANNING_PATIENCE)
+            self.plan = self.worker.plan(request.selection.grids)
+            self._uncovered = untested_layers(request.selection, self.plan, self.worker.plan)
         except Unavailable as error:
             self.unavailable = str(error)
         except WorkerLost as lost:
@@ -73,10 +74,14 @@ class Track:
             **{name: value for name, value in vars(about).items() if name != "kind"},
             planned=len(tasks),
             supported=sum(not planned.unsupported for planned in self.plan),
+            uncovered=self._uncovered,
         )
         earlier = [old for old in file.earlier.backends if old.backend == label] if file.earlier else []
         if not earlier:
             file.write(record)
+            if lost := untested_values(self.request.selection, self.plan):
+                text = f"not tested, as no case that it supports has them: {' '.join(lost)}"
+                file.write(NoteRecord(backend=label, text=text))
         elif (earlier[0].device, earlier[0].planned) != (record.device, record.planned):
             raise UsageError(
                 f"{file.path}: {label} ran on another device, or other cases, when this run was started"

@@ -4,19 +4,17 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
-from rope_bench._cases.case import Case, element_count
-from rope_bench._runs.checking import Checker
+from rope_bench._runs.checking import Checker, is_large
 from rope_bench._runs.track import Task, Track
 from rope_bench._workers.messages import Result
 from rope_bench._workers.worker import Worker
 
 _CASES_PER_WORKER = 24
-_LARGE_ELEMENTS = 2**25
 
 
 def verify_track(track: Track) -> None:
     checker = Checker()
-    shared = deque(task for task in track.tasks if not _is_large(task.planned.case))
+    shared = deque(task for task in track.tasks if not is_large(task.planned.case))
     count = min(track.request.worker_count, 1 + len(shared) // _CASES_PER_WORKER)
     helpers = [track.worker.fresh() for _ in range(count - 1)]
     pool = ThreadPoolExecutor(max(1, len(helpers)))
@@ -30,12 +28,8 @@ def verify_track(track: Track) -> None:
         # On Ctrl-C the helpers end when their workers are killed, which waiting here would put off.
         pool.shutdown(wait=False)
     # Large cases run alone, so that each has the device's whole memory.
-    large = deque(task for task in track.tasks if _is_large(task.planned.case))
+    large = deque(task for task in track.tasks if is_large(task.planned.case))
     _drain(track, checker, track.worker, large, False)
-
-
-def _is_large(case: Case) -> bool:
-    return element_count(case) > _LARGE_ELEMENTS or case.layout.startswith("sparse")
 
 
 def _drain(track: Track, checker: Checker, worker: Worker, tasks: deque[Task], close: bool) -> None:

@@ -11,9 +11,9 @@ from rope_bench._inputs.job import Job
 from rope_bench._inputs.memory import Guarding
 from rope_bench._inputs.problem import Problem
 from rope_bench._plugin.protocol import Launch
+from rope_bench._timing.summary import Sample, TimingSetup
 from rope_bench._timing.throttling import throttle_sensor
 from rope_bench._timing.traffic import needed_bytes
-from rope_bench._workers.messages import Sample, TimingSetup
 
 _FEWEST_CACHES, _LEAD_IN_CACHES = 4, 2
 # Where a buffer lies in a GPU's memory moves a kernel's time by a percent or so, so a sample spans many.

@@ -3,16 +3,32 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
-
-from rope_bench._workers.messages import Sample, TimingSetup
 
 FEWEST_SAMPLES = 12
 _MOST_SAMPLES = 200
 _TIGHT = 0.002
 _NOISY = 0.02
 _ABOVE_CEILING = 1.10
+
+
+@dataclass(frozen=True)
+class TimingSetup:
+    timer: str
+    bytes: int
+    host_us: float
+    ceiling: float  # the highest ratio to the copy that the hardware allows
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Microseconds a call."""
+
+    kernel_us: float
+    copy_us: float
+    throttled: bool
 
 
 @cache

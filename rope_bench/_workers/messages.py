@@ -42,23 +42,6 @@ class Result:
     columns: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class TimingSetup:
-    timer: str
-    bytes: int
-    host_us: float
-    ceiling: float  # the highest ratio to the copy that the hardware allows
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Microseconds a call."""
-
-    kernel_us: float
-    copy_us: float
-    throttled: bool
-
-
 class WorkerLost(Exception):
     """The worker crashed or hung. The next call gets a fresh one."""
 

@@ -9,11 +9,12 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from rope_bench._audit.allclose import allclose_rejects
 from rope_bench._cases.case import Case
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned, plan
-from rope_bench._checks.launching import DeviceLost, refuse_if_too_large
+from rope_bench._checks.allclose import allclose_rejects
+from rope_bench._checks.capacity import refuse_if_too_large
+from rope_bench._checks.launching import DeviceLost
 from rope_bench._checks.subject import open_subject
 from rope_bench._checks.trial import run_trial
 from rope_bench._diagnosis.explanation import Explanation
@@ -23,10 +24,13 @@ from rope_bench._errors import Unavailable, Unsupported, UsageError
 from rope_bench._interpreter import interpret_triton, launch_count
 from rope_bench._plugin.devices import runs_on_cpu
 from rope_bench._plugin.loading import load_backend, user_traceback
+from rope_bench._results.records import Cause
 from rope_bench._timing.bench import Bench
-from rope_bench._workers.messages import Description, Opening, Result, Sample, TimingSetup, WorkerLost
+from rope_bench._timing.summary import Sample, TimingSetup
+from rope_bench._workers.messages import Description, Opening, Result, WorkerLost
 from rope_bench._workers.segfault import report_overruns
 
+_CUDA_ERRORS: dict[str, Cause] = {"illegal memory": "out-of-bounds", "misaligned": "layout"}
 _ERROR_COLUMNS = ("max_abs_error", "max_ulp", "nmse", "bound_ratio", "precision_ratio")
 
 
@@ -47,6 +51,13 @@ class Service:
             raise Unavailable(f"it failed to open:\n{user_traceback(error)}") from None
         self._investigator = Investigator(self._subject)
         self._bench: Bench | None = None
+
+    def answer(self, method: str, arguments: Sequence[object]) -> object:
+        try:
+            return getattr(self, method)(*arguments)
+        except DeviceLost as error:
+            cause = next((cause for words, cause in _CUDA_ERRORS.items() if words in str(error)), None)
+            raise WorkerLost(Result("crash", str(error), cause or "unknown")) from None
 
     def describe(self) -> Description:
         profile, contract = self._subject.profile, self._subject.contract
@@ -133,13 +144,9 @@ def serve_requests(connection: Connection) -> None:
                 report_overruns()
                 reply: tuple[bool, object] = (False, None)
             else:
-                reply = (False, getattr(service, request[0])(*request[1]))
-        except (UsageError, Unavailable) as error:
+                reply = (False, service.answer(*request))
+        except (UsageError, Unavailable, WorkerLost) as error:
             reply = (True, error)
-        except DeviceLost as error:
-            cause = {"illegal memory": "out-of-bounds", "misaligned": "layout"}
-            found = next((value for words, value in cause.items() if words in str(error)), "unknown")
-            reply = (True, WorkerLost(Result("crash", str(error), found)))  # type: ignore[arg-type]
         except BaseException:
             traceback.print_exc()
             os._exit(1)

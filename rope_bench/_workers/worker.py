@@ -3,9 +3,13 @@
 import os
 import signal
 import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
+from rope_bench._cases.grid import Grid
+from rope_bench._cases.planning import Planned
 from rope_bench._errors import Unavailable
 from rope_bench._workers.forkserver import ForkServer
 from rope_bench._workers.messages import OVERRUN_MARK, Opening, Result, WorkerLost
@@ -14,6 +18,7 @@ if TYPE_CHECKING:
     from rope_bench._workers.service import Service
 
 _OPENING_SECONDS = 900.0  # a first build of a CUDA extension can take minutes
+_PLANNING_PATIENCE = 100.0
 _LOG_TAIL_BYTES = 2000
 
 
@@ -28,6 +33,7 @@ class Worker:
         self._server, self.opening, self._timeout = server, opening, timeout
         self._process: tuple[int, Connection] | None = None
         self._service: Service | None = None
+        self._lost: WorkerLost | None = None
 
     def fresh(self) -> "Worker":
         return Worker(self._server, self.opening, self._timeout)
@@ -39,10 +45,7 @@ class Worker:
     def call(self, method: str, *arguments: object, patience: float = 1.0) -> Any:
         """Call a method of `Service`, waiting `patience` times the timeout. Raises WorkerLost."""
         if self._server is None:
-            from rope_bench._workers.service import Service
-
-            self._service = self._service or Service(self.opening)
-            return getattr(self._service, method)(*arguments)
+            return self._call_here(method, arguments)
         try:
             if self._process is None:
                 self._start(self._server)
@@ -51,6 +54,23 @@ class Worker:
             if self._server.closed:
                 raise Interrupted from None
             raise
+
+    def plan(self, grids: Sequence[Grid]) -> list[Planned]:
+        planned: list[Planned] = self.call("plan", grids, patience=_PLANNING_PATIENCE)
+        return planned
+
+    def _call_here(self, method: str, arguments: Sequence[object]) -> Any:
+        from rope_bench._workers.service import Service
+
+        if self._lost:
+            raise self._lost
+        self._service = self._service or Service(self.opening)
+        try:
+            return self._service.answer(method, arguments)
+        except WorkerLost as lost:
+            reason = f"{lost.result.reason}; with --no-isolate, nothing more can run on this device"
+            self._lost = WorkerLost(replace(lost.result, reason=reason))
+            raise self._lost from None
 
     def _start(self, server: ForkServer) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)

@@ -13,11 +13,11 @@ from rope_backends._adapters.torch_compile import TorchCompileBackend
 from rope_backends._adapters.transformers import TransformersBackend
 from rope_bench._cases.planning import plan
 from rope_bench._cases.resolve import resolve
+from rope_bench._cases.selection import select
 from rope_bench._checks.subject import open_subject
 from rope_bench._checks.trial import run_trial
 from rope_bench._plugin.loading import load_backend
 from rope_bench._plugin.spec import parse_specs
-from rope_bench._runs.request import select
 from rope_reference import Rope, rotate
 
 OLD_KERNEL = """
@@ -195,8 +195,9 @@ def test_torch_compile_shares_graphs_in_verify_and_specialises_for_timing(monkey
     )
     torch._dynamo.reset()
     subject = opened("torch-compile")
+    symbolic.clear()
     cases = passing_cases(subject, dtype=("float16",), pairing=("half",), rotary_dim=(1.0,))
-    assert len(values(cases, "layout")) == 6 and symbolic == [True] * 3
+    assert len(values(cases, "layout")) == 6 and symbolic == [True] * 2
     timed = open_subject(subject.profile.for_timing, "cpu", None, None)
     symbolic.clear()
     # More shapes than the recompile limit allows for one function.

@@ -24,10 +24,10 @@ def compiled(text):
     from rope_backends._operands import operands_of
     from rope_backends.triton._tiling import launches
     from rope_bench._cases.resolve import resolve
+    from rope_bench._cases.selection import parse_settings
     from rope_bench._inputs.job import Job
     from rope_bench._inputs.memory import Guarding
     from rope_bench._inputs.problem import Problem
-    from rope_bench._runs.request import parse_settings
 
     class Hopper:
         def get_current_device(self):

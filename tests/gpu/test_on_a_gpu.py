@@ -75,3 +75,24 @@ def test_a_kernel_that_waits_for_the_device_is_timed_by_events(tmp_path):
     rows = rope_bench.perf(*kernels, suite=tmp_path / "suite.toml", seconds=0.05)
     assert_all_pass(rows)
     assert rows.timer.tolist() == ["cuda-graph"] * 2 + ["cuda-events"] * 4
+
+
+def test_a_sticky_error_without_isolation_is_a_crash_and_no_traceback(command, tmp_path):
+    (tmp_path / "sticky.py").write_text(
+        "import torch\ndef rope(x, cos, sin):\n    torch._assert_async(torch.tensor(False, device='cuda'))\n"
+    )
+    done = command("verify", "-b", "sticky.py:rope", "--case", "seq=1,2", "--no-isolate")
+    assert done.returncode == 1 and "2 crashed" in done.stdout and "Traceback" not in done.stderr
+
+
+def test_a_remembered_triton_launch_takes_new_tensors():
+    from rope_backends import cuda, triton
+
+    table = torch.rand(5, 32, device="cuda")
+    for cos, sin in ((table, table), (table.cos(), table.sin())):
+        q, k = torch.randn(2, 2, 5, 3, 64, device="cuda")
+        expected = cuda.rotate(q, k, cos, sin)
+        triton.rotate_(q, k, cos, sin)
+        torch.testing.assert_close((q, k), expected)
+    with pytest.raises(ValueError, match="same memory"):
+        triton.rotate_(q, q, cos, sin)

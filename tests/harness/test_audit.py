@@ -8,11 +8,12 @@ from typer.testing import CliRunner
 
 import rope_bench
 from rope_bench._audit.catalogue import planted_faults
+from rope_bench._cases.selection import select
 from rope_bench._cli.app import app
 from rope_bench._plugin.spec import parse_specs
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._results.records import Cause
-from rope_bench._runs.request import Request, select
+from rope_bench._runs.request import Request
 from rope_bench._runs.run import execute
 from rope_bench._workers.forkserver import fork_server
 

@@ -30,6 +30,8 @@ def assert_refused(ran, *words):
         ("-s standrd", "did you mean 'standard'"),
         ("-s absent.toml", "absent.toml: No such file"),
         ("-s ~absent.toml", "~absent.toml: No such file"),
+        ("--model ~absent.json", "~absent.json: No such file"),
+        (f"--out {'n' * 300}.jsonl", "cannot be written"),
         ("-b ~absent.py:rope", "~absent.py: no such file"),
         ("--set haed_dim=64", "did you mean 'head_dim'"),
         ("--set dtype=bfloat61", "did you mean 'bfloat16'"),
@@ -153,3 +155,11 @@ def test_stored_results_are_never_lost(cli):
     assert Path("run.jsonl").read_text() == stored
     Path("newer.jsonl").write_text(stored.replace('"format":1', '"format":2'))
     assert_refused(cli("report", "newer.jsonl"), "newer.jsonl", "upgrade rope-bench")
+
+
+def test_an_export_never_replaces_a_kernel_or_follows_a_loop(cli, kernels, tmp_path):
+    before = (path := kernels()).read_text()
+    assert_refused(cli("verify", "-b", f"{path}:right", "--case", "seq=2", "--csv", path), "named twice")
+    assert path.read_text() == before
+    (tmp_path / "loop").symlink_to("loop")
+    assert_refused(cli("verify", *ONE_CASE, "--csv", "loop"), "cannot be written")

@@ -8,10 +8,10 @@ from rope_bench import Case, UsageError, kernel
 from rope_bench._cases.case import case_id, case_text
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Scope, plan, refuse_impossible
+from rope_bench._cases.selection import select
 from rope_bench._cases.spelling import CHOICES, parse_setting, spelled_axes
 from rope_bench._cases.suite import builtin_suites, load_suite
 from rope_bench._plugin.function import FunctionBackend
-from rope_bench._runs.request import select
 
 
 def scope_of(function=None, kind="cpu"):
@@ -67,8 +67,8 @@ def test_standard_has_a_thousand_cases_and_every_choice():
     missing = {
         v for axis, values in CHOICES.items() for v in values if all(getattr(c, axis) != v for c in cases)
     }
-    # `same` is only a spelling; the rest belong to `limits` and `precision`.
-    assert missing == {"same", "sparse-batch", "sparse-seq", "sparse-heads", "upper"}
+    # `same` is only a spelling, and `autograd` is for functions; the rest belong to `limits` and `precision`.
+    assert missing == {"same", "sparse-batch", "sparse-seq", "autograd", "sparse-heads", "upper"}
 
 
 def test_coverage_holds_inside_a_narrow_backend():

@@ -9,10 +9,11 @@ import torch
 import rope_bench
 from rope_bench._cases.case import Case
 from rope_bench._cases.resolve import vary
+from rope_bench._cases.selection import select
 from rope_bench._diagnosis.conditions import condition
 from rope_bench._plugin.spec import parse_specs
 from rope_bench._results.reading import flat_rows, read_run
-from rope_bench._runs.request import Request, select
+from rope_bench._runs.request import Request
 from rope_bench._runs.run import execute
 from rope_bench._workers.forkserver import fork_server
 
@@ -116,10 +117,10 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "cause", "words", "when"),
     [
-        ("swapped_tables", "direction", "cos and sin have changed places", "in every case"),
-        ("two_ahead", "position", "positions are off by +2", "in every case"),
-        ("slow_tail", "frequency", "pairs 2 and 3 turn 4.00 times too slow", "in every case"),
-        ("too_long", "magnitude", "scaled by 1.25, not 1", "in every case"),
+        ("swapped_tables", "direction", "cos and sin have changed places", "in every case of this run"),
+        ("two_ahead", "position", "positions are off by +2", "in every case of this run"),
+        ("slow_tail", "frequency", "pairs 2 and 3 turn 4.00 times too slow", "in every case of this run"),
+        ("too_long", "magnitude", "scaled by 1.25, not 1", "in every case of this run"),
         ("odd_head_skipped", "unwritten", "never writes", "only when heads is odd"),
         ("first_base_kept", "state", "after a call with another base", ""),
     ],

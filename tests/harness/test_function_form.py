@@ -7,12 +7,12 @@ import torch
 from rope_bench import UsageError, kernel
 from rope_bench._cases.planning import plan
 from rope_bench._cases.resolve import resolve
+from rope_bench._cases.selection import select
 from rope_bench._cases.spelling import spelled_axes
 from rope_bench._cases.suite import load_suite
 from rope_bench._checks.subject import open_subject
 from rope_bench._checks.trial import run_trial
 from rope_bench._plugin.function import FunctionBackend
-from rope_bench._runs.request import select
 from rope_reference import Rope
 
 
@@ -231,3 +231,14 @@ def test_a_kernel_under_torch_compile_is_not_blamed_for_the_allocation_guard():
 
     trial = run_trial(open_subject(FunctionBackend(rope), "cpu", None, None), resolve({}))
     assert trial.symptoms == {} and trial.errors.bound_ratio > 0
+
+
+def test_a_workspace_may_grow_although_it_was_allocated_under_guard():
+    kept = []
+
+    def rope(x, cos, sin):
+        kept[:] = kept or [torch.empty(x.numel())]
+        return by_row(kept[0].resize_(x.numel()).view(x.shape).copy_(x), cos, sin)
+
+    subject = open_subject(FunctionBackend(rope), "cpu", None, None)
+    assert [run_trial(subject, resolve({"seq": seq})).symptoms for seq in (2, 900)] == [{}, {}]

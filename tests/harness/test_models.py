@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import rope_bench
-from rope_bench._cases import models, scaling
+from rope_bench._cases import model_source, models, scaling
 from rope_bench._cases.case import element_count
 from rope_bench._cases.planning import Scope, plan
-from rope_bench._runs.request import select
+from rope_bench._cases.selection import select
 from rope_reference import Rope
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 512}
@@ -75,8 +75,8 @@ def test_a_folder_a_file_and_a_hub_id_give_the_same_config(tmp_path, monkeypatch
     (path := folder / "config.json").write_text(json.dumps(LLAMA), encoding="utf-8-sig")
     asked = []
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names: asked.append(names) or path)
-    assert models.fetch_config(str(folder)) == models.fetch_config(str(path)) == ("tiny", LLAMA)
-    assert models.fetch_config("owner/tiny") == ("owner/tiny", LLAMA)
+    assert model_source.fetch_config(str(folder)) == model_source.fetch_config(str(path)) == ("tiny", LLAMA)
+    assert model_source.fetch_config("owner/tiny") == ("owner/tiny", LLAMA)
     assert asked == [("owner/tiny", "config.json")]
 
 
@@ -106,3 +106,24 @@ def test_an_unknown_family_says_what_was_assumed_and_how_to_override_it():
 def test_the_models_suite_has_fourteen_families():
     grids = select("verify", ["models"]).grids
     assert len({grid.name.partition(",")[0].split()[0] for grid in grids}) == 14
+
+
+def test_lengths_written_as_floats_and_betas_of_zero_mean_what_they_do_in_transformers():
+    block = YARN["rope_scaling"] | {"original_max_position_embeddings": 512.0, "beta_fast": 0}
+    assert cases(YARN | {"rope_scaling": block}) == cases(YARN)
+
+
+@pytest.mark.parametrize("config", [PHI, YARN, GEMMA, DEEPSEEK, QWEN_VL])
+def test_a_value_of_the_wrong_type_is_refused_or_harmless(config):
+    keys = [*config, "layer_types", "per_layer_config", "rope_parameters", "rope_theta", "text_config"]
+    refused = 0
+    for wrong in (5, "text", [1], [[]], {"0": 1}, {"a": {}}, -1.5, True):
+        inner = [
+            config | {"rope_scaling": config["rope_scaling"] | {key: wrong}} for key in config["rope_scaling"]
+        ]
+        for broken in [*inner, *(config | {key: wrong} for key in keys)]:
+            try:
+                models.model_grids("model", models.understood("model", broken), "verify")
+            except rope_bench.UsageError:
+                refused += 1
+    assert refused > 4 * len(keys)

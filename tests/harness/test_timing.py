@@ -11,10 +11,10 @@ from rope_backends._torch import TorchBackend
 from rope_bench._cases.resolve import resolve
 from rope_bench._checks.subject import open_subject
 from rope_bench._inputs.problem import Problem
+from rope_bench._plugin.runtimes import HostRuntime
 from rope_bench._timing.bench import Bench
-from rope_bench._timing.summary import is_settled, median_interval, timing_columns
+from rope_bench._timing.summary import Sample, TimingSetup, is_settled, median_interval, timing_columns
 from rope_bench._timing.traffic import needed_bytes
-from rope_bench._workers.messages import Sample, TimingSetup
 
 SHAPE = {"dtype": "bfloat16", "batch": 2, "seq": 5, "heads": 3, "k_heads": 1, "head_dim": 192}
 
@@ -87,3 +87,41 @@ def test_only_right_and_compiled_kernels_are_timed(tmp_path):
     assert rows.timer.tolist()[:2] == ["host-clock", "opencl-events"]
     timed = rows[:2]
     assert ((timed.time_low_us <= timed.time_us) & (timed.time_us <= timed.time_high_us)).all()
+
+
+def test_a_cold_sample_on_a_gpu_times_each_set_once_after_a_lead_in_of_others():
+    class Recording(HostRuntime):
+        kind = "gpu"
+
+        def stopwatch(self, launches, cold, lead_in):
+            asked.append((launches, lead_in))
+            return super().stopwatch(launches, cold, lead_in)
+
+    asked, subject, case = [], open_subject(TorchBackend(), "cpu", None, None), resolve({})
+    subject.runtime, size = Recording(), needed_bytes(Problem(case, "cpu"))
+    subject.runtime.cache_bytes, subject.runtime.memory_bytes = size, 48 * 10 * size
+    Bench(subject, case, cold=True)
+    assert [(len(timed), len(lead_in), len({*timed, *lead_in})) for timed, lead_in in asked] == [
+        (8, 2, 10)
+    ] * 3
+
+
+def test_a_torch_function_is_timed_although_its_file_holds_a_triton_kernel(cli, kernels):
+    path = kernels("""
+        import triton
+
+        @triton.jit
+        def idle(x):
+            pass
+
+        def launch(x):
+            idle[(1,)](x)
+
+        def with_triton(x, cos, sin):
+            launch(x)
+            return right(x, cos, sin)
+    """)
+    backends = "-b", f"{path}:right", "-b", f"{path}:with_triton"
+    cli("perf", *backends, "--case", "seq=4", "--device", "cpu", "--seconds", 0.01, "--out", "run.jsonl")
+    rows = rope_bench.load_results("run.jsonl")
+    assert (rows.status.tolist(), rows.interpreted.tolist()) == (["pass", "unsupported"], [False, True])

@@ -1,6 +1,6 @@
 import pytest
 
-from rope_bench._reports.verdict import judge
+from rope_bench._reports.verdict import verdict_of
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_statuses(results, statuses, exit_status, headline):
     run = results().backend(named=False)
     for status in statuses:
         run.row(status)
-    verdict = judge([run.read()])
+    verdict = verdict_of([run.read()])
     assert (verdict.exit_status, verdict.headline) == (exit_status, headline)
 
 
@@ -31,23 +31,23 @@ def test_only_a_named_backend_must_run(results, named, exit_status):
     idle = results().row().backend("cuda", named=named, supported=0)
     out_of_memory = results().row().backend("cuda", named=named).row("unsupported", "cuda")
     for run in (unavailable, idle, out_of_memory):
-        verdict = judge([run.read()])
+        verdict = verdict_of([run.read()])
         assert verdict.exit_status == exit_status
         assert [problem.split()[0] for problem in verdict.problems] == ["cuda"] * named
 
 
 def test_one_shard_may_hold_no_row(results):
     shard = results(shard=[2, 8]).backend(supported=3).read()
-    assert judge([shard], whole=False).exit_status == 0
-    assert judge([shard]).exit_status == 2
-    assert judge([results(shard=[2, 8]).backend(supported=0).read()], whole=False).exit_status == 3
-    assert judge([results(shard=[2, 8]).row().backend("other").read()], whole=False).exit_status == 0
+    assert verdict_of([shard], whole=False).exit_status == 0
+    assert verdict_of([shard]).exit_status == 2
+    assert verdict_of([results(shard=[2, 8]).backend(supported=0).read()], whole=False).exit_status == 3
+    assert verdict_of([results(shard=[2, 8]).row().backend("other").read()], whole=False).exit_status == 0
 
 
 def test_missing_and_repeated_shards(results):
     one, two, three = (results(shard=[index, 3]).row().read() for index in (1, 2, 3))
-    assert judge([three, one, two]).exit_status == 0
-    missing, repeated = judge([one, three]), judge([one, two, two, three])
+    assert verdict_of([three, one, two]).exit_status == 0
+    missing, repeated = verdict_of([one, three]), verdict_of([one, two, two, three])
     assert (missing.exit_status, repeated.exit_status) == (2, 2)
     assert missing.problems == ["shard 2/3 is missing from the run of run1.jsonl"]
     assert repeated.problems[0].startswith("shard 2/3 is repeated")
@@ -55,34 +55,34 @@ def test_missing_and_repeated_shards(results):
 
 def test_shards_of_different_plans_do_not_complete_each_other(results):
     shards = [results(shard=[index, 2], plan=f"plan {index}").row().read() for index in (1, 2)]
-    assert len(judge(shards).problems) == 2
+    assert len(verdict_of(shards).problems) == 2
 
 
 def test_a_file_given_twice_is_not_two_runs(results):
     run = results().row().read()
-    assert judge([run, run]).exit_status == 2
-    assert judge([run, results().row().read()]).exit_status == 0
+    assert verdict_of([run, run]).exit_status == 2
+    assert verdict_of([run, results().row().read()]).exit_status == 0
 
 
 def test_shards_may_span_devices_and_a_plan_may_be_run_on_each(results):
     a1, a2, b1, b2 = (results(device=device, shard=[i, 2]).row().read() for device in "AB" for i in (1, 2))
-    assert judge([a1, b2]).exit_status == 0
-    assert judge([a1, b2, a2, b1]).exit_status == 0
-    assert judge([a1, b2, a2]).exit_status == 2
+    assert verdict_of([a1, b2]).exit_status == 0
+    assert verdict_of([a1, b2, a2, b1]).exit_status == 0
+    assert verdict_of([a1, b2, a2]).exit_status == 2
 
 
 def test_a_backend_that_one_shard_lacked(results):
     with_it = results(shard=[1, 2]).row().backend("cuda", named=False).row("pass", "cuda")
     without = results(shard=[2, 2]).row().backend("cuda", named=False, unavailable="no GPU")
-    verdict = judge([with_it.read(), without.read()])
+    verdict = verdict_of([with_it.read(), without.read()])
     assert verdict.exit_status == 3
     assert "cuda could not run in run2.jsonl" in verdict.problems[0]
 
 
 @pytest.mark.parametrize(("status", "exit_status"), [("pass", 3), ("fail", 1)])
 def test_an_unfinished_run_is_never_success(results, status, exit_status):
-    interrupted = judge([results().row(status).read(ended=False)])
-    given_up = judge([results().backend(planned=5).row(status).read()])
+    interrupted = verdict_of([results().row(status).read(ended=False)])
+    given_up = verdict_of([results().backend(planned=5).row(status).read()])
     assert (interrupted.exit_status, given_up.exit_status) == (exit_status, exit_status)
     assert "interrupted after 1 case" in interrupted.problems[0]
     assert given_up.problems == ["mine stopped early: 4 of its 5 cases did not run"]

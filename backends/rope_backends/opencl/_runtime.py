@@ -10,7 +10,7 @@ import torch
 from rope_backends.opencl._discovery import is_cpu
 from rope_bench import Unsupported
 from rope_bench._plugin.protocol import Launch
-from rope_bench._timing.runtimes import host_cache_bytes
+from rope_bench._plugin.runtimes import host_cache_bytes
 
 _TRANSFER_BYTES = 2**26
 _SMALLEST_GPU_CACHE = 64 * 2**20  # NVIDIA reports 4 MB for a cache of 50

@@ -4,7 +4,8 @@ import torch
 
 from rope_bench._cases.case import Case
 from rope_bench._checks.accuracy import Judge
-from rope_bench._checks.launching import launch_once, refuse_if_too_large
+from rope_bench._checks.capacity import refuse_if_too_large
+from rope_bench._checks.launching import launch_once
 from rope_bench._checks.subject import Subject
 from rope_bench._checks.trial import earlier_calls
 from rope_bench._errors import Unsupported
