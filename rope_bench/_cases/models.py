@@ -71,7 +71,7 @@ def _axes(layer: Layer) -> Axes:
     kept = {key: value for key, value in parameters.items() if key in PARAMETER_TYPES and value is not None}
     # As in transformers, a length may be written 4096.0, and a beta of 0 means the default.
     kept = {
-        key: int(value) if key.endswith("embeddings") else value
+        key: int(value) if key.endswith("embeddings") and value % 1 == 0 else value
         for key, value in kept.items()
         if value or not key.startswith("beta")
     }

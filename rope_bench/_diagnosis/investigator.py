@@ -110,6 +110,8 @@ def _wrong_values(seen: Observation, trial: Trial, passes_with: PassesWith) -> E
     found = explain_values(seen, trial.meets, passes_with)
     if passes_with(context="plain"):
         sentence = f"under {case.context}, {found.sentence}"
+        if case.context == "autograd":
+            return Explanation(found.cause, sentence)
         return Explanation("angle-precision" if case.source == "angles" else "arithmetic-precision", sentence)
     return found
 

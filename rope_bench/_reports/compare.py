@@ -7,9 +7,9 @@ import pandas as pd
 
 from rope_bench._errors import UsageError
 from rope_bench._reports.accuracy import that_ran
+from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import merge
 from rope_bench._reports.significance import Change, Timing, judge_timings
-from rope_bench._reports.speed import hardware_table
 from rope_bench._reports.table import Table
 from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import StoredRun

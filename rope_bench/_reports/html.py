@@ -7,10 +7,12 @@ import jinja2
 import pandas as pd
 
 from rope_bench._cases.case import AXES, Case, case_text
-from rope_bench._reports import accuracy, overview, plots, speed, text
+from rope_bench._reports import accuracy, overview, plots, text
 from rope_bench._reports.features import feature_tables
+from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.precision import precision_lines
+from rope_bench._reports.throughput import throughput_tables
 from rope_bench._results.records import FAILING
 from rope_bench._results.rows import NAN_RATIO
 
@@ -50,8 +52,8 @@ def html_page(merged: Merged) -> str:
         precision=precision_lines(verified),
         position_charts=plots.position_charts(verified),
         bandwidth_charts=plots.bandwidth_charts(perf),
-        throughput=[table for table in speed.throughput_tables(perf) if table],
-        hardware=speed.hardware_table(perf),
+        throughput=[table for table in throughput_tables(perf) if table],
+        hardware=hardware_table(perf),
         unsupported=accuracy.unsupported_table(merged.rows),
         environments=_environments(merged),
         failing_count=len(failing),

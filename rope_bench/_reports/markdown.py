@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from rope_bench._reports import accuracy, overview, speed
+from rope_bench._reports import accuracy, overview
+from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.precision import precision_lines
 from rope_bench._reports.table import Cell, Table
 from rope_bench._reports.text import one_line, printable
+from rope_bench._reports.throughput import throughput_tables
 from rope_bench._results.records import FindingRecord
 
 # Inline markup, what starts a block, and the punctuation that makes a link or an emoji.
@@ -20,7 +22,7 @@ def markdown_summary(merged: Merged) -> str:
     if merged.findings:
         blocks += ["### Findings", *(block for finding in merged.findings for block in _finding(finding))]
     blocks += _table(accuracy.unexplained_table(merged.rows, merged.findings))
-    for table in (accuracy.error_table(verified), *speed.throughput_tables(perf), speed.hardware_table(perf)):
+    for table in (accuracy.error_table(verified), *throughput_tables(perf), hardware_table(perf)):
         blocks += _table(table)
     for title, lines in (("Precision", precision_lines(verified)), ("Notes", overview.note_lines(merged))):
         if lines:

@@ -20,7 +20,7 @@ _FEWEST_SAMPLES = 5
 _MOST_BLOCKS = 10
 _NORMAL_QUARTILE_RANGE = 1.349
 # What timings may shift by from one process to the next, which no sample within a run can show.
-_GPU_DRIFT_US = 0.15
+_GRAPH_DRIFT_US, _EVENT_DRIFT_US = 0.04, 0.4
 _CPU_DRIFT = (math.log(1.15), math.log(1.35))  # on a quiet machine, and at most
 # On shared cores one workload can take five times as long in the next process, but most do not.
 # A change needs one of these quorums: (more than this share of the workloads, at least so many, by a factor).
@@ -53,6 +53,7 @@ class _Evidence(NamedTuple):
     best_readings: tuple[float, float]  # as `readings`, from the fastest samples: those least disturbed
     scatter: float
     time_us: float
+    drift_us: float  # on a GPU
     throttling: int  # 1 if only the new run was throttled, -1 if only the old one
 
     @property
@@ -69,7 +70,7 @@ def judge_timings(pairs: Sequence[tuple[Timing, Timing]], threshold: float, fami
     if usable and _is_cpu(pairs[0][1].timer, _unrest(usable)):
         changes = _judge_on_cpu(usable, limit)
     else:
-        changes = (_judge(each, limit, each.scatter + _GPU_DRIFT_US / each.time_us) for each in usable)
+        changes = (_judge(each, limit, each.scatter + each.drift_us / each.time_us) for each in usable)
     return [next(changes) if isinstance(each, _Evidence) else each for each in weighed]
 
 
@@ -88,6 +89,7 @@ def _weigh(old: Timing, new: Timing, alpha: float) -> _Evidence | Change:
         best_readings=(best, best - (min(copy_after) - min(copy_before) if has_copies else 0.0)),
         scatter=max(_scatter(before), _scatter(after)),
         time_us=math.exp(median(before)),
+        drift_us=_GRAPH_DRIFT_US if new.timer == "cuda-graph" else _EVENT_DRIFT_US,
         throttling=new.throttled - old.throttled,
     )
 

@@ -1,14 +1,13 @@
-"""Throughput on one machine, and the comparison of several."""
+"""What the tables and charts of timings share: lines by workload, their cells and their captions."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
 from rope_bench._cases.case import AXES
-from rope_bench._reports.table import Cell, Group, Table
-from rope_bench._reports.text import ABSENT, measure, one_line, short_dtype
+from rope_bench._reports.table import Cell, Group
+from rope_bench._reports.text import ABSENT, measure, short_dtype
 from rope_bench._wording import axis_setting
 
 # Backends take a workload's other axes in the form that they support, so case ids do not line up.
@@ -22,7 +21,7 @@ _NOTE_CAPTIONS = {
     "launch gaps": "launch gaps: it cannot run in a CUDA graph, so the time includes gaps between launches.",
 }
 _COPY_CAPTION = "of copy: the time that the device takes to copy as many bytes ÷ the kernel's."
-_WORKLOADS_SHOWN = 300
+WORKLOADS_SHOWN = 300
 
 
 def timed(rows: pd.DataFrame) -> pd.DataFrame:
@@ -36,7 +35,7 @@ def machines(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     return [(str(device), own) for device, own in rows.groupby(rows["run"].map(main), sort=False)]
 
 
-def _workloads(rows: pd.DataFrame) -> Iterator[tuple[str, list[Any]]]:
+def workload_lines(rows: pd.DataFrame) -> Iterator[tuple[str, list[Any]]]:
     """Each line of a table: its heading, and its rows as named tuples."""
     lines: dict[tuple[Any, ...], list[Any]] = {}
     for row in rows.sort_values("ordinal", kind="stable").itertuples(index=False):
@@ -72,7 +71,7 @@ def _settings(row: Any, axes: list[str]) -> str:
     return " ".join(axis_setting(axis, getattr(row, axis)) for axis in axes)
 
 
-def _forms(rows: list[Any]) -> list[str]:
+def forms_of(rows: list[Any]) -> list[str]:
     """For each row, how its case differs from the form that most of the others ran."""
     forms: list[list[str]] = [[] for _ in rows]
     for axis in _differing(rows):
@@ -84,22 +83,13 @@ def _forms(rows: list[Any]) -> list[str]:
     return [" ".join(form) for form in forms]
 
 
-def _is_timed(row: Any) -> bool:
+def is_timed(row: Any) -> bool:
     return bool(row.status == "pass" and row.time_us > 0)
 
 
-def _fastest(rows: list[Any]) -> Any:
-    ranked = [row for row in rows if _is_timed(row) and not row.above_ceiling]
+def fastest(rows: list[Any]) -> Any:
+    ranked = [row for row in rows if is_timed(row) and not row.above_ceiling]
     return min(ranked, key=lambda row: row.time_us, default=None)
-
-
-def _praise(rows: list[Any]) -> list[str]:
-    """Times whose confidence intervals overlap share the first place."""
-    best = _fastest(rows)
-    if best is None or sum(map(_is_timed, rows)) < 2:
-        return [""] * len(rows)
-    leads = [row is best or (not row.above_ceiling and row.time_low_us <= best.time_high_us) for row in rows]
-    return [("fastest" if sum(leads) == 1 else "joint fastest") * lead for lead in leads]
 
 
 def timing_flags(row: Any) -> list[str]:
@@ -107,7 +97,7 @@ def timing_flags(row: Any) -> list[str]:
     return flags + ["launch gaps"] * (row.timer == "cuda-events")
 
 
-def _numbers(row: Any) -> list[Cell]:
+def number_cells(row: Any) -> list[Cell]:
     share = Cell(ABSENT)
     if row.copy_ratio >= 0:
         text = f"{row.copy_ratio:.2f}" if row.copy_ratio >= 0.095 else f"{row.copy_ratio:.2g}"
@@ -115,83 +105,20 @@ def _numbers(row: Any) -> list[Cell]:
     return [Cell(measure(row.time_us)), Cell(measure(row.gbps)), share]
 
 
-def _note(row: Any, form: str, praise: str = "") -> Cell:
+def note_cell(row: Any, form: str, praise: str = "") -> Cell:
     flags = timing_flags(row)
     text = ", ".join(filter(None, (praise, *flags, form)))
     return Cell(text, "warn" if flags else "good" if praise else "muted")
 
 
-def _captions(groups: list[Group]) -> list[str]:
+def captions_for(groups: list[Group]) -> list[str]:
     notes = {word for group in groups for row in group.rows for word in row[-1].text.split(", ")}
     captions = ["Shapes are batch × seq × heads (q+k) × head size.", _COPY_CAPTION]
     captions += [caption for word, caption in _NOTE_CAPTIONS.items() if word in notes]
     if any(note.partition("=")[0] in _OTHER_AXES for note in notes):
         captions.append("axis=value: this backend ran the workload in a different form from the others.")
-    if len(groups) == _WORKLOADS_SHOWN:
+    if len(groups) == WORKLOADS_SHOWN:
         captions.append(
-            f"Only the first {_WORKLOADS_SHOWN} workloads are shown; the CSV export holds them all."
+            f"Only the first {WORKLOADS_SHOWN} workloads are shown; the CSV export holds them all."
         )
     return captions
-
-
-def throughput_tables(rows: pd.DataFrame) -> list[Table]:
-    tables = []
-    for _, own in machines(rows):
-        ran = own[own["status"] != "unsupported"]
-        lines = itertools.islice(_workloads(ran), _WORKLOADS_SHOWN)
-        groups = [Group(heading, _throughput_lines(line)) for heading, line in lines]
-        columns = ["backend", "time µs", "GB/s", "of copy", "host µs", "notes"]
-        captions = _captions(groups)
-        if timers := ", ".join(timed(ran)["timer"].unique()):
-            captions.insert(1, f"Timed by {timers}. Times are medians.")
-        title = f"Throughput on {' and '.join(ran['device'].unique())}"
-        tables.append(Table(title, columns, "<>>>><", groups, captions))
-    return tables
-
-
-def _throughput_lines(rows: list[Any]) -> list[list[Cell]]:
-    lines = []
-    for row, form, praise in zip(rows, _forms(rows), _praise(rows), strict=True):
-        name = Cell(row.label.removesuffix(f" ({row.device})"))
-        if _is_timed(row):
-            note = _note(row, form, praise)
-            lines.append([name, *_numbers(row), Cell(measure(row.host_us)), note])
-        else:
-            why = (
-                row.cause
-                if isinstance(row.cause, str) and row.cause != "unknown"
-                else one_line(row.reason, 60)
-            )
-            failure = Cell(
-                f"{row.status}: {why}" if why else row.status, "warn" if row.status == "xfail" else "bad"
-            )
-            lines.append([name, *[Cell(ABSENT, "muted")] * 4, failure])
-    return lines
-
-
-def hardware_table(rows: pd.DataFrame, *, every_backend: bool = False) -> Table:
-    """The workloads that were timed on more than one machine, with each machine's fastest backend."""
-    by_machine = machines(timed(rows))
-    machine_of = {run: device for device, own in by_machine for run in own["run"].unique()}
-    groups = []
-    for heading, line in _workloads(timed(rows)) if len(by_machine) > 1 else ():
-        rivals = [
-            own for name, _ in by_machine if (own := [row for row in line if machine_of[row.run] == name])
-        ]
-        if len(rivals) < 2:
-            continue
-        shown = [row for own in rivals for row in (own if every_backend else [_fastest(own) or own[0]])]
-        groups.append(Group(heading, _hardware_lines(shown, _fastest(rivals[0]) or _fastest(shown))))
-        if len(groups) == _WORKLOADS_SHOWN:
-            break
-    columns = ["device", "backend", "time µs", "GB/s", "of copy", "speed", "notes"]
-    captions = [*_captions(groups), "speed: against the fastest backend on the first device."]
-    return Table("Hardware comparison", columns, "<<>>>><", groups, captions)
-
-
-def _hardware_lines(rows: list[Any], baseline: Any) -> list[list[Cell]]:
-    lines = []
-    for row, form in zip(rows, _forms(rows), strict=True):
-        speed = ABSENT if row.above_ceiling else f"{measure(baseline.time_us / row.time_us)}×"
-        lines.append([Cell(row.device), Cell(row.backend), *_numbers(row), Cell(speed), _note(row, form)])
-    return lines

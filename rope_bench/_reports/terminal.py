@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from rope_bench._reports import accuracy, overview, speed
+from rope_bench._reports import accuracy, overview
 from rope_bench._reports.console import STYLES, heading, print_table, say, say_unwrapped
+from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import merge
 from rope_bench._reports.precision import precision_lines
 from rope_bench._reports.text import one_line
+from rope_bench._reports.throughput import throughput_tables
 from rope_bench._results.reading import StoredRun
 from rope_bench._results.records import FindingRecord
 
@@ -20,8 +22,8 @@ def print_summary(console: Console, runs: Sequence[StoredRun], *, whole: bool = 
         overview.backend_table(merged),
         accuracy.unsupported_table(merged.rows),
         accuracy.error_table(verified),
-        *speed.throughput_tables(perf),
-        speed.hardware_table(perf),
+        *throughput_tables(perf),
+        hardware_table(perf),
     ):
         print_table(console, table)
     for title, lines in (("Precision", precision_lines(verified)), ("Notes", overview.note_lines(merged))):
@@ -43,12 +45,7 @@ def print_summary(console: Console, runs: Sequence[StoredRun], *, whole: bool = 
 
 
 def _print_finding(console: Console, finding: FindingRecord) -> None:
-    say(
-        console,
-        overview.finding_title(finding),
-        "bold red",
-        indent=2,
-    )
+    say(console, overview.finding_title(finding), "bold red", indent=2)
     say(console, finding.summary, indent=4)
     for name, text in overview.finding_facts(finding):
         say_unwrapped(console, f"{name}: {one_line(text)}", indent=4)

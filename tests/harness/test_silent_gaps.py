@@ -108,7 +108,7 @@ def test_the_gradient_of_an_in_place_kernel_keeps_its_layout(cli, kernels):
 def test_the_forward_pass_of_training_is_judged(cli, kernels, body, status):
     source = f"@rope_bench.kernel(backward=True)\ndef rope(x, cos, sin): return right(x, cos, {body})"
     ran = cli("verify", "-b", f"{kernels(source)}:rope", "--case", f"{SMALL} context=plain,autograd")
-    assert ran.status == status and ("under autograd" in ran.out) == bool(status)
+    assert ran.status == status and ("under autograd" in ran.out) == ("direction" in ran.out) == bool(status)
 
 
 def test_declared_axes_are_respelled_or_refused(cli, kernels):

@@ -110,6 +110,13 @@ def test_overlapping_intervals_share_the_first_place(results, summary):
     assert re.findall(r"(\w) .*joint fastest", summary(run.read())) == ["a", "b"]
 
 
+def test_a_lead_within_the_drift_between_processes_is_shared(results, summary):
+    run = results("perf")
+    for name, time in (("a", 100), ("b", 100.3), ("c", 101)):
+        run.timing(time, name, time_low_us=time, time_high_us=time)
+    assert re.findall(r"(\w) .*joint fastest", summary(run.read())) == ["a", "b"]
+
+
 def test_forms_of_one_workload_share_a_line(results, summary):
     run = results("perf").timing(100, "a").timing(110, "b").timing(120, "c", inplace=True)
     text = words(summary(run.read()))

@@ -9,7 +9,7 @@
 namespace rope {
 namespace {
 
-constexpr int64_t kOneWave = 1 << 17;  // threads; about as many as a large GPU holds at once
+constexpr int64_t kFewThreads = 1 << 15;  // up to here, the time is that of one thread
 constexpr size_t kCachedBytes = 32 << 20;
 
 bool is_aligned(const void* data, int bytes) { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
@@ -47,10 +47,9 @@ template <typename T, int N, typename Table>
 cudaError_t launch_fast(const Problem& p, cudaStream_t stream) {
   // A block's width is a power of two: idle lanes cost less than a head that straddles two warps.
   const unsigned width = 1 << log2_ceil(p.pairs / N), height = kThreads / width;
-  const int64_t threads = head_count(p) * width;
-  // A second head shares the arithmetic of angles, and spares blocks where their launch is much of the time.
-  const bool two_heads = threads > kOneWave / 4 && (std::is_void_v<Table> || threads < kOneWave);
-  constexpr int most = N > 2 ? 2 : 1;
+  // A second head shares the arithmetic of angles. With tables it is not worth its registers.
+  const bool two_heads = head_count(p) * width > kFewThreads;
+  constexpr int most = N > 2 && std::is_void_v<Table> ? 2 : 1;
   auto* kernel = two_heads ? kernel_for<T, N, Table, most>(p) : kernel_for<T, N, Table, 1>(p);
 
   // Results too large for the cache would only push the tables out of it.

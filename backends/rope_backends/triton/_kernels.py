@@ -135,13 +135,11 @@ def _store_pairs(
     first, second = first.to(span.dtype.element_ty), second.to(span.dtype.element_ty)
     if ADJACENT:
         channel = tl.arange(0, 2 * first.shape[2])[None, None, :]
-        tl.store(
-            span + channel, tl.interleave(first, second), live & (channel < 2 * pairs), cache_modifier=".cs"
-        )
+        tl.store(span + channel, tl.interleave(first, second), live & (channel < 2 * pairs))
     else:
         j = tl.arange(0, first.shape[2])[None, None, :]
-        tl.store(span + j, first, live & (j < pairs), cache_modifier=".cs")
-        tl.store(span + pairs + j, second, live & (j < pairs), cache_modifier=".cs")
+        tl.store(span + j, first, live & (j < pairs))
+        tl.store(span + pairs + j, second, live & (j < pairs))
 
 
 @triton.jit(do_not_specialize=_ANY_VALUE)
