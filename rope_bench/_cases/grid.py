@@ -17,6 +17,8 @@ class Grid:
     device: str | None = None  # "cpu" or "gpu": leave the grid out on the other kind
     prefer: Mapping[str, Any] = field(default_factory=dict)  # for open axes, where the backend can
     origin: str = field(default="", compare=False, repr=False)
+    # For the sample, in place of a name that was taken from a path: moving a file must not change its cases.
+    seed: str = field(default="", repr=False)
 
     @property
     def size(self) -> int:

@@ -51,7 +51,8 @@ def plan(grids: Iterable[Grid], scope: Scope) -> list[Planned]:
     for grid in grids:
         if grid.device in (None, scope.device_kind):
             axes = _all_axes(grid, scope)
-            cases = _sampled(grid.name, axes, grid.sample, scope) if grid.sample else _crossed(axes)
+            seed = grid.seed or grid.name
+            cases = _sampled(seed, axes, grid.sample, scope) if grid.sample else _crossed(axes)
             for case in cases:
                 if case not in planned:
                     planned[case] = Planned(case, grid.name, scope.why_unsupported(case))
@@ -142,14 +143,14 @@ def _narrowed(axes: Axes, scope: Scope) -> Axes:
     return narrowed if scope.takes_k else narrowed | {"k_heads": (0,)}
 
 
-def _sampled(name: str, listed: Axes, limit: int, scope: Scope) -> list[Case]:
+def _sampled(seed: str, listed: Axes, limit: int, scope: Scope) -> list[Case]:
     """Supported cases that cover each value, then each two values together, as far as `limit` allows."""
     axes = _narrowed(dict(sorted(listed.items())), scope)
     if not all(axes.values()):
         return []
     varied = [axis for axis, values in axes.items() if len(set(values)) > 1]
     candidates: dict[Case, list[tuple[str, Any]]] = {}
-    for values in itertools.islice(_shuffled(axes, name, limit), max(limit * _DRAWS_PER_CASE, _MIN_DRAWS)):
+    for values in itertools.islice(_shuffled(axes, seed, limit), max(limit * _DRAWS_PER_CASE, _MIN_DRAWS)):
         try:
             case = resolve(values)
         except Impossible:

@@ -3,8 +3,8 @@
 import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from typing import Any, Literal
 
 from rope_bench._cases import models
@@ -73,11 +73,13 @@ def select(
         grids += suite.grids
     for source in model_sources:
         name, config = ("model", source) if isinstance(source, Mapping) else fetch_config(str(source))
+        name = _unused_name(name, names)
         model = models.understood(name, config)
         names.append(name)
         remarks += models.describe_model(name, model)
-        layers |= (own := models.model_grids(name, model, command))
-        grids += chain(*own.values())
+        for title, own in models.model_grids(name, model, command).items():
+            layers[title] = [replace(grid, seed=str(number)) for number, grid in enumerate(own)]
+            grids += layers[title]
     refuse_oversized(changed := [grid.with_axes(settings or {}) for grid in grids])
     # The tests hold the built-in suites to this.
     trusted = {"", *(f"suite {name}" for name in builtin_suites())}
@@ -88,6 +90,12 @@ def select(
         refuse_impossible(changed, settings)
     layers = {title: [grid.with_axes(settings or {}) for grid in own] for title, own in layers.items()}
     return Selection(names, changed, ids, remarks, list(dict.fromkeys(values)), layers)
+
+
+def _unused_name(name: str, taken: Sequence[str]) -> str:
+    """Checkpoints often share a name, and coverage is counted by name."""
+    numbered = (f"{name} ({number})" for number in count(2))
+    return next(candidate for candidate in chain([name], numbered) if candidate not in taken)
 
 
 def _refuse_unless_either_is_possible(grid: Grid, with_settings: Grid) -> None:

@@ -54,7 +54,7 @@ def load_suite(name: str, folder: Path = Path(), including: Sequence[Path] = ())
     try:
         content = _read(path)
         grids = [
-            _grid(table, content.defaults, f"{path.stem} {number}", origin)
+            _grid(table, content.defaults, path.stem, number, origin)
             for number, table in enumerate(listed(content.grid), 1)
         ]
         for model, config in content.models.items():
@@ -99,9 +99,9 @@ def _read(path: Path) -> _SuiteFile:
     return msgspec.convert(document, _SuiteFile)
 
 
-def _grid(table: dict[str, Any], defaults: dict[str, Any], unnamed: str, origin: str) -> Grid:
+def _grid(table: dict[str, Any], defaults: dict[str, Any], suite: str, number: int, origin: str) -> Grid:
     options = msgspec.convert(defaults | table, _GridOptions, strict=False)
-    name, axes = options.name or unnamed, {}
+    name, axes = options.name or f"{suite} {number}", {}
     for key, values in (*defaults.items(), *table.items()):
         if key in _GridOptions.__struct_fields__:
             continue
@@ -113,4 +113,4 @@ def _grid(table: dict[str, Any], defaults: dict[str, Any], unnamed: str, origin:
         except UsageError as error:
             raise UsageError(f"grid {name!r}: {error}") from None
     prefer = {axis_name(key): axis_value(axis_name(key), value) for key, value in options.prefer.items()}
-    return Grid(name, axes, options.sample, options.device, prefer, origin)
+    return Grid(name, axes, options.sample, options.device, prefer, origin, options.name or str(number))

@@ -119,6 +119,14 @@ def test_a_suite_saved_on_windows(tmp_path):
     assert load_suite(str(path)).grids[0].axes == {"dtype": ("bfloat16",), "seq": (1, 2)}
 
 
+def test_a_suite_draws_the_same_sample_under_any_file_name(tmp_path):
+    def drawn(name):
+        (path := tmp_path / name).write_text("[[grid]]\nseq = [1, 2, 3, 4]\nheads = [1, 2, 3, 4]\nsample = 4")
+        return [planned.case for planned in plan(load_suite(str(path)).grids, scope_of())]
+
+    assert drawn("mine.toml") == drawn("mine (copy).toml")
+
+
 def test_a_setting_may_make_a_grid_possible(tmp_path):
     (path := tmp_path / "mine.toml").write_text("[[grid]]\nrotary_dim = [16, 64]")
     grids = select("verify", [path], settings={"head_dim": (128,)}).grids

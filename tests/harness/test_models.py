@@ -49,6 +49,11 @@ def test_positions_lie_on_both_sides_of_a_threshold_and_reach_the_context(source
     assert reached >= {4094, 4095, 4096, 131071}
 
 
+def test_a_config_gives_the_same_cases_wherever_it_lies(tmp_path):
+    (path := tmp_path / "checkpoint-500.json").write_text(json.dumps(PHI, sort_keys=True))
+    assert cases(path) == cases(PHI)
+
+
 def test_yarn_is_checked_to_its_stretched_context():
     assert max(case.max_position for case in cases(YARN)) == 4 * 512 - 1
 

@@ -43,6 +43,18 @@ def test_a_layer_type_with_no_supported_case_makes_the_run_incomplete(cli, kerne
     assert "no case of gemma sliding" not in ran.out
 
 
+@pytest.mark.parametrize(
+    ("order", "lost"), [(("scaled", "plain"), "final"), (("plain", "scaled"), "final (2)")]
+)
+def test_one_model_does_not_stand_in_for_another_of_its_name(cli, kernels, tmp_path, order, lost):
+    llama = GEMMA | {"model_type": "llama"}
+    for run, config in (("scaled", llama), ("plain", llama | {"rope_scaling": None})):
+        (tmp_path / run).mkdir()
+        (tmp_path / run / "final.json").write_text(json.dumps(config))
+    ran = cli("verify", "-b", f"{kernels(UNSCALED)}:rope", *(f"--model={run}/final.json" for run in order))
+    assert ran.status == 3 and f"supports no case of {lost}" in ran.out
+
+
 def test_layer_types_that_are_alike_share_their_workloads(quick_start):
     config = GEMMA | {"rope_scaling": None, "rope_theta": 10000}
     rows = rope_bench.perf("torch", model=config, axes={"batch": 1, "seq": 1}, seconds=0.01)
