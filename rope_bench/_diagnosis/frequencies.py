@@ -12,6 +12,8 @@ from rope_bench._cases.resolve import vary
 from rope_bench._diagnosis.explanation import Explanation, numbered
 from rope_bench._diagnosis.turns import ROUNDED, Turns, unwrapped
 
+_SLIGHT = 2.0**-11  # the relative error of one rounding to float16
+
 
 def explain_frequency(turns: Turns) -> Explanation | None:
     case, position, wrong = turns.seen.case, turns.position, turns.off.any(0)
@@ -63,7 +65,9 @@ def misreadings(case: Case) -> Iterator[tuple[Case, str]]:
 
 
 def _is_rounding(turns: Turns, ratio: torch.Tensor) -> bool:
-    """Rounding errors change sign from pair to pair, or match a short float; a wrong formula drifts."""
+    """Rounding errors are slight, match a short float or change sign by pair; a wrong formula drifts."""
+    if (ratio - 1).abs().max() <= _SLIGHT:
+        return True
     for short in (torch.bfloat16, torch.float16):
         if turns.fits(turns.position * (turns.omega.to(short).double() - turns.omega)).all():
             return True
@@ -92,7 +96,7 @@ def _implied_ladder(used: torch.Tensor, case: Case) -> str:
         return ""
     width = -2 * math.log(case.base) / float(steps.mean())
     if abs(width / case.rotary_dim - 1) < 0.001:
-        return f"its first frequency is {used[0]:.4g}, not 1"
+        return f"its first frequency is {used[0]:.4g}, not 1" * (abs(float(used[0]) - 1) > 0.001)
     if abs(float(used[0]) - 1) > 0.01:
         return ""
     if is_partial(case) and abs(width / case.head_dim - 1) < 0.01:

@@ -9,13 +9,14 @@ from rope_bench._diagnosis.explanation import Explanation
 from rope_bench._diagnosis.turns import ROUNDED, Turns, unwrapped, wrapped
 
 _SHORT_FLOATS = ("bfloat16", "float16", "float32")
+_LEAST_SHIFT = 0.01  # of a position; less is an error in the angle
 
 
 def explain_position(turns: Turns) -> Explanation | None:
     if int((turns.omega > 0).sum()) < 3:
         return None
     used, wrong = _measured(turns), turns.off.any(1)
-    if used[wrong].isnan().any():
+    if used[wrong].isnan().any() or (used - turns.position[:, 0])[wrong].abs().max() < _LEAST_SHIFT:
         return None
     # A table by sequence index starts past position 0, which the reader need not know.
     by_row = turns.seen.case.source in ("table", "one-row")

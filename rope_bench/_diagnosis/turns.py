@@ -57,7 +57,9 @@ class Turns:
 
     def fits(self, miss: torch.Tensor) -> torch.Tensor:
         """Per element: whether a predicted miss is the measured one."""
-        return wrapped(self.miss - miss).abs() <= 1.5 * self.noise + 0.03 * self.miss.abs()
+        left, size = wrapped(self.miss - miss).abs(), self.miss.abs()
+        # A miss that is barely above the noise would otherwise fit a guess that predicts none.
+        return (left <= 1.5 * self.noise + 0.03 * size) & ((left <= 0.75 * size) | ~self.off)
 
     @property
     def places(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -62,6 +62,18 @@ def slow_tail(x, positions, inv_freq):
     return by_angles(x, positions, torch.cat([inv_freq[:2], inv_freq[2:] / 4]))
 
 
+def slightly_fast(x, positions, inv_freq):
+    return by_angles(x, positions, inv_freq * (1 + 3e-6))
+
+
+def slightly_drifting(x, positions, inv_freq):
+    return by_angles(x, positions, inv_freq * (1 + 1e-5 * torch.arange(len(inv_freq)) / len(inv_freq)))
+
+
+def second_pair_fast(x, positions, inv_freq):
+    return by_angles(x, positions, inv_freq * (1 + 1e-3 * (torch.arange(len(inv_freq)) == 1)))
+
+
 def too_long(x, cos, sin):
     return by_rows(x, cos.float() * 1.25, sin.float() * 1.25)
 
@@ -131,6 +143,17 @@ def test_one_fault_is_one_finding(run, name, cause, words, when):
     assert set(rows[rows.status == "fail"].cause) == {cause}
     assert (finding.cause, finding.condition, finding.declaration) == (cause, when, "")
     assert words in finding.summary
+
+
+@pytest.mark.parametrize("name", ["slightly_fast", "slightly_drifting"])
+def test_an_error_barely_past_the_bound_is_one_of_precision(run, name):
+    (finding,) = run(name).findings
+    assert finding.cause == "angle-precision" and "positions" not in finding.summary
+
+
+def test_a_first_frequency_that_is_right_is_not_blamed(run):
+    (finding,) = run("second_pair_fast", dtype=("float32",)).findings
+    assert finding.summary == "pair 1 turns 1.00100 times too fast"
 
 
 @pytest.mark.parametrize(("name", "cause"), [("odd_head_skipped", "unwritten"), ("first_base_kept", "state")])
