@@ -54,15 +54,15 @@ def select(
     ids = frozenset(cases) - frozenset(spelled)
     if spelled and (ids or suites or model_sources):
         raise UsageError("a case that is spelled out needs no suite, model or case id beside it")
-    names, remarks = [], list[str]()
+    names, remarks, settings = [], list[str](), settings or {}
     grids = [
         Grid("case", parse_settings(text.split()), prefer=_UNSPOKEN, origin="--case") for text in spelled
     ]
     values = [
         (axis, v)
-        for axes in (*(g.axes for g in grids), settings or {})
+        for axes in (*(g.axes for g in grids), settings)
         for axis in axes
-        for v in (settings or {}).get(axis, axes[axis])
+        for v in settings.get(axis, axes[axis])
     ]
     layers: dict[str, list[Grid]] = {}
     for suite in (
@@ -78,9 +78,10 @@ def select(
         names.append(name)
         remarks += models.describe_model(name, model)
         for title, own in models.model_grids(name, model, command).items():
-            layers[title] = [replace(grid, seed=str(number)) for number, grid in enumerate(own)]
-            grids += layers[title]
-    refuse_oversized(changed := [grid.with_axes(settings or {}) for grid in grids])
+            seeded = [replace(grid, seed=str(number)) for number, grid in enumerate(own)]
+            layers[title] = [grid.with_axes(settings) for grid in seeded]
+            grids += seeded
+    refuse_oversized(changed := [grid.with_axes(settings) for grid in grids])
     # The tests hold the built-in suites to this.
     trusted = {"", *(f"suite {name}" for name in builtin_suites())}
     for grid, with_settings in zip(grids, changed, strict=True):
@@ -88,7 +89,6 @@ def select(
             _refuse_unless_either_is_possible(grid, with_settings)
     if settings:
         refuse_impossible(changed, settings)
-    layers = {title: [grid.with_axes(settings or {}) for grid in own] for title, own in layers.items()}
     return Selection(names, changed, ids, remarks, list(dict.fromkeys(values)), layers)
 
 

@@ -95,9 +95,10 @@ def _implied_ladder(used: torch.Tensor, case: Case) -> str:
     if not (steps / steps[0] - 1).abs().max() <= 0.01:
         return ""
     width = -2 * math.log(case.base) / float(steps.mean())
+    first_error = abs(float(used[0]) - 1)
     if abs(width / case.rotary_dim - 1) < 0.001:
-        return f"its first frequency is {used[0]:.4g}, not 1" * (abs(float(used[0]) - 1) > 0.001)
-    if abs(float(used[0]) - 1) > 0.01:
+        return f"its first frequency is {used[0]:.4g}, not 1" if first_error > 0.001 else ""
+    if first_error > 0.01:
         return ""
     if is_partial(case) and abs(width / case.head_dim - 1) < 0.01:
         return "the exponent of the base is divided by head_dim, not by rotary_dim"

@@ -34,7 +34,8 @@ def test_the_kernels_compile_for_sm_90_with_16_byte_accesses_and_no_torch_header
             tmp_path / "out",
             FOLDER / name,
         )
-    assert "st.global.v4.u32" in (tmp_path / "rope.ptx").read_text()
+    ptx = (tmp_path / "rope.ptx").read_text()
+    assert "st.global.v4.u32" in ptx and "st.global.cs.v4.u32" in ptx
 
 
 def test_the_binding_compiles_against_this_torch(tmp_path):
