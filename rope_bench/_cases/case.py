@@ -36,7 +36,8 @@ Calls: TypeAlias = Literal[
     "once", "longer", "shorter", "other-base", "other-positions", "other-dtype", "other-width"
 ]
 
-ROW_TABLES = ("table", "one-row", "position-table")  # the sources that are [rows, pairs]
+INDEXED_TABLES = ("table", "one-row")  # the sources whose row depends on no position
+ROW_TABLES = (*INDEXED_TABLES, "position-table")  # the sources that are [rows, pairs]
 ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 SHORT_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 
@@ -114,6 +115,10 @@ def case_text(case: Case) -> str:
 
 def is_partial(case: Case) -> bool:
     return case.rotary_dim != case.head_dim
+
+
+def is_sparse(case: Case) -> bool:
+    return case.layout.startswith("sparse")
 
 
 def element_count(case: Case) -> int:

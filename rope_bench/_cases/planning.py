@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import INDEXED_TABLES, Case
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.resolve import Impossible, resolve
 from rope_bench._cases.spelling import CHOICES
@@ -108,7 +108,7 @@ def _open_axes(grid: Grid, scope: Scope) -> Axes:
     )
     if wants_positions:
         sources = scope.axes.get("source", CHOICES["source"])
-        by_position = [source for source in sources if source not in ("table", "one-row")]
+        by_position = [source for source in sources if source not in INDEXED_TABLES]
         chosen["source"] = tuple(by_position[:1] or sources[:1])
     return chosen | {axis: (v,) for axis, v in grid.prefer.items() if v in scope.axes.get(axis, (v,))}
 

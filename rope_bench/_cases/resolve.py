@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import ROW_TABLES, Case, all_axes, is_partial
+from rope_bench._cases.case import INDEXED_TABLES, ROW_TABLES, Case, all_axes, is_partial
 
 _OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
 _LARGEST_TABLE = 2**22
@@ -95,14 +95,14 @@ def _fit_factors(axes: dict[str, Any]) -> None:
     if axes["scaling"] == "dynamic" and pairs == 1:
         raise Impossible("dynamic scaling needs more than one pair")
     if axes["scaling"] == "axial":
-        if pairs % 2 or source in ("table", "one-row"):
+        if pairs % 2 or source in INDEXED_TABLES:
             raise Impossible("axial scaling needs an even number of pairs, and positions")
         axes["sections"] = "blocked:1,1"
     if source == "angles" or axes["dtype"] == "float32":
         axes["table_dtype"] = "same"
     if source not in ROW_TABLES:
         axes["spare_rows"] = 0
-    if source in ("table", "one-row"):
+    if source in INDEXED_TABLES:
         axes |= {"positions": "sequence", "sections": "none"}
     if source == "head-table" and axes["k_heads"]:
         axes["k_heads"] = axes["heads"]  # one table serves q and k

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from rope_bench._cases.case import is_sparse
 from rope_bench._checks.capacity import is_small
 from rope_bench._checks.subject import Subject
 from rope_bench._errors import NoGradient, Unsupported
@@ -56,7 +57,7 @@ def launch_once(
     except (Exception, SystemExit) as error:
         exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError)
         # A sparse case is small on a CPU, but a kernel may rightly copy its whole span.
-        sparse = problem.case.layout.startswith("sparse")
+        sparse = is_sparse(problem.case)
         if exhausted and (sparse or not is_small(problem.case, subject.profile.tensors)):
             raise
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from rope_bench._cases.case import Case, element_count
+from rope_bench._cases.case import INDEXED_TABLES, Case, element_count, is_sparse
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import context_length
 from rope_bench._cases.spelling import CHOICES
@@ -18,7 +18,7 @@ _BY_CHANCE = 0.002
 _TRIVIAL: tuple[Callable[[Case], bool], ...] = (
     lambda case: not element_count(case),
     lambda case: case.rotary_dim == 2,
-    lambda case: context_length(case) == 1 and case.source not in ("table", "one-row"),
+    lambda case: context_length(case) == 1 and case.source not in INDEXED_TABLES,
 )
 
 # Whether a case fails as the group does; None if it cannot be run.
@@ -114,4 +114,4 @@ def _neighbours(case: Case) -> Iterator[Case]:
         sizes = (size + step, size - step, 2 * size, size + 2 * step, size + 4 * step, step, 4 * step)
         changes += [{axis: n} for n in sizes if step <= n < 2**31]
     varied = dict.fromkeys(vary(case, **change) for change in changes)
-    return (other for other in varied if other and not other.layout.startswith("sparse"))
+    return (other for other in varied if other and not is_sparse(other))

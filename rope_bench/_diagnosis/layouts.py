@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import Case, is_sparse
 from rope_bench._diagnosis.explanation import Explanation, PassesWith
 
 _TRAITS = {
@@ -23,7 +23,7 @@ def explain_layout(
         return Explanation("layout", f"when {trait}, it raises {symptoms['raised']}")
     if "not-in-place" in symptoms or (untouched and case.inplace):
         return Explanation("layout", f"when {trait}, it rotates a copy, and the input stays as it was")
-    if case.layout.startswith("sparse"):
+    if is_sparse(case):
         advice = "compute them in 64 bits"
     elif case.out_layout != "same":
         advice = "it uses one tensor's strides for both"

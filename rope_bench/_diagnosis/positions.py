@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from rope_bench._cases.case import INDEXED_TABLES
 from rope_bench._diagnosis.explanation import Explanation
 from rope_bench._diagnosis.turns import ROUNDED, Turns, unwrapped, wrapped
 
@@ -19,7 +20,7 @@ def explain_position(turns: Turns) -> Explanation | None:
     if used[wrong].isnan().any() or (used - turns.position[:, 0])[wrong].abs().max() < _LEAST_SHIFT:
         return None
     # A table by sequence index starts past position 0, which the reader need not know.
-    by_row = turns.seen.case.source in ("table", "one-row")
+    by_row = turns.seen.case.source in INDEXED_TABLES
     word, first = ("row", float(turns.seen.problem.row_positions()[0])) if by_row else ("position", 0.0)
     used, due = used - first, turns.position[:, 0] - first
     row = int(due.abs().masked_fill(~wrong, math.inf).argmin())

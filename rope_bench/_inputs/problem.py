@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import ROW_TABLES, Case, digest, element_count, table_dtype
+from rope_bench._cases.case import ROW_TABLES, Case, digest, element_count, is_sparse, table_dtype
 from rope_bench._inputs.positions import make_positions
 from rope_reference._angles import reduced_angles, turn_fractions
 from rope_reference._pairs import Factors, pair_channels
@@ -54,7 +54,7 @@ class Problem:
     def __init__(self, case: Case, kernel_device: str) -> None:
         self.case = case
         self.kernel_device = torch.device(kernel_device)
-        small = element_count(case) <= SMALL_CASE and not case.layout.startswith("sparse")
+        small = element_count(case) <= SMALL_CASE and not is_sparse(case)
         self.device = torch.device("cpu") if small else self.kernel_device
         self.dtype = torch_dtype(case.dtype)
         self.pairs = case.rotary_dim // 2

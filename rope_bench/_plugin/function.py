@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import INDEXED_TABLES, Case
 from rope_bench._cases.scaling import rope_config
 from rope_bench._errors import NoGradient
 from rope_bench._inputs.job import Job
@@ -146,7 +146,7 @@ class FunctionBackend:
             return job.constant(name, widen(table, table, case.output_pairing))
         if self.declared.tables != "broadcast":
             return table
-        if case.source in ("table", "one-row"):
+        if case.source in INDEXED_TABLES:
             table = table[None, : case.seq if case.source == "table" else 1]
         return self._ordered(table if case.source == "head-table" else table[:, :, None])
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from rope_bench._cases.case import Case, element_count
+from rope_bench._cases.case import Case, element_count, is_sparse
 from rope_bench._cases.resolve import vary
 from rope_bench._diagnosis.explanation import Explanation
 from rope_bench._diagnosis.layouts import layout_trait
@@ -19,7 +19,7 @@ _ELEMENTS_PER_TIMEOUT = 2**26
 
 def is_large(case: Case) -> bool:
     """Whether it should have the device's memory to itself."""
-    return element_count(case) > _LARGE_ELEMENTS or case.layout.startswith("sparse")
+    return element_count(case) > _LARGE_ELEMENTS or is_sparse(case)
 
 
 def patience(case: Case) -> float:

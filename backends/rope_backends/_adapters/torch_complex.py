@@ -6,7 +6,7 @@ import torch
 
 from rope_backends._adapters._tensors import autograd_launch
 from rope_bench import Case, Job, Profile
-from rope_bench._cases.case import is_partial
+from rope_bench._cases.case import INDEXED_TABLES, is_partial
 from rope_bench._plugin.devices import torch_device
 from rope_bench._plugin.protocol import Launch
 
@@ -37,7 +37,7 @@ class TorchComplexBackend:
         case = job.case
         wide = torch.promote_types(job.q.dtype, torch.float32)
         factors = torch.view_as_complex(job.constant("factors", torch.stack([job.cos, job.sin], -1).to(wide)))
-        if case.source in ("table", "one-row"):
+        if case.source in INDEXED_TABLES:
             factors = factors[: case.seq if case.source == "table" else 1]
         if case.source != "head-table":
             factors = factors.unsqueeze(-2)
