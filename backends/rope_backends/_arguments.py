@@ -46,8 +46,6 @@ def check_operands(o: Operands) -> None:
         _check_positions(o, o.positions, pairs)
     elif o.pair_axis is not None:
         raise ValueError("pair_axis needs positions")
-    if o.q_out is q:
-        check_overwritten(q, k)
 
 
 def _broadcasts(size: int, to: int) -> bool:

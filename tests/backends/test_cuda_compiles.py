@@ -1,5 +1,6 @@
 """The CUDA sources build with no GPU."""
 
+import re
 import shutil
 import subprocess
 import sysconfig
@@ -20,7 +21,14 @@ def nvcc(*arguments):
     return done.stdout
 
 
-def test_the_kernels_compile_for_sm_90_with_16_byte_accesses_and_no_torch_header(tmp_path):
+def bytes_stored(ptx):
+    """By the narrowest store."""
+    return min(
+        int(n or 1) * int(bits) // 8 for n, bits in re.findall(r"st\.global(?:\.v(\d))?\.\w(\d+)", ptx)
+    )
+
+
+def test_the_kernels_compile_for_sm_90_with_whole_vector_accesses_and_no_torch_header(tmp_path):
     for name in ("rope.cu", "elementwise.cu"):
         nvcc(
             "-std=c++17",
@@ -35,7 +43,16 @@ def test_the_kernels_compile_for_sm_90_with_16_byte_accesses_and_no_torch_header
             FOLDER / name,
         )
     ptx = (tmp_path / "rope.ptx").read_text()
-    assert "st.global.v4.u32" in ptx and "st.global.cs.v4.u32" in ptx
+    # Each fast kernel's name holds its dtype and how many elements it moves at a time.
+    kernels = re.findall(r"\.entry _ZN4rope4fastI(\w+?)Li(\d)E(.*?)^}", ptx, re.DOTALL | re.MULTILINE)
+    stores = {(dtype, int(count), bytes_stored(body)) for dtype, count, body in kernels}
+    sizes = {"6__half": 2, "13__nv_bfloat16": 2, "f": 4, "d": 8}
+    assert stores == {
+        (dtype, width // size, width)
+        for dtype, size in sizes.items()
+        for width in (2, 4, 8, 16)
+        if width >= size
+    }
 
 
 def test_the_binding_compiles_against_this_torch(tmp_path):

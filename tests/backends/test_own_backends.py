@@ -10,6 +10,7 @@ import rope_bench
 from rope_backends.opencl._backend import OpenCLBackend
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+FAST_PATHS = Path(__file__).parents[1] / "fixtures" / "fast-paths.toml"
 
 
 def failures(rows):
@@ -26,16 +27,23 @@ def test_they_are_exact_at_every_position_and_past_32_bit_offsets():
     )
 
 
+def test_the_fast_kernels_are_right_at_every_vector_width():
+    rows = rope_bench.verify("triton", "opencl", suite=FAST_PATHS)
+    assert failures(rows) == [] and (rows.status == "pass").sum() == 240
+
+
 def test_the_opencl_kernel_for_gpus_is_right_on_any_device():
     class WithGpuShape(OpenCLBackend):
         def open(self, device):
             profile = super().open(device)
-            self._streams = False
+            self._limits = self._limits._replace(is_cpu=False)
             return profile
 
     axes = {"layout": ["contiguous", "packed-qkv"], "head_dim": [64, 96], "dtype": ["bf16", "f32"]}
     rows = rope_bench.verify(WithGpuShape(), suite="smoke", axes=axes)
     assert failures(rows) == [] and len(rows) > 50
+    rows = rope_bench.verify(WithGpuShape(), suite=FAST_PATHS)
+    assert failures(rows) == [] and (rows.status == "pass").sum() == 120
 
 
 def test_the_example_kernels_pass():

@@ -1,19 +1,24 @@
 """Triton's compiler, which needs no GPU, rejects kernels that its interpreter accepts."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+# Each case's kernel, and the bytes of its narrowest store.
 CASES = {
-    "dtype=bfloat16 head_dim=128 k_heads=2 inplace=true": "fast",
-    "dtype=float16 head_dim=80 k_heads=2 source=angles positions=offset pairing=adjacent": "fast",
-    "dtype=bfloat16 head_dim=192 rotary_dim=64 rotary_start=end pairing=adjacent output_pairing=half": "fast",
-    "dtype=float32 head_dim=64 source=position-table positions=scattered sections=blocked": "fast",
-    "dtype=float64 head_dim=256 source=angles": "fast",
-    "dtype=bfloat16 head_dim=10 rotary_dim=6 source=full-table table_dtype=float32": "general",
-    "dtype=float32 layout=strided source=angles positions=scattered sections=alternating": "general",
+    "dtype=bfloat16 head_dim=128 k_heads=2 inplace=true": "fast:16",
+    "dtype=float16 head_dim=80 k_heads=2 source=angles positions=offset pairing=adjacent": "fast:16",
+    "dtype=bf16 head_dim=192 rotary_dim=64 rotary_start=end pairing=adjacent output_pairing=half": "fast:16",
+    "dtype=float32 head_dim=64 source=position-table positions=scattered sections=blocked": "fast:16",
+    "dtype=float64 head_dim=256 source=angles": "fast:16",
+    "dtype=bfloat16 head_dim=72 k_heads=2 layout=heads-first": "fast:8",
+    "dtype=float16 head_dim=80 rotary_dim=20 source=angles pairing=adjacent": "fast:4",
+    "dtype=bfloat16 head_dim=66 inplace=true": "fast:2",
+    "dtype=bfloat16 head_dim=10 rotary_dim=6 source=full-table table_dtype=float32": "general:2",
+    "dtype=float32 layout=strided source=angles positions=scattered sections=alternating": "general:4",
 }
 
 
@@ -45,17 +50,17 @@ def compiled(text):
     return kernel.warmup(grid=(programs,), **arguments)
 
 
-def test_kernels_compile_for_sm_90_and_the_fast_one_moves_16_bytes_at_a_time():
+def test_kernels_compile_for_sm_90_and_the_fast_one_moves_whole_vectors():
     pytest.importorskip("triton")
     # In a process of its own, as another test may have switched this one to the interpreter.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.split() == [f"{name}:{name == 'fast'}" for name in CASES.values()]
+    assert done.stdout.split() == list(CASES.values())
 
 
 if __name__ == "__main__":
     for text in CASES:
         binary = compiled(text)
-        stores = [line for line in binary.asm["ptx"].splitlines() if "st.global" in line]
-        print(f"{binary.name}:{all('.v4.b32' in line or '.v2.b64' in line for line in stores)}")
+        stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", binary.asm["ptx"])
+        print(f"{binary.name}:{min(int(count or 1) * int(bits) // 8 for count, bits in stores)}")

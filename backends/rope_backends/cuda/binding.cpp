@@ -35,9 +35,7 @@ int64_t stride(const Tensor& x, int axis) { return x.sizes()[axis] == 1 ? 0 : x.
 
 rope::View view_of(const Tensor& x) {
   if (x.numel() == 0) return {};
-  const at::IntArrayRef sizes = x.sizes(), strides = x.strides();
-  const auto step = [&](int axis) { return sizes[axis] == 1 ? 0 : strides[axis]; };
-  return {x.data_ptr(), step(0), step(1), step(2), strides[3]};
+  return {x.data_ptr(), stride(x, 0), stride(x, 1), stride(x, 2), x.strides()[3]};
 }
 
 bool broadcasts(const Tensor& x, int axis, int64_t size) { return x.size(axis) == 1 || x.size(axis) == size; }

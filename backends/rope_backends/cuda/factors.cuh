@@ -108,7 +108,7 @@ __device__ void lane_factors(const Rotation& p, unsigned b, unsigned s, int64_t 
     const auto c = lane_of<N, kRun>(static_cast<const Table*>(p.cos.data) + offset, first);
     const auto sine = lane_of<N, kRun>(static_cast<const Table*>(p.sin) + offset, first);
 #pragma unroll
-    for (int j = 0; j < N; ++j) f[j] = {R(c.at[j]), R(sine.at[j])};
+    for (int j = 0; j < N; ++j) f[j] = {R(widened(c, j)), R(widened(sine, j))};
     sign = inside ? sign : R(NAN);
   }
 #pragma unroll

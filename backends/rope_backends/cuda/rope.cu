@@ -1,5 +1,6 @@
 // Chooses a kernel and its shape, for q and k in one launch.
 #include <algorithm>
+#include <array>
 #include <climits>
 #include <utility>
 
@@ -9,12 +10,19 @@
 namespace rope {
 namespace {
 
-constexpr int64_t kFewThreads = 1 << 15;  // up to here, the time is that of one thread
-constexpr size_t kCachedBytes = 32 << 20;
+constexpr int64_t kFewThreads = 1 << 19;  // up to so many, the time is mostly that of one thread
+constexpr unsigned kChunkTokens = 1024, kMostChunks = 65535;
 
 bool is_aligned(const void* data, int bytes) { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
 
 int64_t head_count(const Problem& p) { return p.batch * p.seq * (p.heads[0] + p.heads[1]); }
+
+int copied_channels(const Problem& p) { return p.in_place ? 0 : p.head_dim - 2 * p.pairs; }
+
+template <int N>
+int lane_count(const Problem& p) {
+  return ceil_div(2 * p.pairs + copied_channels(p), 2 * N);
+}
 
 template <typename T, int N>
 bool fits_fast(const Problem& p) {
@@ -25,7 +33,7 @@ bool fits_fast(const Problem& p) {
   }
   const bool fits_32_bits = (counts | head_count(p)) <= INT_MAX;
   const bool aligned_rows = is_aligned(p.frequencies, 16) && is_aligned(p.pair_axis, 16);
-  return counts % N == 0 && aligned_rows && fits_32_bits && p.pairs <= kThreads * N && !p.second_cos &&
+  return counts % N == 0 && aligned_rows && fits_32_bits && lane_count<N>(p) <= kThreads && !p.second_cos &&
          !p.cos.head;
 }
 
@@ -36,39 +44,56 @@ bool k_follows_q(const View (&x)[2], int64_t q_heads) {
          x[0].seq == x[1].seq && x[0].head == x[1].head;
 }
 
-template <typename T, int N, typename Table, int kHeads>
-auto* kernel_for(const Problem& p) {
-  if (p.read_adjacent)
-    return p.write_adjacent ? fast<T, N, Table, kHeads, true, true> : fast<T, N, Table, kHeads, true, false>;
-  return p.write_adjacent ? fast<T, N, Table, kHeads, false, true> : fast<T, N, Table, kHeads, false, false>;
+template <typename T, int N, typename Table, int kHeads, bool kLean>
+cudaError_t launch_fast(const Problem& p, unsigned width, cudaStream_t stream, int heads_a_row = kHeads) {
+  // Blocks follow memory. They go back from k to q after each chunk, while its factors are still in the
+  // cache.
+  const bool heads_first = p.in[0].seq && p.in[0].seq < p.in[0].head;
+  const unsigned tokens = p.batch * p.seq, height = kThreads / width;
+  const unsigned chunks = heads_first ? 1 : std::min(ceil_div(tokens, kChunkTokens), kMostChunks);
+  const unsigned chunk = ceil_div(tokens, chunks);
+  unsigned blocks = 0;
+  const auto part = [&](int i, unsigned heads) {
+    const unsigned rows_a_token = ceil_div(heads, heads_a_row), rows = chunk * rows_a_token;
+    const unsigned first_block = std::exchange(blocks, blocks + ceil_div(rows, height));
+    const Divisor inner(heads_first ? chunk : std::max(rows_a_token, 1u));
+    return Part<T>{{p.in[i], p.start}, {p.out[i], p.start}, inner, heads, rows_a_token, rows, first_block};
+  };
+  const bool as_one = k_follows_q<T>(p.in, p.heads[0]) && k_follows_q<T>(p.out, p.heads[0]);
+  const Part<T> q = part(0, p.heads[0] + as_one * p.heads[1]), k = part(1, as_one ? 0 : p.heads[1]);
+  const int half = p.pairs / N, length = p.head_dim / N, end = length - p.start / N;
+  const Launch<T> launch{{q, k}, Divisor(p.seq), tokens, chunk,      lane_count<N>(p),
+                         half,   length,         end,    heads_first};
+
+  static constexpr std::array kernels{
+      fast<T, N, Table, kHeads, kLean, false, false>, fast<T, N, Table, kHeads, kLean, false, true>,
+      fast<T, N, Table, kHeads, kLean, true, false>, fast<T, N, Table, kHeads, kLean, true, true>};
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{{blocks, chunks}, {width, height}, 0, stream, &early, p.overlaps_launch};
+  return cudaLaunchKernelEx(&config, kernels[2 * p.read_adjacent + p.write_adjacent], Rotation(p), launch);
 }
 
 template <typename T, int N, typename Table>
-cudaError_t launch_fast(const Problem& p, cudaStream_t stream) {
-  // A block's width is a power of two: idle lanes cost less than a head that straddles two warps.
-  const unsigned width = 1 << log2_ceil(p.pairs / N), height = kThreads / width;
-  // A second head shares the arithmetic of angles. With tables it is not worth its registers.
-  const bool two_heads = head_count(p) * width > kFewThreads;
-  constexpr int most = N > 2 && std::is_void_v<Table> ? 2 : 1;
-  auto* kernel = two_heads ? kernel_for<T, N, Table, most>(p) : kernel_for<T, N, Table, 1>(p);
-
-  // Results too large for the cache would only push the tables out of it.
-  const bool streams = head_count(p) * 2 * p.pairs * sizeof(T) > kCachedBytes;
-  const bool as_one = k_follows_q<T>(p.in, p.heads[0]) && k_follows_q<T>(p.out, p.heads[0]);
-  unsigned blocks = 0;
-  const auto part = [&](int i, unsigned heads) {
-    const unsigned each = ceil_div(heads, two_heads ? most : 1), rows = p.batch * p.seq * each;
-    const unsigned first_block = std::exchange(blocks, blocks + ceil_div(rows, height));
-    return Part<T>{{p.in[i], p.start}, {p.out[i], p.start}, Divisor(std::max(each, 1u)), heads, rows,
-                   first_block};
-  };
-  const Launch<T> launch{
-      {part(0, p.heads[0] + as_one * p.heads[1]), part(1, as_one ? 0 : p.heads[1])}, Divisor(p.seq), streams};
-
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{blocks, {width, height}, 0, stream, &early, p.overlaps_launch};
-  return cudaLaunchKernelEx(&config, kernel, Rotation(p), launch);
+cudaError_t for_shape(const Problem& p, cudaStream_t stream) {
+  // Idle lanes cost less than a head that straddles two warps, though they leave less time to spare.
+  const unsigned lanes = lane_count<N>(p), padded = 1 << log2_ceil(lanes);
+  if constexpr (N * sizeof(T) < 16) {
+    // More heads keep as many bytes in flight. Across wide gaps, memory does better with fewer.
+    constexpr int heads = 16 / (N * sizeof(T));
+    const bool wide_gaps = p.in_place && 4 * p.pairs <= p.head_dim;
+    return launch_fast<T, N, Table, heads, false>(p, wide_gaps ? padded : lanes, stream,
+                                                  wide_gaps ? 1 : heads);
+  } else if constexpr (std::is_void_v<Table>) {
+    // A second head shares the arithmetic, where there is too much of it.
+    const bool lean = p.frequencies && !p.pair_axis && padded == lanes && !copied_channels(p);
+    return lean ? launch_fast<T, N, Table, 1, true>(p, padded, stream)
+                : launch_fast<T, N, Table, 2, false>(p, padded, stream);
+  } else {
+    const bool lean = (head_count(p) * padded <= kFewThreads || padded > lanes) && !copied_channels(p);
+    return lean ? launch_fast<T, N, Table, 1, true>(p, padded, stream)
+                : launch_fast<T, N, Table, 1, false>(p, padded, stream);
+  }
 }
 
 template <typename T, int N>
@@ -77,15 +102,15 @@ cudaError_t for_source(const Problem& p, cudaStream_t stream) {
   const bool aligned_tables = p.table_rows && !p.pair_axis && p.cos.channel == 1 &&
                               (p.cos.batch | p.cos.seq) % N == 0 && is_aligned(p.cos.data, bytes) &&
                               is_aligned(p.sin, bytes);
-  if (!aligned_tables) return launch_fast<T, N, void>(p, stream);
-  return p.float32_tables ? launch_fast<T, N, float>(p, stream) : launch_fast<T, N, T>(p, stream);
+  if (!aligned_tables) return for_shape<T, N, void>(p, stream);
+  return p.float32_tables ? for_shape<T, N, float>(p, stream) : for_shape<T, N, T>(p, stream);
 }
 
-template <typename T>
+// With the widest accesses that the layout allows.
+template <typename T, int N = 16 / sizeof(T)>
 cudaError_t launch(const Problem& p, cudaStream_t stream) {
-  constexpr int wide = 16 / sizeof(T);
-  if (fits_fast<T, wide>(p)) return for_source<T, wide>(p, stream);
-  if (fits_fast<T, 2>(p)) return for_source<T, 2>(p, stream);
+  if (fits_fast<T, N>(p)) return for_source<T, N>(p, stream);
+  if constexpr (N > 1) return launch<T, N / 2>(p, stream);
   general<T><<<std::min<int64_t>(head_count(p), 1 << 20), 64, 2 * p.pairs * sizeof(Real<T>), stream>>>(p);
   return cudaGetLastError();
 }

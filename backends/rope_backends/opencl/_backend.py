@@ -1,7 +1,6 @@
-"""The `opencl` backend: chooses a kernel and a work shape, and packs the arguments of rope.cl."""
+"""The `opencl` backend: builds the chosen kernel, and packs its arguments."""
 
-import math
-from collections.abc import Mapping
+from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -12,85 +11,59 @@ import pyopencl as cl
 import torch
 
 from rope_backends._operands import Operands, operands_of
-from rope_backends._vectors import VECTOR_BYTES, is_vectorisable, pair_count, table_strides
+from rope_backends._vectors import pair_count, table_strides
 from rope_backends.opencl._discovery import is_cpu
+from rope_backends.opencl._plans import Limits, Plan, plan, span_bytes
 from rope_bench import Case, Job, Profile, __version__
 from rope_bench._plugin.protocol import Launch
 
-_FOLDER = resources.files("rope_backends.opencl")
-_GENERAL = (_FOLDER / "types.cl").read_text() + (_FOLDER / "rope.cl").read_text()
-_FAST = (_FOLDER / "fast.cl").read_text()
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
-_GPU_GROUP, _MOST_LANES = 64, 256
-_GENERAL_GROUP = 32
 
 
 class OpenCLBackend:
     def open(self, device: str | None) -> Profile:
         self._device = OpenCLDevice(device)
-        self._streams = is_cpu(self._device.device)
+        chosen = self._device.device
+        self._limits = Limits(is_cpu(chosen), chosen.max_work_group_size, chosen.local_mem_size)
         return self._device.profile(angles="exact", library=f"rope-bench {__version__}")
 
     def why_unsupported(self, case: Case) -> str | None:
-        device = self._device.device
-        if case.dtype == "float64" and not device.double_fp_config:
+        if (is_double := case.dtype == "float64") and not self._device.device.double_fp_config:
             return "the device has no float64"
-        if _shared_bytes(case) > device.local_mem_size:
+        # Half is left to the runtime, which takes some for itself.
+        if 2 * span_bytes(case.rotary_dim, is_double) > self._limits.local_bytes:
             return "the device has too little local memory for this rotary_dim"
         return None
 
     def prepare(self, job: Job) -> Launch:
         o = operands_of(job)
-        tokens, heads = o.q.shape[0] * o.q.shape[1], o.q.shape[2] + o.k.shape[2]
-        if not tokens * heads:
+        if not o.q.numel() + o.k.numel():
             return lambda: None
-        double = o.q.dtype == torch.float64
+        chosen = plan(o, self._limits)
         tensors = (o.q, o.k, o.q_out, o.k_out, o.cos, o.sin, o.positions, o.frequencies, o.pair_axis)
-        arguments: list[Any] = [
-            None if tensor is None else self._device.buffer(tensor)[0] for tensor in tensors
-        ]
-        arguments += [_problem(o), np.float64(o.magnitude) if double else np.float32(o.magnitude)]
-        scratch = cl.LocalMemory(_shared_bytes(job.case))
-        limit = min(_MOST_LANES, self._device.device.max_work_group_size)
-        lanes = pair_count(o) * o.q.element_size() // VECTOR_BYTES
-        # An item's heads share its factors, which pays most for angles, and not where heads straddle warps.
-        each = 4 if o.cos is None else 1 if lanes & (lanes - 1) else 2
-        launcher = self._device.launcher
-        if double or not is_vectorisable(o) or lanes > limit or tokens * heads >= 2**31:
-            items = min(_GENERAL_GROUP, limit)
-            return launcher(
-                self._program(o, {}), "rope_general", (tokens * heads * items,), (items,), *arguments, scratch
-            )
-        program = self._program(
-            o,
-            {
-                "READ_ADJACENT": o.read_adjacent,
-                "WRITE_ADJACENT": o.write_adjacent,
-                "ANGLES": o.cos is None,
-                "AXES": 1 if o.pair_axis is None or o.positions is None else len(o.positions),
-                "HEADS_PER_ITEM": each,
-            },
+        return self._device.launcher(
+            self._program(o, chosen),
+            chosen.kernel,
+            chosen.global_size,
+            chosen.local_size,
+            *(None if tensor is None else self._device.buffer(tensor)[0] for tensor in tensors),
+            _problem(o),
+            np.float64(o.magnitude) if o.q.dtype == torch.float64 else np.float32(o.magnitude),
+            cl.LocalMemory(chosen.local_bytes),
+            *map(np.uint32, chosen.counts),
         )
-        if self._streams:
-            return launcher(program, "rope_cpu", (tokens,), (1,), *arguments, scratch)
-        rows, height = math.ceil(heads / each), max(1, min(_GPU_GROUP, limit) // lanes)
-        sizes = (math.ceil(tokens * rows / height) * lanes, height), (lanes, height)
-        counts = np.uint32(tokens), np.uint32(rows)
-        return launcher(program, "rope_gpu", *sizes, *arguments, cl.LocalMemory(32), *counts)
 
-    def _program(self, o: Operands, fast: Mapping[str, int]) -> cl.Program:
-        """The general kernel; with `fast`, their settings, the fast ones too."""
-        types = {"DATA": _TYPES[o.q.dtype], "TABLE": _TYPES[(o.q if o.cos is None else o.cos).dtype]}
-        macros = [f"-D{name}={value}" for name, value in types.items()] + ["-DDOUBLE"] * (
-            o.q.dtype == torch.float64
-        )
-        macros += [f"-D{name}={value:d}" for name, value in fast.items()]
-        return self._device.build(_GENERAL + (_FAST if fast else ""), " ".join(["-cl-std=CL1.2", *macros]))
+    def _program(self, o: Operands, chosen: Plan) -> cl.Program:
+        tables = o.q if o.cos is None else o.cos
+        options = ["-cl-std=CL1.2", f"-DDATA={_TYPES[o.q.dtype]}", f"-DTABLE={_TYPES[tables.dtype]}"]
+        options += ["-DDOUBLE"] * (o.q.dtype == torch.float64)
+        options += [f"-D{name}={value:d}" for name, value in chosen.macros.items()]
+        return self._device.build(_source("types.cl", "rope.cl", *chosen.sources), " ".join(options))
 
 
-def _shared_bytes(case: Case) -> int:
-    """Room for a token's factors and for one staged span."""
-    return 2 * case.rotary_dim * (8 if case.dtype == "float64" else 4)
+@cache
+def _source(*names: str) -> str:
+    return "".join((resources.files("rope_backends.opencl") / name).read_text() for name in names)
 
 
 def _problem(o: Operands) -> Any:

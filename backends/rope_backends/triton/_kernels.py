@@ -5,11 +5,12 @@ Sizes and strides are not specialised on, so that one compiled kernel serves eve
 
 import triton
 import triton.language as tl
-from triton.language import constexpr, int32, int64, tensor
+from triton.language import constexpr, int32, int64, tensor, uint32
 
 _ANY_VALUE = [
     *("tokens", "seq", "heads", "k_heads", "head_dim", "start", "pairs", "rows", "axes", "magnitude"),
     *("conjugate", "read_adjacent", "write_adjacent", "copies", "position_axis", "position_b", "position_s"),
+    *("half", "lanes", "length", "lane_bits", "inner", "inner_inverse", "seq_inverse"),
     *(f"{name}_{axis}" for name in ("q", "k", "q_out", "k_out", "x", "y", "table") for axis in "bshc"),
 ]
 _ANY_ALIGNMENT = ["x", "y", "cos", "sin", "second_cos", "second_sin"]
@@ -114,77 +115,117 @@ def general(
 
 
 @triton.jit
-def _load_pairs(
-    span: tensor, live: tensor, pairs: int32, ADJACENT: constexpr, PAIRS: constexpr
-) -> tuple[tensor, tensor]:
-    if ADJACENT:
-        channel = tl.arange(0, 2 * PAIRS)[None, None, :]
-        both = tl.load(span + channel, live & (channel < 2 * pairs))
-        u, v = tl.split(tl.reshape(both, (both.shape[0], both.shape[1], PAIRS, 2)))
-    else:
-        j = tl.arange(0, PAIRS)[None, None, :]
-        u = tl.load(span + j, live & (j < pairs))
-        v = tl.load(span + pairs + j, live & (j < pairs))
-    return u, v
+def _divmod(n: tensor, divisor: uint32, inverse: int64) -> tuple[tensor, tensor]:
+    """By multiplying, exact below 2^31. `inverse` holds the factor, and above it the shift."""
+    quotient = (_wide(n) * _wide(inverse) >> (inverse >> 32)).to(tl.uint32)
+    return quotient, n - quotient * divisor
 
 
 @triton.jit
-def _store_pairs(
-    span: tensor, first: tensor, second: tensor, live: tensor, pairs: int32, ADJACENT: constexpr
-) -> None:
-    first, second = first.to(span.dtype.element_ty), second.to(span.dtype.element_ty)
-    if ADJACENT:
-        channel = tl.arange(0, 2 * first.shape[2])[None, None, :]
-        tl.store(span + channel, tl.interleave(first, second), live & (channel < 2 * pairs))
-    else:
-        j = tl.arange(0, first.shape[2])[None, None, :]
-        tl.store(span + j, first, live & (j < pairs))
-        tl.store(span + pairs + j, second, live & (j < pairs))
+def _wide(n: tensor) -> tensor:
+    """A product of two of these is one instruction."""
+    return n.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def _head(
+    in_q: tensor, b: tensor, s: tensor, h: tensor, q: tl.tuple, k: tl.tuple, VECTOR: constexpr
+) -> tuple[tensor, tensor]:
+    """A head's address, and the stride to the next. q and k are each a pointer and its three strides."""
+    stride = _wide(tl.where(in_q, q[3], k[3]))
+    offset = b * _wide(tl.where(in_q, q[1], k[1])) + s * _wide(tl.where(in_q, q[2], k[2])) + _wide(h) * stride
+    BYTES: constexpr = VECTOR * q[0].dtype.element_ty.primitive_bitwidth // 8
+    return tl.multiple_of(tl.where(in_q, q[0], k[0]) + offset * VECTOR, [BYTES, BYTES]), stride
+
+
+@triton.jit
+def _vectors(lane: tensor, span: tl.tuple, NEIGHBOURS: constexpr, COPIES: constexpr) -> tuple[tensor, tensor]:
+    """The places in their head of a lane's two vectors."""
+    lanes, half, start, length = span
+    first = start + (2 * lane if NEIGHBOURS else lane)
+    second = first + (1 if NEIGHBOURS else half)
+    if COPIES:  # from the span's end, round to its start
+        low, high = start + half + lane, start + tl.minimum(lanes + lane, length - 1)
+        first = tl.where(lane < half, first, tl.where(low < length, low, low - length))
+        second = tl.where(lane < half, second, tl.where(high < length, high, high - length))
+    return first, second
+
+
+@triton.jit
+def _rotated(
+    u: tensor, v: tensor, c: tensor, s: tensor, READ_ADJACENT: constexpr, WRITE_ADJACENT: constexpr
+) -> tuple[tensor, tensor]:
+    """Two vectors of each lane."""
+    if READ_ADJACENT:
+        u, v = tl.join(u, v).permute(0, 2, 1).reshape(c.shape[0], c.shape[1], 2).split()
+    first, second = u.to(c.dtype) * c - v.to(c.dtype) * s, u.to(c.dtype) * s + v.to(c.dtype) * c
+    if WRITE_ADJACENT:
+        first, second = tl.join(first, second).reshape(c.shape[0], 2, c.shape[1]).permute(0, 2, 1).split()
+    return first.to(u.dtype), second.to(u.dtype)
 
 
 @triton.jit(do_not_specialize=_ANY_VALUE)
 def fast(
-    q: tensor, q_b: int64, q_s: int64, q_h: int64,
-    q_out: tensor, q_out_b: int64, q_out_s: int64, q_out_h: int64,
-    k: tensor, k_b: int64, k_s: int64, k_h: int64,
-    k_out: tensor, k_out_b: int64, k_out_s: int64, k_out_h: int64,
+    q: tensor, q_b: uint32, q_s: uint32, q_h: uint32,
+    q_out: tensor, q_out_b: uint32, q_out_s: uint32, q_out_h: uint32,
+    k: tensor, k_b: uint32, k_s: uint32, k_h: uint32,
+    k_out: tensor, k_out_b: uint32, k_out_s: uint32, k_out_h: uint32,
     cos: tensor, sin: tensor, table_b: int64, table_s: int64, rows: int64,
     positions: tensor, position_axis: int64, position_b: int64, position_s: int64, axes: int32,
     frequencies: tensor, pair_axis: tensor, magnitude: tl.float64, conjugate: int32,
-    tokens: int32, seq: int32, heads: int32, k_heads: int32, head_dim: int32, start: int32, pairs: int32,
+    tokens: uint32, seq: uint32, seq_inverse: int64, inner: uint32, inner_inverse: int64,
+    heads: uint32, k_heads: uint32, length: int32, start: int32, half: int32, lanes: int32, lane_bits: int32,
     READ_ADJACENT: constexpr, WRITE_ADJACENT: constexpr, REAL: constexpr, VECTOR: constexpr,
-    TOKENS: constexpr, HEADS: constexpr, PAIRS: constexpr, COPIED: constexpr,
+    THREADS: constexpr, HEADS: constexpr, COPIES: constexpr, HEADS_FIRST: constexpr,
 ) -> None:  # fmt: skip
-    """Unit channel stride, and one set of factors a token. Strides and widths count 16-byte vectors, which
-    tells the compiler that all is aligned. A program takes TOKENS tokens and HEADS heads, of q and on into k.
+    """Unit channel stride, and one set of factors a token. Strides and widths count vectors of VECTOR
+    elements, which tells the compiler that they are aligned.
+
+    A row is HEADS heads of one token, in q or in k. Each of its lanes is a thread, with two vectors of each
+    head. `half` lanes rotate; out of place, the rest copy what lies outside the span.
     """
-    head_blocks = tl.cdiv(heads + k_heads, HEADS)
-    token = (tl.program_id(0) // head_blocks * TOKENS + tl.arange(0, TOKENS))[:, None, None]
-    h = (tl.program_id(0) % head_blocks * HEADS + tl.arange(0, HEADS))[None, :, None]
-    b, s, live = (token // seq).to(tl.int64), (token % seq).to(tl.int64), token < tokens
-    head_dim, start, pairs = head_dim * VECTOR, start * VECTOR, pairs * VECTOR
-    in_q, h_k = h < heads, h - heads
-    x = tl.where(
-        in_q, q + (b * q_b + s * q_s + h * q_h) * VECTOR, k + (b * k_b + s * k_s + h_k * k_h) * VECTOR
+    thread = tl.arange(0, THREADS)[:, None]
+    lane = thread & ((1 << lane_bits) - 1)
+    row = tl.program_id(0) * (THREADS >> lane_bits) + (thread >> lane_bits)
+    token, h = _divmod(row.to(tl.uint32), inner, inner_inverse)
+    if HEADS_FIRST:
+        token, h = h, token
+    b, s = _divmod(token, seq, seq_inverse)
+    q_rows = (heads + HEADS - 1) // HEADS
+    in_q = h < q_rows
+    h, heads = tl.where(in_q, h, h - q_rows) * HEADS, tl.where(in_q, heads, k_heads)
+    b, s, live = _wide(b), _wide(s), (lane < lanes) & (token < tokens) & (h < heads)
+    x, x_h = _head(in_q, b, s, h, (q, q_b, q_s, q_h), (k, k_b, k_s, k_h), VECTOR)
+    y, y_h = _head(
+        in_q, b, s, h, (q_out, q_out_b, q_out_s, q_out_h), (k_out, k_out_b, k_out_s, k_out_h), VECTOR
     )
-    y_q = q_out + (b * q_out_b + s * q_out_s + h * q_out_h) * VECTOR
-    y = tl.where(in_q, y_q, k_out + (b * k_out_b + s * k_out_s + h_k * k_out_h) * VECTOR)
-    x, y, used = tl.multiple_of(x, [16, 16, 16]), tl.multiple_of(y, [16, 16, 16]), live & (h_k < k_heads)
-    # The data's loads go out first, so that the factors are found while they are in flight.
-    u, v = _load_pairs(x + start, used, pairs, READ_ADJACENT, PAIRS)
-    j = tl.arange(0, PAIRS)[None, None, :]
+
+    # A lane takes one vector from each half of the span, which coalesces; or two neighbours, if that would
+    # part its pairs.
+    WHOLE_PAIRS: constexpr = READ_ADJACENT and WRITE_ADJACENT and VECTOR > 1
+    span, n = (lanes, half, start, length), tl.arange(0, VECTOR)[None, :]
+    from0, from1 = _vectors(lane, span, READ_ADJACENT and not WHOLE_PAIRS, COPIES)
+    to0, to1 = _vectors(lane, span, WRITE_ADJACENT and not WHOLE_PAIRS, COPIES)
+    data: tl.tuple = ()
+    for i in tl.static_range(HEADS):
+        used, head = live & (h + i < heads), x + i * x_h * VECTOR
+        data += (tl.load(head + from0 * VECTOR + n, used), tl.load(head + from1 * VECTOR + n, used))
+    # The factors are found while the data is in flight; without this the compiler would find them first. And
+    # in place, where the pairing changes, a pair is written where another is read.
+    tl.debug_barrier()
+
+    j = (lane + n // (VECTOR // 2) * (half - 1)) * (VECTOR // 2) + n if WHOLE_PAIRS else lane * VECTOR + n
     position, valid = _positions(
-        positions, pair_axis, b * position_b + s * position_s, s, live, j, pairs, axes, position_axis
+        positions, pair_axis, b * position_b + s * position_s, s, live, j, half * VECTOR, axes, position_axis
     )
     index = (b * table_b + position * table_s) * VECTOR + j
     c, sine = _factors(
-        cos, sin, frequencies, index, position, valid, j, pairs, rows, magnitude, conjugate, REAL
+        cos, sin, frequencies, index, position, valid, j, half * VECTOR, rows, magnitude, conjugate, REAL
     )
-    u, v = u.to(REAL), v.to(REAL)
-    if READ_ADJACENT != WRITE_ADJACENT:
-        tl.debug_barrier()  # in place, a pair is written where another is read
-    _store_pairs(y + start, u * c - v * sine, u * sine + v * c, used, pairs, WRITE_ADJACENT)
-    if COPIED:
-        channel = tl.arange(0, COPIED)[None, None, :]
-        outside = used & (channel < head_dim) & ((channel < start) | (channel >= start + 2 * pairs))
-        tl.store(y + channel, tl.load(x + channel, outside), outside)
+    for i in tl.static_range(HEADS):
+        low, high = _rotated(data[2 * i], data[2 * i + 1], c, sine, READ_ADJACENT, WRITE_ADJACENT)
+        if COPIES:
+            low, high = tl.where(lane < half, low, data[2 * i]), tl.where(lane < half, high, data[2 * i + 1])
+        used, head = live & (h + i < heads), y + i * y_h * VECTOR
+        tl.store(head + to0 * VECTOR + n, low, used)
+        tl.store(head + to1 * VECTOR + n, high, used)

@@ -6,12 +6,19 @@ import torch
 import triton.language as tl
 
 from rope_backends._operands import Operands
-from rope_backends._vectors import VECTOR_BYTES, is_vectorisable, pair_count, table_strides
+from rope_backends._vectors import (
+    VECTOR_BYTES,
+    copied_channels,
+    has_heads_first,
+    has_wide_gaps,
+    lane_count,
+    pair_count,
+    table_strides,
+    vector_width,
+)
 from rope_backends.triton import _kernels
 
-_VECTORS_PER_WARP = 64  # of the pairs' first elements: two for each thread
-# Every warp of a program would compute the same angles, so with angles a program is one warp.
-_TABLE_WARPS, _ANGLE_WARPS = 8, 1
+_THREADS = 128  # of a fast program
 _GENERAL_TILE = 1024
 _INTERPRETED_TILE = 2**16  # a program costs the interpreter the same at any size
 
@@ -19,8 +26,8 @@ _INTERPRETED_TILE = 2**16  # a program costs the interpreter the same at any siz
 def launches(o: Operands, interpreted: bool = False) -> list[tuple[Any, int, dict[str, Any]]]:
     """Each kernel to run, with its number of programs and its arguments."""
     tensors = [(x, y) for x, y in ((o.q, o.q_out), (o.k, o.k_out)) if x.numel()]
-    if tensors and is_vectorisable(o):
-        return [_fast(o, VECTOR_BYTES // o.q.element_size(), interpreted)]
+    if tensors and (vector := vector_width(o)) and _fits_fast(o, vector):
+        return [_fast(o, vector, interpreted)]
     return [_general(o, x, y, interpreted) for x, y in tensors]
 
 
@@ -57,6 +64,12 @@ def _power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def _inverse(divisor: int) -> int:
+    """For the kernel's `_divmod`."""
+    shift = 31 + (divisor - 1).bit_length()
+    return shift << 32 | -(-(1 << shift) // divisor)
+
+
 def _general(
     o: Operands, x: torch.Tensor, y: torch.Tensor, interpreted: bool
 ) -> tuple[Any, int, dict[str, Any]]:
@@ -77,39 +90,55 @@ def _general(
         "pairs": pair_count(o),
         "read_adjacent": int(o.read_adjacent),
         "write_adjacent": int(o.write_adjacent),
-        "copies": int(y is not x and head_dim > 2 * pair_count(o)),
+        "copies": int(copied_channels(o) > 0),
         "ROWS": rows,
         "WIDTH": width,
     }
     return _kernels.general, -(-count // rows), arguments
 
 
+def _fits_fast(o: Operands, vector: int) -> bool:
+    longest = max(stride for x in (o.q, o.k, o.q_out, o.k_out) for stride in x.stride())
+    return longest // vector < 2**31 and lane_count(o, vector) <= _THREADS
+
+
+def _heads_a_thread(o: Operands, vector: int, has_idle_lanes: bool) -> int:
+    # Narrow accesses take more heads to keep as many bytes in flight.
+    heads = 1 if has_wide_gaps(o) else VECTOR_BYTES // (vector * o.q.element_size())
+    # Heads share a thread's arithmetic, of which there is too much in these two cases.
+    return 2 * heads if o.pair_axis is not None or (o.cos is None and has_idle_lanes) else heads
+
+
 def _fast(o: Operands, vector: int, interpreted: bool) -> tuple[Any, int, dict[str, Any]]:
-    arguments, pairs, head_dim = _shared(o), pair_count(o), o.q.shape[3]
-    all_heads, width = o.q.shape[2] + o.k.shape[2], max(32, _power_of_two(pairs))
-    warps = _ANGLE_WARPS if o.cos is None else _TABLE_WARPS
-    # A tile of one token and one head does not compile.
-    room = max(2, (_INTERPRETED_TILE if interpreted else warps * _VECTORS_PER_WARP * vector) // width)
-    heads = min(room, max(8, _power_of_two(all_heads)))
-    tokens = min(room // heads, _power_of_two(arguments["tokens"])) if interpreted else room // heads
+    arguments, lanes = _shared(o), lane_count(o, vector)
+    width = _power_of_two(lanes)
+    each = _heads_a_thread(o, vector, width > lanes)
+    tokens, rows_a_token = arguments["tokens"], -(-o.q.shape[2] // each) + -(-o.k.shape[2] // each)
+    inner, all_threads = tokens if has_heads_first(o) else rows_a_token, tokens * rows_a_token * width
+    threads = min(_INTERPRETED_TILE // vector, _power_of_two(all_threads)) if interpreted else _THREADS
     for name in ("q", "k", "q_out", "k_out"):
         x = getattr(o, name)
         # An empty tensor is never touched, but its pointer must look aligned.
         arguments[name] = x if x.numel() else o.q if o.q.numel() else o.k
         arguments |= _named(name, "bsh", x.stride(), vector)
     arguments |= _named("table", "bs", table_strides(o), vector) | {
+        "seq_inverse": _inverse(o.q.shape[1]),
+        "inner": inner,
+        "inner_inverse": _inverse(inner),
         "heads": o.q.shape[2],
         "k_heads": o.k.shape[2],
-        "head_dim": head_dim // vector,
+        "length": o.q.shape[3] // vector,
         "start": o.rotary_start // vector,
-        "pairs": pairs // vector,
+        "half": pair_count(o) // vector,
+        "lanes": lanes,
+        "lane_bits": width.bit_length() - 1,
         "READ_ADJACENT": o.read_adjacent,
         "WRITE_ADJACENT": o.write_adjacent,
         "VECTOR": vector,
-        "TOKENS": tokens,
-        "HEADS": heads,
-        "PAIRS": width,
-        "COPIED": _power_of_two(head_dim) if o.q_out is not o.q and head_dim > 2 * pairs else 0,
-        "num_warps": warps,
+        "THREADS": threads,
+        "HEADS": each,
+        "COPIES": copied_channels(o) > 0,
+        "HEADS_FIRST": has_heads_first(o),
+        "num_warps": _THREADS // 32,
     }
-    return _kernels.fast, -(-arguments["tokens"] // tokens) * -(-all_heads // heads), arguments
+    return _kernels.fast, -(-all_threads // threads), arguments
