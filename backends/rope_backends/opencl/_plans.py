@@ -17,6 +17,7 @@ from rope_backends._vectors import (
 )
 
 _GENERAL_GROUP, _MOST_LANES = 32, 256
+_CPU_WIDTH = 16  # floats in the widest register; a narrower CPU takes them in pieces
 _FACTOR_BYTES = 2**15  # what a CPU's work-item keeps in its nearest cache
 
 
@@ -63,7 +64,7 @@ def _lane_macros(o: Operands, width: int) -> dict[str, int]:
 
 def _cpu(o: Operands, limits: Limits) -> Plan | None:
     (batch, seq), pairs = o.q.shape[:2], pair_count(o)
-    width = min(VECTOR_BYTES // o.q.element_size(), 1 << pairs.bit_length() - 1)
+    width = min(_CPU_WIDTH, 1 << pairs.bit_length() - 1)
     token_bytes = span_bytes(2 * math.ceil(pairs / width) * width, is_double=False)
     room = limits.local_bytes // token_bytes - 1  # beside one staged span
     if width < 2 or room < 1:

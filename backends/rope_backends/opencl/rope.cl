@@ -19,7 +19,7 @@ typedef struct {
   global data_bits *q, global data_bits *k, global data_bits *q_out, global data_bits *k_out,               \
       global const table_bits *cos_table, global const table_bits *sin_table, global const long *positions, \
       global const long *frequencies, global const long *pair_axis, const Problem p, const real magnitude,  \
-      local float8 *scratch
+      local float16 *scratch
 
 #define AT(view, b, s, h) (view.offset + (b) * view.batch + (s) * view.seq + (h) * view.head)
 // Heads are numbered through q and on into k.

@@ -1,7 +1,10 @@
-// Vectors of WIDTH elements, for -DWIDTH=8, 4 or 2, and of at most 16 bytes. Follows types.cl.
+// Vectors of WIDTH elements, for -DWIDTH=16, 8, 4 or 2. Follows types.cl.
 
 // A run is half a vector, and a run of one element is a scalar.
-#if WIDTH == 8
+#if WIDTH == 16
+#define WIDE(name) name##16
+#define RUN(name) name##8
+#elif WIDTH == 8
 #define WIDE(name) name##8
 #define RUN(name) name##4
 #elif WIDTH == 4
