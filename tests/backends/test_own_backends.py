@@ -46,6 +46,26 @@ def test_the_opencl_kernel_for_gpus_is_right_on_any_device():
     assert failures(rows) == [] and (rows.status == "pass").sum() == 120
 
 
+def test_opencl_says_what_to_do_where_no_cache_can_be_written(command, tmp_path, monkeypatch):
+    (tmp_path / "a-file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a-file"))
+    arguments = "verify", "-b", "opencl", "--case", "seq=3"
+    done = command(*arguments)
+    assert "PYOPENCL_NO_CACHE=1" in done.stdout and "Traceback" not in done.stdout
+    monkeypatch.setenv("PYOPENCL_NO_CACHE", "1")
+    assert "1 of 1 case passed" in command(*arguments).stdout
+
+
+def test_opencl_rebuilds_a_cached_binary_that_is_damaged(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    arguments = "verify", "-b", "opencl", "--case", "seq=3", "--device", "intel(r)"
+    command(*arguments)
+    binaries = list(tmp_path.glob("pyopencl/**/binary"))
+    for binary in binaries:
+        binary.write_bytes(b"damaged")
+    assert binaries and "1 of 1 case passed" in command(*arguments).stdout
+
+
 def test_the_example_kernels_pass():
     names = ("torch_kernel.py:rope", "triton_kernel.py:rope", "opencl_kernel.py:Rope")
     rows = rope_bench.verify(

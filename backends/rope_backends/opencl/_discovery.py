@@ -11,6 +11,8 @@ from rope_bench import Unavailable
 # Intel's runtime from PyPI registers itself nowhere, and the loader reads this variable only once.
 if (_intel := Path(sys.prefix, "lib", "libintelocl.so")).exists():
     os.environ.setdefault("OCL_ICD_FILENAMES", str(_intel))
+# Without this, pyopencl raises KeyError on a cached binary that it cannot use, instead of rebuilding.
+os.environ.setdefault("PYOPENCL_CACHE_FAILURE_FATAL", "")
 
 import pyopencl as cl
 
@@ -44,6 +46,8 @@ def open_queue(requested: str | None) -> tuple[cl.Context, cl.CommandQueue]:
             return _proved_queue(device)
         except (cl.Error, RuntimeError) as error:
             failures.append(f"{device_name(device)}: {str(error).splitlines()[0]}")
+        except OSError as error:
+            raise Unavailable(f"pyopencl cannot keep its cache ({error}): set PYOPENCL_NO_CACHE=1") from None
     raise Unavailable(f"no OpenCL device can run a kernel ({'; '.join(failures)}): {_ADVICE}")
 
 
