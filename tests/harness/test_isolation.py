@@ -63,6 +63,12 @@ def test_neither_one_long_hang_nor_known_ones_end_a_run():
     assert [lost.add(status, 600) for status in statuses] == [""] * 54 + ["it keeps hanging"]
 
 
+def test_crashes_do_not_count_towards_the_limit_on_hangs():
+    lost = losses.Losses()
+    statuses = ["crash"] * 3 + ["timeout"] * 4
+    assert [lost.add(status, 1) for status in statuses] == [""] * 6 + ["it keeps hanging"]
+
+
 def test_max_failures(cli, kernels, lengths):
     ran = cli(
         "verify", "-b", f"{kernels()}:backwards_at_3", "-s", lengths(9), "--max-failures", 1, "--out", "r"
