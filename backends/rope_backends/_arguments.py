@@ -9,8 +9,11 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def check_operands(o: Operands) -> None:
-    """Raises ValueError. It looks at no value, so it never waits for the device."""
+    """Raises TypeError or ValueError. It looks at no value, so it never waits for the device."""
     q, k = o.q, o.k
+    for name in ("q", "k", "cos", "sin", "positions", "frequencies", "pair_axis"):
+        if not isinstance(x := getattr(o, name), torch.Tensor) and (x is not None or name in ("q", "k")):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
     if (
         q.dim() != 4
         or k.dim() != 4

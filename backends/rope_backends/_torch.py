@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from rope_backends._operands import Operands, operands_of, split_pairs
+from rope_backends._jobs import operands_of
+from rope_backends._operands import Operands, split_pairs
 from rope_bench import Case, Job, Profile
 from rope_bench._plugin.devices import torch_device
 from rope_bench._plugin.protocol import Launch

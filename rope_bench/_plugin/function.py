@@ -22,10 +22,8 @@ from rope_bench._plugin.signature import Signature
 class FunctionBackend:
     """Calls a function with the arguments that it names."""
 
-    def __init__(
-        self, function: Callable[..., Any], declared: Declaration | None = None, library: str = ""
-    ) -> None:
-        self.function, self._library = function, library
+    def __init__(self, function: Callable[..., Any], declared: Declaration | None = None) -> None:
+        self.function = function
         self.declared = declared or declaration_of(function)
         self.signature = Signature(function, self.declared)
         self._names = self.signature.names
@@ -38,7 +36,6 @@ class FunctionBackend:
             frequencies=self.signature.frequencies,
             axes=self.signature.axes(),
             takes_k="k" in self._names,
-            library=self._library,
             untested=self.signature.untested,
             interpreted=holds_interpreted_kernel(_globals_in_reach(innermost(self.function))),
         )

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from rope_bench._cases.case import AXES
+from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.table import Cell, Group
 from rope_bench._reports.text import ABSENT, measure, short_dtype
 from rope_bench._wording import axis_setting
@@ -30,7 +31,7 @@ def timed(rows: pd.DataFrame) -> pd.DataFrame:
 
 def machines(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     """The rows of the runs on each device. A run that used several devices counts under its main one."""
-    ran = rows[rows["status"] != "unsupported"]
+    ran = that_ran(rows)
     main = ran.groupby("run")["device"].agg(lambda devices: devices.value_counts().index[0])
     return [(str(device), own) for device, own in rows.groupby(rows["run"].map(main), sort=False)]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.speed import (
     WORKLOADS_SHOWN,
     captions_for,
@@ -26,7 +27,7 @@ _AS_FAST = 1.004  # one kernel differs by nearly this much from one process to t
 def throughput_tables(rows: pd.DataFrame) -> list[Table]:
     tables = []
     for _, own in machines(rows):
-        ran = own[own["status"] != "unsupported"]
+        ran = that_ran(own)
         lines = itertools.islice(workload_lines(ran), WORKLOADS_SHOWN)
         groups = [Group(heading, _throughput_lines(line)) for heading, line in lines]
         columns = ["backend", "time µs", "GB/s", "of copy", "host µs", "notes"]

@@ -44,7 +44,7 @@ class Track:
         opening = Opening(spec, request.device, request.arithmetic, request.angles, threads, timing)
         self.worker = Worker(server, opening, request.timeout)
         self.unavailable, self.stopped = "", ""
-        self.description = Description("", "", "", "", "", "", False, [])
+        self.description = Description("", "", "", "", "", False, [])
         self.plan: list[Planned] = []
         self.tasks: list[Task] = []
         self.passes: list[Case] = []
@@ -71,7 +71,7 @@ class Track:
             backend=label,
             named=self.spec.named,
             unavailable=self.unavailable,
-            **{name: value for name, value in vars(about).items() if name != "kind"},
+            **vars(about),
             planned=len(tasks),
             supported=sum(not planned.unsupported for planned in self.plan),
             uncovered=self._uncovered,

@@ -22,7 +22,6 @@ class Opening:
 
 @dataclass(frozen=True)
 class Description:
-    kind: str
     device: str
     driver: str
     library: str

@@ -62,7 +62,6 @@ class Service:
     def describe(self) -> Description:
         profile, contract = self._subject.profile, self._subject.contract
         return Description(
-            self._subject.runtime.kind,
             profile.device,
             profile.driver,
             profile.library,

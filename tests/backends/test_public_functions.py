@@ -166,3 +166,11 @@ def test_bad_arguments_are_refused_before_anything_is_written(kernel, message, c
     with pytest.raises(ValueError, match=message):
         kernel.rotate_(**arguments | change(arguments))
     assert torch.equal(arguments["q"], random(2, 3, 4, 32))
+
+
+@pytest.mark.parametrize("change", [{"k": None}, {"positions": [[0, 1, 2]]}])
+def test_what_is_no_tensor_is_refused(kernel, change):
+    cos, sin = tables(3)
+    arguments = {"q": random(2, 3, 4, 32), "k": random(2, 3, 2, 32), "cos": cos, "sin": sin}
+    with pytest.raises(TypeError, match="tensor"):
+        kernel.rotate_(**arguments | change)

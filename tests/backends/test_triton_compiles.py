@@ -26,7 +26,7 @@ def compiled(text):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from rope_backends._operands import operands_of
+    from rope_backends._jobs import operands_of
     from rope_backends.triton._tiling import launches
     from rope_bench._cases.resolve import resolve
     from rope_bench._cases.selection import parse_settings

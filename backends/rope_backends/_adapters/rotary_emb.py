@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 
 from rope_backends._adapters._importing import existing_file, file_version, import_file, require
-from rope_backends._operands import operands_of, split_pairs
+from rope_backends._jobs import operands_of
+from rope_backends._operands import split_pairs
 from rope_bench import Case, Job, Profile, Unavailable, UsageError
 from rope_bench._cases.case import is_partial
 from rope_bench._plugin.devices import torch_device

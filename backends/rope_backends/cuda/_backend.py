@@ -1,6 +1,6 @@
 """The `cuda` backend."""
 
-from rope_backends._operands import launch_of
+from rope_backends._jobs import launch_of
 from rope_backends.cuda import rotate_
 from rope_backends.cuda._build import extension
 from rope_bench import Case, Job, Profile, Unavailable, __version__

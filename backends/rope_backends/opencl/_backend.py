@@ -10,7 +10,8 @@ import numpy as np
 import pyopencl as cl
 import torch
 
-from rope_backends._operands import Operands, operands_of
+from rope_backends._jobs import operands_of
+from rope_backends._operands import Operands
 from rope_backends._vectors import pair_count, table_strides
 from rope_backends.opencl._discovery import is_cpu
 from rope_backends.opencl._plans import Limits, Plan, plan, span_bytes

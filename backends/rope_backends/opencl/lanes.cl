@@ -36,6 +36,7 @@ void lane_factors(global const table_bits* cos_table, global const table_bits* s
   if (p.conjugate) *sines = -*sines;
 }
 
+#define is_bf16_bf16 1
 void rotate_lane(words* low, words* high, vector c, vector s) {
 #if READ_ADJACENT && WRITE_ADJACENT && JOIN(is_bf16_, DATA)
   // A word holds one pair, and each half of it is a float already, so nothing need be shuffled.

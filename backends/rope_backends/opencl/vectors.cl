@@ -16,7 +16,6 @@
 #endif
 
 // Data moves as 32-bit words, which every compiler keeps as one access.
-#define is_bf16_bf16 1
 #define words_f16 RUN(uint)
 #define words_bf16 RUN(uint)
 #define words_f32 WIDE(uint)

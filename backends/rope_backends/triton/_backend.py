@@ -2,7 +2,7 @@
 
 import triton
 
-from rope_backends._operands import launch_of
+from rope_backends._jobs import launch_of
 from rope_backends.triton import rotate_
 from rope_backends.triton._launch import launch
 from rope_bench import Case, Job, Profile, __version__

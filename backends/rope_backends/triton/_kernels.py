@@ -1,6 +1,6 @@
 """RoPE on [batch, seq, heads, head_dim]. A pair (u, v) becomes (u*c - v*s, u*s + v*c).
 
-Sizes and strides are not specialised on, so that one compiled kernel serves every shape. Offsets are int64.
+Sizes and strides are not specialised on, so that few kernels need compiling. Offsets are int64.
 """
 
 import triton
@@ -11,7 +11,8 @@ _ANY_VALUE = [
     *("tokens", "seq", "heads", "k_heads", "head_dim", "start", "pairs", "rows", "axes", "magnitude"),
     *("conjugate", "read_adjacent", "write_adjacent", "copies", "position_axis", "position_b", "position_s"),
     *("half", "lanes", "length", "lane_bits", "inner", "inner_inverse", "seq_inverse"),
-    *(f"{name}_{axis}" for name in ("q", "k", "q_out", "k_out", "x", "y", "table") for axis in "bshc"),
+    *(f"{name}_{axis}" for name in ("q", "k", "q_out", "k_out") for axis in "bsh"),
+    *(f"{name}_{axis}" for name in ("x", "y", "table") for axis in "bshc"),
 ]
 _ANY_ALIGNMENT = ["x", "y", "cos", "sin", "second_cos", "second_sin"]
 

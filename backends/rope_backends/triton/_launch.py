@@ -55,7 +55,9 @@ def _layout(o: Operands) -> object:
     tensors: tuple[Any, ...] = o[:_TENSOR_FIELDS]
     return (
         *[
-            x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
+            (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
+            if isinstance(x, torch.Tensor)
+            else type(x)
             for x in tensors
         ],
         *(o.q_out is o.q, o.read_adjacent, o.write_adjacent),
