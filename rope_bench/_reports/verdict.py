@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.table import Tone
 from rope_bench._results.reading import StoredRun, group_shards
 from rope_bench._results.records import FAILING
@@ -87,9 +88,7 @@ def _shard_problems(shards: Sequence[StoredRun], whole: bool) -> Iterator[str]:
 
 
 def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[str]:
-    ran = {
-        name for run in shards for name in run.rows["backend"][run.rows["status"] != "unsupported"].unique()
-    }
+    ran = {name for run in shards for name in that_ran(run.rows)["backend"].unique()}
     finished = _is_complete(shards) and all(run.end for run in shards)
     for run in shards:
         if run.end is None:
