@@ -32,7 +32,11 @@ _replays: dict[object, list[_Replay]] = {}
 def launch(*fields: Any) -> None:
     """Takes the fields of Operands."""
     o = Operands(*fields)
-    replays = _replays.get(layout := _layout(o))
+    try:
+        replays = _replays.get(layout := _layout(o))
+    except AttributeError:
+        check_operands(o)  # names the argument that is no tensor, at no cost to a good call
+        raise
     if replays is None:
         check_operands(o)
         if not (o.q.is_cuda or triton.knobs.runtime.interpret):
@@ -55,9 +59,7 @@ def _layout(o: Operands) -> object:
     tensors: tuple[Any, ...] = o[:_TENSOR_FIELDS]
     return (
         *[
-            (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
-            if isinstance(x, torch.Tensor)
-            else type(x)
+            x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
             for x in tensors
         ],
         *(o.q_out is o.q, o.read_adjacent, o.write_adjacent),
