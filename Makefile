@@ -14,6 +14,7 @@ lint: .venv/dev-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Debian's Python can make an environment only without pip, unless root installs more.
 $(BIN)/pip:

@@ -9,10 +9,10 @@ from typing import Any
 
 import pandas as pd
 
+from rope_bench._bindings.spec import loading_kernel, parse_specs
 from rope_bench._cases.selection import Command, select
 from rope_bench._cases.spelling import spelled_axes
 from rope_bench._errors import Unavailable, UsageError
-from rope_bench._plugin.spec import loading_kernel, parse_specs
 from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._runs.known_failures import KnownFailures

@@ -2,10 +2,19 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Self
 
 
 class UsageError(ValueError):
     """Bad arguments or a bad input file. The command line prints the message and exits with 2."""
+
+    @classmethod
+    def unknown(cls, kind: str, name: object, known: Iterable[str]) -> Self:
+        """The error for a mistyped name, with the nearest valid one."""
+        choices = list(known)
+        nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+        advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+        return cls(f"unknown {kind} {name!r}; {advice}")
 
 
 class Unavailable(Exception):
@@ -16,13 +25,21 @@ class Unsupported(Exception):
     """One case cannot run on this device, for a reason that is not the kernel's fault."""
 
 
+class HarnessFault(Exception):
+    """A bug in rope-bench, which says nothing of the kernel. The message is its traceback."""
+
+
 class NoGradient(Exception):
     """A kernel that declares `backward` is cut off from autograd."""
 
 
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
-    """The error for a mistyped name, with the nearest valid one."""
-    choices = list(known)
-    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
-    advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
-    return UsageError(f"unknown {kind} {name!r}; {advice}")
+class Refusal(str):
+    """Why a backend is not given a case, in its own words. The subclasses are the harness's reasons."""
+
+
+class NotDeclared(Refusal):
+    pass
+
+
+class OutsideWhen(Refusal):
+    pass

@@ -11,11 +11,11 @@ from typing import Any
 
 import pytest
 
+from rope_bench._bindings.spec import loading_kernel, parse_specs
 from rope_bench._cases.case import all_axes, case_id
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.selection import select
 from rope_bench._cases.spelling import spelled_axes
-from rope_bench._plugin.spec import loading_kernel, parse_specs
 from rope_bench._runs.checking import Checker
 from rope_bench._runs.findings import command
 from rope_bench._runs.known_failures import KnownFailures

@@ -1,7 +1,4 @@
-import ast
-import graphlib
 import os
-import re
 import subprocess
 import sys
 import zipfile
@@ -58,20 +55,14 @@ def test_the_wheel_holds_every_file_and_runs_away_from_the_checkout(tmp_path):
     )
 
 
-def test_imports_run_one_way():
-    for place, package in enumerate(PACKAGES):
-        later = {other.name for other in PACKAGES[place + 1 :]}
-        for path in package.rglob("*.py"):
-            nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
-            modules = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-            modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-            assert not later & {module.partition(".")[0] for module in modules}, path
+def test_imports_keep_to_their_layers():
+    done = subprocess.run(
+        [Path(sys.executable).with_name("lint-imports")], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "4 kept" in done.stdout, done.stdout
 
 
-def test_the_harness_has_no_cycle_of_subpackages():
-    harness, uses = next(package for package in PACKAGES if package.name == "rope_bench"), {}
-    for path in harness.glob("_[a-z]*/*.py"):
-        found = re.findall(r"^ *from rope_bench\.(_\w+)", path.read_text(encoding="utf-8"), re.MULTILINE)
-        uses.setdefault(path.parent.name, set()).update(set(found) - {path.parent.name})
-    order = list(graphlib.TopologicalSorter(uses).static_order())
-    assert order.index("_cases") < order.index("_checks") < order.index("_runs") < order.index("_cli")
+def test_few_files_of_the_harness_name_cuda():
+    files = (ROOT / "rope_bench").rglob("*.py")
+    naming = {path.name for path in files if "cuda" in path.read_text(encoding="utf-8").lower()}
+    assert naming == {"__init__.py", "cuda.py", "host.py"}

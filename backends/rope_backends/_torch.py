@@ -7,9 +7,7 @@ import torch
 
 from rope_backends._jobs import operands_of
 from rope_backends._operands import Operands, split_pairs
-from rope_bench import Case, Job, Profile
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, torch_device
 
 
 class TorchBackend:

@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Literal, NamedTuple, TypeAlias
@@ -52,6 +53,11 @@ def ulp(xp: ModuleType, size: Array, dtype: str) -> Array:
     return size / (2 * mantissa) * (2 * layout.roundoff)
 
 
+def stored(xp: ModuleType, size: Array, error: Array, dtype: str) -> Array:
+    """The error of a value of that size, once it is rounded to the nearest of `dtype`."""
+    return error + ulp(xp, size + error, dtype) / 2
+
+
 @dataclass(frozen=True)
 class Rounding:
     """How one kernel may round on one case."""
@@ -61,40 +67,39 @@ class Rounding:
     table_dtype: str | None  # None: the kernel makes its own angles
     magnitude: float
 
-    def element_bounds(
-        self, xp: ModuleType, u: Array, v: Array, factors: Factors, angle_error: Array
+    def element_errors(
+        self, u: Array, v: Array, factors: Factors, angle_error: Array, carried: Sequence[Array] | None = None
     ) -> tuple[Array, Array]:
-        """The largest error allowed in each pair's first and second output."""
-        first, second = factors.turn(u, v)
-        u, v = abs(u), abs(v)
+        """The largest error in each pair's two outputs before the store. `carried` is that of u and of v."""
+        u, v = (abs(u), abs(v)) if carried is None else (abs(u) + carried[0], abs(v) + carried[1])
         cos, sin, second_cos, second_sin = (abs(factor) for factor in factors)
+        inputs = u + v
+        first = self._error(u * cos + v * sin, inputs, cos + sin, angle_error)
+        second = self._error(u * second_sin + v * second_cos, inputs, second_cos + second_sin, angle_error)
+        if carried is None:
+            return first, second
         return (
-            self._bound(xp, abs(first), u * cos + v * sin, u + v, cos + sin, angle_error),
-            self._bound(
-                xp, abs(second), u * second_sin + v * second_cos, u + v, second_cos + second_sin, angle_error
-            ),
+            first + carried[0] * cos + carried[1] * sin,
+            second + carried[0] * second_sin + carried[1] * second_cos,
         )
 
     def length_bound(self, xp: ModuleType, u: Array, v: Array) -> Array:
         """The largest error allowed in a pair's length, whatever angle the kernel turned it by."""
         length = abs(self.magnitude) * xp.hypot(u, v)
-        factors = math.sqrt(2) * abs(self.magnitude)
-        return math.sqrt(2) * self._bound(xp, length, length, abs(u) + abs(v), factors, EXACT_ANGLE_ERROR)
+        error = self._error(length, abs(u) + abs(v), math.sqrt(2) * abs(self.magnitude), EXACT_ANGLE_ERROR)
+        return math.sqrt(2) * stored(xp, length, error, self.dtype)
 
-    def _bound(
-        self, xp: ModuleType, size: Array, products: Array, inputs: Array, factors: Array, angle_error: Array
-    ) -> Array:
+    def _error(self, products: Array, inputs: Array, factors: Array, angle_error: Array) -> Array:
         arithmetic = FORMATS[self.arithmetic]
         exact_factors = self.table_dtype and FORMATS[self.table_dtype].precision <= arithmetic.precision
         roundings = 2 + (0 if exact_factors else 1) + (0 if self.magnitude == 1 else 2)
         # The oracle's own two float64 roundings count only against float64 kernels.
         relative = roundings * arithmetic.roundoff + 2 * FORMATS["float64"].roundoff
-        error = (
+        return (
             relative * products
             + inputs * (abs(self.magnitude) * angle_error)
             + (3 + factors + inputs) * arithmetic.underflow
         )
-        return error + ulp(xp, size + error, self.dtype) / 2
 
 
 class AngleError(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from rope_bench._errors import unknown_name
+from rope_bench._errors import UsageError
 from rope_bench._results.records import Cause
 
 
@@ -21,10 +21,9 @@ class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def planted_faults(names: Sequence[str] = ()) -> list[Fault]:
     """Those named, or all."""
-    known: dict[str, Fault] = {
-        fault.name: fault for entry in entry_points(group="rope_bench.faults") for fault in entry.load()
-    }
+    listed = [fault for entry in entry_points(group="rope_bench.faults") for fault in entry.load()]
+    known = {fault.name: fault for fault in msgspec.convert(listed, list[Fault])}
     for name in names:
         if name not in known:
-            raise unknown_name("fault", name, known)
+            raise UsageError.unknown("fault", name, known)
     return [known[name] for name in dict.fromkeys(names) or known]

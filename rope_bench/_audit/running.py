@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from rope_bench._audit.catalogue import Fault
+from rope_bench._bindings.spec import Spec
 from rope_bench._cases.case import Case
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.suite import load_suite
 from rope_bench._errors import Unavailable
-from rope_bench._plugin.spec import Spec
 from rope_bench._results.records import FAILING, Cause
 from rope_bench._runs.checking import Checker, is_large, patience
 from rope_bench._runs.findings import grouped
@@ -66,7 +66,7 @@ def _audited(request: Request, fault: Fault, grids: Sequence[Grid], server: Fork
             with _room_for(case := cases.pop(0)):
                 result = checker.result(worker, case)
             if result.status in FAILING:
-                failures.append(Failure(case, result.status, result.cause, result.reason))
+                failures.append(Failure(case, result.status, result.cause, result.reason, result.symptom))
         # A case that passed has no wrong element for allclose to find.
         caught = any(_allclose_rejects(worker, case) for case in [f.case for f in failures] + cases)
     named = grouped(failures)[0][0].cause if failures else None

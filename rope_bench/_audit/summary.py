@@ -27,7 +27,7 @@ def _row(result: Audited) -> list[Cell]:
         Cell(fault.name),
         Cell("caught", "good") if result.named else Cell("MISSED", "bad"),
         Cell(fault.cause),
-        Cell(result.named or "", "plain" if result.named == fault.cause else "warn"),
+        Cell(result.named or "", "plain" if result.named == fault.cause else "bad"),
         Cell("caught") if result.allclose_catches else Cell("missed", "warn"),
     ]
 

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
+from msgspec import Meta
 
+from rope_bench._cases.axis import Axis, axes_of
 from rope_reference._pairs import Pairing
 
 Dtype: TypeAlias = Literal["float32", "bfloat16", "float16", "float64"]
@@ -40,46 +42,69 @@ INDEXED_TABLES = ("table", "one-row")  # the sources whose row depends on no pos
 ROW_TABLES = (*INDEXED_TABLES, "position-table")  # the sources that are [rows, pairs]
 ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 SHORT_DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
+_DTYPE_NAMES = {
+    **dict.fromkeys(("f16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("f32", "fp32", "float"), "float32"),
+    **dict.fromkeys(("f64", "fp64", "double"), "float64"),
+    "bf16": "bfloat16",
+}
+_PAIRING_NAMES = {"interleaved": "adjacent", "neox": "half"}
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**40)]
 
 
 class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False):
-    """A small value that determines a kernel's inputs. Its attributes are the result columns.
+    """A small value that determines a kernel's inputs. Its attributes are the axes, and the result columns.
 
     The id hashes the attributes that differ from these defaults, so a default must never change,
-    and a new axis leaves old ids as they are.
+    and a new axis leaves old ids as they are. A new axis or value belongs to a feature.
     """
 
-    dtype: Dtype = "float32"
-    batch: int = 2
-    seq: int = 7
-    heads: int = 4
-    k_heads: int = 0
-    head_dim: int = 32
+    dtype: Annotated[Dtype, Axis(aliases=_DTYPE_NAMES)] = "float32"
+    batch: Count = 2
+    seq: Count = 7
+    heads: Count = 4
+    k_heads: Count = 0
+    head_dim: Annotated[int, Meta(ge=2, le=2**20)] = 32
     rotary_dim: int = 32
     rotary_start: int = 0
-    pairing: Pairing = "half"
-    output_pairing: Pairing = "half"
+    pairing: Annotated[Pairing, Axis(aliases=_PAIRING_NAMES)] = "half"
+    output_pairing: Annotated[Pairing, Axis(aliases=_PAIRING_NAMES)] = "half"
     conjugate: bool = False
     backward: bool = False
     inplace: bool = False
     layout: Layout = "contiguous"
     out_layout: Literal["same", "contiguous"] = "same"
     source: Source = "table"
-    table_dtype: Literal["same", "float32"] = "same"
-    spare_rows: int = 0
+    table_dtype: Annotated[Literal["same", "float32"], Axis(aliases=_DTYPE_NAMES)] = "same"
+    spare_rows: Count = 0
     positions: Positions = "sequence"
-    max_position: int = 0
-    base: float = 10000.0
-    scaling: Scaling = "none"
+    max_position: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
+    base: Annotated[float, Meta(gt=1, le=1e30)] = 10000.0
+    scaling: Annotated[Scaling, Axis(aliases={"default": "none"})] = "none"
     scaling_parameters: str = ""
     sections: str = "none"
     data: Data = "normal"
-    context: Context = "plain"
+    context: Annotated[Context, Axis(features={"autograd": "autograd"})] = "plain"
     calls: Calls = "once"
 
+    @property
+    def partial(self) -> bool:
+        """Whether only part of the head rotates."""
+        return self.rotary_dim != self.head_dim
 
-AXES: tuple[str, ...] = Case.__struct_fields__
+
+AXES = axes_of(Case)
+OPT_IN_AXES = {name: axis for name, axis in AXES.items() if axis.feature or axis.features}
+FEATURES = tuple(
+    dict.fromkeys(f for axis in OPT_IN_AXES.values() for f in (axis.feature, *axis.features.values()) if f)
+)
+# In the order in which they run. Each is a folder of _stages; an axis of its name turns it on and off.
+STAGES = ("rotation",)
 _DEFAULTS = msgspec.structs.asdict(Case())
+
+
+def stages_of(case: Case) -> list[str]:
+    return [name for name in STAGES if name not in AXES or getattr(case, name) != _DEFAULTS[name]]
 
 
 def changed_axes(case: Case) -> dict[str, Any]:
@@ -96,7 +121,7 @@ def digest(case: Case) -> str:
 
 def case_id(case: Case) -> str:
     keys = f"k{case.k_heads}" if case.k_heads else ""
-    span = f"r{case.rotary_dim}" if is_partial(case) else ""
+    span = f"r{case.rotary_dim}" if case.partial else ""
     shape = f"b{case.batch}s{case.seq}h{case.heads}{keys}d{case.head_dim}{span}"
     return f"{SHORT_DTYPES[case.dtype]}-{shape}-{case.pairing}-{case.source}-{digest(case)}"
 
@@ -105,16 +130,12 @@ def case_text(case: Case) -> str:
     """The whole case in the words that `--case` reads."""
     shown = {axis: getattr(case, axis) for axis in ("dtype", "batch", "seq", "heads", "head_dim", "source")}
     axes = shown | changed_axes(case) | {"rotary_dim": case.rotary_dim, "output_pairing": case.output_pairing}
-    if not is_partial(case):
+    if not case.partial:
         del axes["rotary_dim"]
     if case.output_pairing == case.pairing:
         del axes["output_pairing"]
     words = (f"{axis}={str(v).lower() if isinstance(v, bool) else v}" for axis, v in axes.items())
     return " ".join(words)
-
-
-def is_partial(case: Case) -> bool:
-    return case.rotary_dim != case.head_dim
 
 
 def is_sparse(case: Case) -> bool:

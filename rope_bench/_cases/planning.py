@@ -3,15 +3,15 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from rope_bench._cases.case import INDEXED_TABLES, Case
+from rope_bench._cases.case import INDEXED_TABLES, OPT_IN_AXES, Case
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.resolve import Impossible, resolve
 from rope_bench._cases.spelling import CHOICES
-from rope_bench._errors import UsageError
+from rope_bench._errors import NotDeclared, Refusal, UsageError
 
 _CANDIDATES_PER_CASE = 3
 _DRAWS_PER_CASE = 100
@@ -21,7 +21,7 @@ _MIN_DRAWS = 3000
 class Planned(NamedTuple):
     case: Case
     grid: str
-    unsupported: str | None
+    unsupported: Refusal | None
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,18 @@ class Scope:
     axes: Mapping[str, Sequence[object]]
     takes_k: bool
     predicate: Callable[[Case], str | None]
+    accepts: Collection[str] = ()
 
-    def why_unsupported(self, case: Case) -> str | None:
+    def why_unsupported(self, case: Case) -> Refusal | None:
         for axis, allowed in self.axes.items():
             if getattr(case, axis) not in allowed:
-                return f"does not take {axis} = {getattr(case, axis)}"
-        if case.context == "autograd" and "context" not in self.axes:
-            return "is not a function that declares backward"
-        return self.predicate(case)
+                return NotDeclared(f"does not take {axis} = {getattr(case, axis)}")
+        for axis, known in OPT_IN_AXES.items():
+            feature = known.feature_of(getattr(case, axis))
+            if feature and feature not in self.accepts and axis not in self.axes:
+                return NotDeclared(f"does not accept the feature {feature}")
+        reason = self.predicate(case)
+        return reason if reason is None or isinstance(reason, Refusal) else Refusal(reason)
 
     def supports(self, case: Case | None) -> bool:
         return case is not None and self.why_unsupported(case) is None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import INDEXED_TABLES, ROW_TABLES, Case, all_axes, is_partial
+from rope_bench._cases.case import INDEXED_TABLES, ROW_TABLES, Case, all_axes
 
 _OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
 _LARGEST_TABLE = 2**22
@@ -39,7 +39,7 @@ def resolve(values: Mapping[str, Any]) -> Case:
 def vary(case: Case, **changes: Any) -> Case | None:
     """The case with some axes changed, or None if there is no such case. A whole-head span stays whole."""
     axes = all_axes(case)
-    if not is_partial(case):
+    if not case.partial:
         axes["rotary_dim"] = 1.0
     if changes.get("scaling", case.scaling) != case.scaling:
         axes["scaling_parameters"] = ""

@@ -3,42 +3,17 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
-from rope_bench._cases.case import AXES, Case
+from rope_bench._cases.case import AXES, Count
 from rope_bench._cases.grid import MAX_CASES
 from rope_bench._cases.scaling import PARAMETER_TYPES
-from rope_bench._errors import UsageError, unknown_name
+from rope_bench._errors import UsageError
 
-_TYPES = get_type_hints(Case)
-CHOICES: dict[str, tuple[Any, ...]] = {
-    axis: (False, True) if kind is bool else get_args(kind)
-    for axis, kind in _TYPES.items()
-    if kind is bool or get_origin(kind) is Literal
-} | {"output_pairing": ("same", "half", "adjacent")}
-
-_DTYPE_ALIASES = {
-    **dict.fromkeys(("f16", "fp16", "half"), "float16"),
-    **dict.fromkeys(("f32", "fp32", "float"), "float32"),
-    **dict.fromkeys(("f64", "fp64", "double"), "float64"),
-    "bf16": "bfloat16",
-}
-_ALIASES = {
-    "dtype": _DTYPE_ALIASES,
-    "table_dtype": _DTYPE_ALIASES,
-    "pairing": {"interleaved": "adjacent", "neox": "half"},
-    "output_pairing": {"interleaved": "adjacent", "neox": "half"},
-    "scaling": {"default": "none"},
-}
-_Count = Annotated[int, Meta(ge=0, le=2**40)]
-_NUMBER_TYPES: dict[str, Any] = {
-    "head_dim": Annotated[int, Meta(ge=2, le=2**20)],
-    "max_position": Annotated[int, Meta(ge=0, le=2**31 - 1)],
-    "base": Annotated[float, Meta(gt=1, le=1e30)],
-}
+CHOICES = {name: axis.choices for name, axis in AXES.items() if axis.choices}
+CHOICES["output_pairing"] = ("same", "half", "adjacent")
 _SECTIONS = re.compile(r"none|blocked(:\d+(,\d+)+)?|alternating(:\d+,\d+,\d+)?")
 
 
@@ -46,7 +21,7 @@ def axis_name(name: str, also: Sequence[str] = ()) -> str:
     """`also` holds the other keys that a mistyped name may have meant."""
     spelled = name.strip().lower().replace("-", "_")
     if spelled not in AXES:
-        raise unknown_name("axis", name, (*AXES, *also))
+        raise UsageError.unknown("axis", name, (*AXES, *also))
     return spelled
 
 
@@ -55,11 +30,9 @@ def axis_value(axis: str, value: object) -> Any:
     try:
         if axis in _SPECIAL:
             return _SPECIAL[axis](value)
-        if _TYPES[axis] is bool:
-            return msgspec.convert(value, bool, strict=False)
-        if axis in CHOICES:
+        if axis in CHOICES and CHOICES[axis] != (False, True):
             return _choice(axis, value)
-        return msgspec.convert(value, _NUMBER_TYPES.get(axis, _Count), strict=False)
+        return msgspec.convert(value, AXES[axis].type, strict=False)
     except (msgspec.ValidationError, json.JSONDecodeError) as error:
         raise UsageError(f"{axis} cannot be {value!r}: {error}") from None
 
@@ -70,9 +43,9 @@ def _word(value: object) -> str:
 
 def _choice(axis: str, value: object) -> str:
     word = _word(value).removeprefix("torch.").replace("_", "-")
-    word = _ALIASES.get(axis, {}).get(word, word)
+    word = AXES[axis].aliases.get(word, word)
     if word not in CHOICES[axis]:
-        raise unknown_name(axis, value, CHOICES[axis])
+        raise UsageError.unknown(axis, value, CHOICES[axis])
     return word
 
 
@@ -90,7 +63,7 @@ def _rotary_dim(value: object) -> int | float:
 
 
 def _rotary_start(value: object) -> int | str:
-    return "end" if _word(value) == "end" else int(msgspec.convert(value, _Count, strict=False))
+    return "end" if _word(value) == "end" else int(msgspec.convert(value, Count, strict=False))
 
 
 def _scaling(value: object) -> str:
@@ -108,7 +81,7 @@ def _scaling_parameters(value: object) -> str:
     parameters = {}
     for key, setting in msgspec.convert(given, dict[str, Any]).items():
         if key not in PARAMETER_TYPES:
-            raise unknown_name("scaling parameter", key, PARAMETER_TYPES)
+            raise UsageError.unknown("scaling parameter", key, PARAMETER_TYPES)
         try:
             parameters[key] = msgspec.convert(setting, PARAMETER_TYPES[key])
         except msgspec.ValidationError as error:

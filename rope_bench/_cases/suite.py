@@ -14,7 +14,7 @@ from rope_bench._cases.grid import MAX_CASES, Grid
 from rope_bench._cases.models import model_grids, understood
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.toml import listed, read_toml
-from rope_bench._errors import UsageError, unknown_name
+from rope_bench._errors import UsageError
 from rope_bench._paths import typed_path
 
 
@@ -86,7 +86,7 @@ def _locate(name: str, folder: Path) -> Path:
     path = folder / typed_path(name)
     if path.suffix or len(Path(name).parts) > 1 or path.is_file():
         return path
-    raise unknown_name("suite", name, known)
+    raise UsageError.unknown("suite", name, known)
 
 
 def _read(path: Path) -> _SuiteFile:
@@ -95,7 +95,7 @@ def _read(path: Path) -> _SuiteFile:
         if key in AXES:
             raise UsageError(f"axis {key!r} must stand under [[grid]] or [defaults]")
         if key not in _SuiteFile.__struct_fields__:
-            raise unknown_name("key", key, _SuiteFile.__struct_fields__)
+            raise UsageError.unknown("key", key, _SuiteFile.__struct_fields__)
     return msgspec.convert(document, _SuiteFile)
 
 

@@ -1,19 +1,18 @@
 """An opened backend, with all that the harness knows about it."""
 
-import platform
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import torch
-
+from rope_bench._bindings.protocol import Backend, Profile
+from rope_bench._cases.case import FEATURES, Case
 from rope_bench._cases.planning import Scope
 from rope_bench._cases.spelling import CHOICES, axis_name, spelled_axes
-from rope_bench._checks.accuracy import Contract
-from rope_bench._errors import UsageError
-from rope_bench._plugin.protocol import Backend, Profile, Runtime
-from rope_bench._plugin.runtimes import CudaRuntime, HostRuntime
+from rope_bench._devices.blame import kernel_code
+from rope_bench._devices.choosing import device_named
+from rope_bench._devices.cpu import Device
+from rope_bench._devices.runtime import Runtime
+from rope_bench._errors import Unavailable, UsageError
+from rope_bench._stages.stage import Contract
 from rope_reference._bound import Angles, Arithmetic
 
 
@@ -21,30 +20,34 @@ from rope_reference._bound import Angles, Arithmetic
 class Subject:
     backend: Backend
     profile: Profile
-    runtime: Runtime
+    device: Device  # holds its tensors
+    runtime: Runtime  # runs its launches: that device, unless the backend brings its own
     contract: Contract
     guards_allocations: bool = True
 
     @property
     def scope(self) -> Scope:
-        return Scope(self.runtime.kind, self.profile.axes, self.profile.takes_k, self.backend.why_unsupported)
+        profile = self.profile
+        return Scope(self.runtime.kind, profile.axes, profile.takes_k, self._why_unsupported, profile.accepts)
+
+    def _why_unsupported(self, case: Case) -> str | None:
+        with kernel_code(Unavailable, UsageError):
+            return self.backend.why_unsupported(case)
 
 
 def open_subject(
     backend: Backend, device: str | None, arithmetic: Arithmetic | None, angles: Angles | None
 ) -> Subject:
-    profile = backend.open(device)
-    profile = replace(profile, axes=_spelled(profile.axes))
-    native = HostRuntime() if profile.tensors == "cpu" else CudaRuntime(profile.tensors)
+    with kernel_code(Unavailable, UsageError):
+        profile = backend.open(device)
+        profile, holder = replace(profile, axes=_spelled(profile.axes)), device_named(profile.tensors)
+        for feature in set(profile.accepts) - set(FEATURES):
+            raise UsageError.unknown("feature in Profile.accepts", feature, FEATURES)
     if not profile.device:
-        on_cpu = profile.tensors == "cpu"
-        profile = replace(
-            profile,
-            device=cpu_name() if on_cpu else torch.cuda.get_device_name(profile.tensors),
-            driver=f"threads: {torch.get_num_threads()}" if on_cpu else _cuda_driver(),
-        )
+        name, driver = holder.names()
+        profile = replace(profile, device=name, driver=driver)
     contract = Contract(arithmetic or profile.arithmetic, angles or profile.angles, profile.frequencies)
-    return Subject(backend, profile, profile.runtime or native, contract)
+    return Subject(backend, profile, holder, profile.runtime or holder, contract)
 
 
 def _spelled(axes: Mapping[str, Sequence[object]]) -> dict[str, Sequence[object]]:
@@ -56,17 +59,3 @@ def _spelled(axes: Mapping[str, Sequence[object]]) -> dict[str, Sequence[object]
         )
     except UsageError as error:
         raise UsageError(f"Profile.axes: {error}") from None
-
-
-def cpu_name() -> str:
-    return _found(Path("/proc/cpuinfo"), r"model name\s*: (.+)") or platform.processor() or "CPU"
-
-
-def _cuda_driver() -> str:
-    version = _found(Path("/proc/driver/nvidia/version"), r"\s(\d+\.\d+[.\d]*)\s")
-    return f"driver {version or 'unknown'}, CUDA {torch.version.cuda}"
-
-
-def _found(path: Path, pattern: str) -> str | None:
-    match = re.search(pattern, path.read_text()) if path.exists() else None
-    return match[1].strip() if match else None

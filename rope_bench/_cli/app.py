@@ -2,14 +2,15 @@
 
 import io
 import sys
+import traceback
 import warnings
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from rope_bench._cli import auditing, listing, reporting, running
-from rope_bench._errors import UsageError
+from rope_bench._cli import auditing, listing, options, reporting, running
+from rope_bench._errors import HarnessFault, UsageError
 from rope_bench._reports.console import say_unwrapped
 from rope_bench._version import __version__
 
@@ -18,7 +19,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="Exit status: 0 passed; 1 a failure or a regression; 2 bad usage or input; 3 could not run.",
+    epilog="Exit status: 0 passed; 1 a failure or a regression; 2 bad usage or input; 3 could not run; "
+    "4 a fault in rope-bench.",
 )
 for command in (
     running.verify,
@@ -57,3 +59,7 @@ def main() -> None:
     except UsageError as error:
         say_unwrapped(errors, f"error: {error}", "red")
         sys.exit(2)
+    except Exception as error:
+        print(error if isinstance(error, HarnessFault) else traceback.format_exc(), file=sys.stderr)
+        say_unwrapped(errors, "error: rope-bench itself failed. This says nothing about the kernel.", "red")
+        sys.exit(options.HARNESS_FAULT)

@@ -7,12 +7,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rope_bench._bindings.spec import BUILT_IN, Spec, parse_specs, registered
+from rope_bench._cases.case import FEATURES
 from rope_bench._cases.planning import Scope, plan
 from rope_bench._cases.selection import select
 from rope_bench._cases.suite import Suite, builtin_suites, load_suite
 from rope_bench._cli import options
 from rope_bench._errors import UsageError
-from rope_bench._plugin.spec import BUILT_IN, Spec, parse_specs, registered
 from rope_bench._reports.console import say
 from rope_bench._runs.request import Request
 from rope_bench._wording import counted
@@ -79,7 +80,7 @@ def suites(
 
 def _size(suite: Suite) -> str:
     kinds = ("cpu", "gpu") if any(grid.device for grid in suite.grids) else ("cpu",)
-    counts = [len(plan(suite.grids, Scope(kind, {}, True, lambda _: None))) for kind in kinds]
+    counts = [len(plan(suite.grids, Scope(kind, {}, True, lambda _: None, FEATURES))) for kind in kinds]
     cpu, gpu = counts[0], counts[-1]
     return counted(cpu, "case") + (f" on a CPU, {gpu:,} on a GPU" if gpu != cpu else "")
 

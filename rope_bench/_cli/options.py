@@ -5,7 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-INTERRUPTED = 130  # the exit status, as in a shell
+from rope_bench._bindings.spec import BUILT_IN
+from rope_bench._devices import GPU
+
+HARNESS_FAULT, INTERRUPTED = 4, 130  # exit statuses
 
 
 def _option(panel: str, *names: str, metavar: str | None = None, help: str) -> Any:
@@ -22,7 +25,7 @@ Backends = Annotated[
         "-b",
         metavar="[LABEL=]BACKEND",
         help="A name from `backends`, FILE.py:FUNCTION or MODULE:FUNCTION. Repeatable. "
-        "Default: those of torch, cuda, triton and opencl that run here.",
+        f"Default: those of {', '.join(BUILT_IN)} that run here.",
     ),
 ]
 Suites = Annotated[
@@ -59,7 +62,7 @@ Device = Annotated[
         _HOW,
         "--device",
         metavar="DEVICE",
-        help="cpu, cuda or cuda:N; for OpenCL also a number or part of a name.",
+        help=f"cpu, {GPU} or {GPU}:N; for OpenCL also a number or part of a name.",
     ),
 ]
 Timeout = Annotated[

@@ -8,6 +8,7 @@ from typing import Any
 import typer
 from rich.console import Console
 
+from rope_bench._bindings.spec import parse_specs
 from rope_bench._cases.selection import Command, parse_settings, select
 from rope_bench._cli import options
 from rope_bench._cli.outputs import new_results_path, refuse_bad_exports
@@ -15,7 +16,6 @@ from rope_bench._cli.progress import RunProgress
 from rope_bench._cli.reporting import present
 from rope_bench._errors import UsageError
 from rope_bench._paths import typed_path
-from rope_bench._plugin.spec import parse_specs
 from rope_bench._reports.console import say, say_unwrapped
 from rope_bench._runs.known_failures import KnownFailures
 from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, parse_shard

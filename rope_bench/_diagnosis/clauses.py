@@ -6,12 +6,9 @@ from operator import attrgetter, eq, ge, le, ne
 from typing import Any, NamedTuple
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import Case, element_count, is_partial
+from rope_bench._cases.case import AXES, Case, element_count
 
-NAMED_AXES = (
-    *("dtype", "pairing", "output_pairing", "layout", "out_layout", "source", "table_dtype"),
-    *("positions", "scaling", "data", "context", "calls"),
-)
+NAMED_AXES = [name for name, axis in AXES.items() if axis.choices and isinstance(axis.default, str)]
 SIZES = ("heads", "k_heads", "seq", "batch", "rotary_dim", "head_dim")
 _Measure = Callable[[Case], Any]
 
@@ -25,8 +22,8 @@ class Clause(NamedTuple):
 
 _TRAITS = (
     Clause("the tensor is empty", lambda case: not element_count(case)),
-    Clause("part of the head rotates", is_partial),
-    Clause("the whole head rotates", lambda case: not is_partial(case)),
+    Clause("part of the head rotates", lambda case: case.partial),
+    Clause("the whole head rotates", lambda case: not case.partial),
     Clause("the span does not start at channel 0", lambda case: case.rotary_start > 0),
     Clause("it works in place", lambda case: case.inplace),
     Clause("it works out of place", lambda case: not case.inplace),

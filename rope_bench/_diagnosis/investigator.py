@@ -7,15 +7,18 @@ import torch
 
 from rope_bench._cases.case import Case, element_count
 from rope_bench._cases.resolve import vary
+from rope_bench._checks.launching import launch_once
 from rope_bench._checks.subject import Subject
 from rope_bench._checks.trial import Trial, run_trial
-from rope_bench._diagnosis.explanation import Explanation, PassesWith
+from rope_bench._devices.blame import EXHAUSTED
 from rope_bench._diagnosis.layouts import explain_layout
-from rope_bench._diagnosis.observation import Observation
 from rope_bench._diagnosis.refusals import explain_refusal
 from rope_bench._diagnosis.simplify import plainest, reduced
-from rope_bench._diagnosis.values import explain_values
 from rope_bench._errors import Unsupported
+from rope_bench._results.records import Symptom
+from rope_bench._stages.explanation import Explanation, PassesWith
+from rope_bench._stages.observation import Observation
+from rope_bench._stages.operation import Operation
 
 _REMEMBERED = 4096
 _FLAKY = "it gives different results when the same call is repeated"
@@ -38,7 +41,7 @@ class Investigator:
         if case not in self._trials:
             try:
                 self._trials[case] = run_trial(self._subject, case)
-            except (Unsupported, torch.OutOfMemoryError, MemoryError):
+            except (Unsupported, *EXHAUSTED):
                 self._trials[case] = None
         return self._trials[case]
 
@@ -80,34 +83,46 @@ class Investigator:
         if case.context == "busy-stream" and passes_with(context="plain"):
             sentence = "it does not run on torch's current stream, so it reads its inputs too early"
             return Explanation("state", sentence)
-        if "overwritten" in symptoms:
-            return Explanation("state", f"{symptoms['overwritten']}: the output buffer is reused")
-        if "flaky" in symptoms:
+        if Symptom.OVERWRITTEN in symptoms:
+            return Explanation("state", f"{symptoms[Symptom.OVERWRITTEN]}: the output buffer is reused")
+        if Symptom.FLAKY in symptoms:
             return _flaky(case, passes_with)
-        worst = trial.errors.worst if trial.errors else None
-        seen = Observation(self._subject, case, worst) if worst else None
-        guards_only = set(symptoms) <= {"guard", "modified"} or "32-bit" in symptoms.get("guard", "")
+        seen = self._observed(case, trial, passes_with)
+        guards_only = set(symptoms) <= {Symptom.GUARD, Symptom.MODIFIED} or Symptom.WRAPPED_OFFSET in symptoms
         if not guards_only and not trial.meets and passes_with(layout="contiguous"):
             return explain_layout(case, symptoms, bool(seen and torch.equal(seen.got, seen.x)), passes_with)
-        if "guard" in symptoms:
-            return Explanation("out-of-bounds", f"it {symptoms['guard']}")
-        if "modified" in symptoms:
-            return Explanation("input-modified", f"it {symptoms['modified']}")
-        if "not-in-place" in symptoms:
-            return Explanation("unwritten", f"in place, it {symptoms['not-in-place']}")
+        if outside := symptoms.get(Symptom.GUARD) or symptoms.get(Symptom.WRAPPED_OFFSET):
+            return Explanation("out-of-bounds", f"it {outside}")
+        if Symptom.MODIFIED in symptoms:
+            return Explanation("input-modified", f"it {symptoms[Symptom.MODIFIED]}")
+        if Symptom.NOT_IN_PLACE in symptoms:
+            return Explanation("unwritten", f"in place, it {symptoms[Symptom.NOT_IN_PLACE]}")
         if seen:
-            return _wrong_values(seen, trial, passes_with)
+            return _wrong_values(seen)
         kind, text = next(iter(symptoms.items()))
         return explain_refusal(case, kind, text, passes_with, partial(self._runs_with, case))
 
+    def _observed(self, case: Case, trial: Trial, passes_with: PassesWith) -> Observation | None:
+        if not trial.errors or not trial.errors.worst:
+            return None
+        subject, operation = self._subject, Operation(case, self._subject.device)
 
-def _wrong_values(seen: Observation, trial: Trial, passes_with: PassesWith) -> Explanation:
-    case = seen.case
+        def rerun(*arguments: Any) -> dict[str, torch.Tensor]:
+            outcome = launch_once(subject, operation, *arguments)
+            return {} if outcome.fault else outcome.outputs | outcome.returned
+
+        return Observation(operation, subject.contract, trial.meets, passes_with, rerun, trial.errors.worst)
+
+
+def _wrong_values(seen: Observation) -> Explanation:
+    case, passes_with = seen.case, seen.passes_with
     if case.calls != "once" and not seen.wrong.any():
         return Explanation("state", "its result depends on the calls that came before")
     if not seen.wrong.any() or not torch.allclose(seen.run(), seen.output, 0, 0, equal_nan=True):
         return _flaky(case, passes_with)
-    found = explain_values(seen, trial.meets, passes_with)
+    # The rotation is asked last, as it always has an answer.
+    stages = sorted(seen.operation.stages, key=lambda stage: stage is seen.operation.rotation)
+    found = next(filter(None, (stage.explain(seen) for stage in stages)))
     if passes_with(context="plain"):
         sentence = f"under {case.context}, {found.sentence}"
         if case.context == "autograd":

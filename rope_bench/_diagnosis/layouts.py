@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from rope_bench._cases.case import Case, is_sparse
-from rope_bench._diagnosis.explanation import Explanation, PassesWith
+from rope_bench._results.records import Symptom
+from rope_bench._stages.explanation import Explanation, PassesWith
 
 _TRAITS = {
     "heads-first": "heads come before tokens in memory",
@@ -16,12 +17,12 @@ _TRAITS = {
 
 
 def explain_layout(
-    case: Case, symptoms: Mapping[str, str], untouched: bool, passes_with: PassesWith
+    case: Case, symptoms: Mapping[Symptom, str], untouched: bool, passes_with: PassesWith
 ) -> Explanation:
     trait = layout_trait(case)
-    if "raised" in symptoms:
-        return Explanation("layout", f"when {trait}, it raises {symptoms['raised']}")
-    if "not-in-place" in symptoms or (untouched and case.inplace):
+    if Symptom.RAISED in symptoms:
+        return Explanation("layout", f"when {trait}, it raises {symptoms[Symptom.RAISED]}")
+    if Symptom.NOT_IN_PLACE in symptoms or (untouched and case.inplace):
         return Explanation("layout", f"when {trait}, it rotates a copy, and the input stays as it was")
     if is_sparse(case):
         advice = "compute them in 64 bits"

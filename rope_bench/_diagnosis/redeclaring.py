@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rope_bench._cases.case import Case, is_partial
+from rope_bench._bindings.declaration import Declaration
+from rope_bench._bindings.function import FunctionBackend
+from rope_bench._cases.case import Case
 from rope_bench._cases.planning import plan
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.suite import load_suite
 from rope_bench._checks.subject import Subject
 from rope_bench._checks.trial import run_trial
 from rope_bench._errors import Unsupported
-from rope_bench._plugin.declaration import Declaration
-from rope_bench._plugin.function import FunctionBackend
+from rope_bench._results.records import Symptom
 
 _MOST_FAILURES_RERUN = 24
 _Changes = dict[str, Any]
@@ -48,7 +49,7 @@ def _options(
     if "input-modified" in causes and "out" not in names and "inplace" not in names:
         yield [{"inplace": True}]
     # A function that names the span, or ever gets it right, means to support it.
-    if any(map(is_partial, failing)) and not names & {"rotary_dim", "rotary_start"}:
+    if any(case.partial for case in failing) and not names & {"rotary_dim", "rotary_start"}:
         yield [{"partial": False}] * (not _rotates_a_part(subject))
 
 
@@ -66,7 +67,7 @@ def _smoke(subject: Subject) -> list[Case]:
 
 def _rotates_a_part(subject: Subject) -> bool:
     try:
-        return any(not run_trial(subject, case).symptoms for case in filter(is_partial, _smoke(subject)))
+        return any(not run_trial(subject, case).symptoms for case in _smoke(subject) if case.partial)
     except Unsupported:
         return False
 
@@ -84,7 +85,7 @@ def _passing(
             trial = run_trial(subject, case, repeat=False)
         except Unsupported:
             continue
-        if trial.meets and set(trial.symptoms) == {"values"}:
+        if trial.meets and set(trial.symptoms) == {Symptom.VALUES}:
             subject = replace(subject, contract=trial.meets)
         elif trial.symptoms:
             return None

@@ -3,22 +3,26 @@
 from collections.abc import Callable
 
 from rope_bench._cases.case import Case
-from rope_bench._diagnosis.explanation import Explanation, PassesWith
-from rope_bench._results.records import Cause
+from rope_bench._results.records import EXCEPTIONS, Cause, Symptom
+from rope_bench._stages.explanation import Explanation, PassesWith
 
 _GRID_AXIS_LIMIT = 65_535
 
 
 def explain_refusal(
-    case: Case, kind: str, text: str, passes_with: PassesWith, runs_with: Callable[..., bool]
+    case: Case, kind: Symptom, text: str, passes_with: PassesWith, runs_with: Callable[..., bool]
 ) -> Explanation:
-    sentence = f"it raises {text}" if kind == "raised" else f"it {text}"
-    if kind == "dtype":
+    sentence = f"it raises {text}" if kind in EXCEPTIONS else f"it {text}"
+    if kind == Symptom.DTYPE:
         return Explanation("arithmetic-precision", sentence)
-    if kind in ("no-gradient", "nothing"):
-        return Explanation("unwritten", text if kind == "no-gradient" else sentence)
+    if kind in (Symptom.NO_GRADIENT, Symptom.NOTHING):
+        return Explanation("unwritten", text if kind == Symptom.NO_GRADIENT else sentence)
     for axis in ("batch", "seq", "heads"):
-        if getattr(case, axis) > _GRID_AXIS_LIMIT and "CUDA" in text and passes_with(**{axis: 2}):
+        if (
+            getattr(case, axis) > _GRID_AXIS_LIMIT
+            and kind == Symptom.LAUNCH_REFUSED
+            and passes_with(**{axis: 2})
+        ):
             return Explanation("unwritten", f"its launch fails when {axis} is this large: {sentence}")
     remedies: list[tuple[Cause, str, dict[str, object]]] = [
         ("span", "when only part of the head rotates", {"head_dim": case.rotary_dim, "rotary_start": 0}),
@@ -36,7 +40,7 @@ def explain_refusal(
         return Explanation(
             "layout", f"it takes the heads for the tokens: unless they are as many, {sentence}"
         )
-    return Explanation("layout" if kind == "shape" else "unknown", sentence)
+    return Explanation("layout" if kind == Symptom.SHAPE else "unknown", sentence)
 
 
 def _swaps_heads_and_tokens(case: Case, passes_with: PassesWith, runs_with: Callable[..., bool]) -> bool:

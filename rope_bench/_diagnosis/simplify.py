@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rope_bench._cases.case import Case, is_partial
+from rope_bench._cases.case import AXES, STAGES, Case
 from rope_bench._cases.resolve import vary
 
 Test = Callable[[Case], bool]
@@ -19,7 +19,7 @@ def _to(*options: _Changes) -> _Step:
 def _width(case: Case) -> list[_Changes]:
     whole = {"head_dim": 32, "rotary_dim": 32, "rotary_start": 0}
     starts = (0, 8, 16) if case.rotary_start else (0,)
-    parts = [whole | {"rotary_dim": 16, "rotary_start": start} for start in starts if is_partial(case)]
+    parts = [whole | {"rotary_dim": 16, "rotary_start": start} for start in starts if case.partial]
     same_span = {"head_dim": case.rotary_dim, "rotary_start": 0}
     return [whole, *parts, whole | {"head_dim": 64, "rotary_dim": 64}, same_span, {"rotary_start": 0}]
 
@@ -32,6 +32,7 @@ def _positions(case: Case) -> list[_Changes]:
 
 # Each step lists its options, the plainest first. Sizes are not minimal: a measurement needs several tokens.
 _STEPS: tuple[_Step, ...] = (
+    *(_to({stage: AXES[stage].default}) for stage in STAGES if stage in AXES),
     _to({"data": "normal", "context": "plain", "calls": "once"}, {"data": "normal"}, {"calls": "once"}),
     _to({"dtype": "float32"}),
     _to({"layout": "contiguous"}, {"layout": "padded", "out_layout": "same"}, {"out_layout": "same"}),

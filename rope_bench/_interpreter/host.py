@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from triton.language.extra.cuda import libdevice
 from triton.runtime import Autotuner, KernelInterface
 from triton.runtime.interpreter import InterpreterBuilder
 
 from rope_bench._errors import Unsupported
-from rope_bench._interpreter.language import StaticAssertionError
 from rope_bench._interpreter.patching import replace, wrap
-from rope_bench._interpreter.state import state
+from rope_bench._interpreter.state import StaticAssertionError, state
 
+gpu_libdevice = libdevice
 # torch.cuda's device guards do nothing for a negative index.
 _NO_DEVICE = -1
 

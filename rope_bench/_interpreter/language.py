@@ -11,10 +11,7 @@ from triton.runtime.interpreter import interpreter_semantic as semantic
 
 from rope_bench._interpreter import libdevice
 from rope_bench._interpreter.patching import replace
-
-
-class StaticAssertionError(AssertionError):
-    """A failed tl.static_assert."""
+from rope_bench._interpreter.state import StaticAssertionError
 
 
 def install() -> None:

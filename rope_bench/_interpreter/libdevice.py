@@ -1,4 +1,4 @@
-"""CUDA's libdevice in NumPy.
+"""NVIDIA's libdevice in NumPy.
 
 Each function is computed in float64 and rounded, so the fast_* ones are more exact here than on a GPU.
 Triton's own declarations still check the argument types.
@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
-from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from rope_bench._errors import Unsupported
+from rope_bench._interpreter.host import gpu_libdevice
 from rope_bench._interpreter.patching import replace
 from rope_bench._interpreter.rounding import Array, multiply_add
 
@@ -80,10 +80,10 @@ def install() -> None:
 
 
 def resolve(function: Any) -> Any:
-    """CUDA's declaration for one of the empty ones in extra.libdevice; any other function as it is."""
+    """NVIDIA's declaration for one of the empty ones in extra.libdevice; any other function as it is."""
     if function.__module__ != "triton.language.extra.libdevice":
         return function
-    return getattr(cuda_libdevice, function.__name__, None) or _refuse(f"libdevice.{function.__name__}")
+    return getattr(gpu_libdevice, function.__name__, None) or _refuse(f"libdevice.{function.__name__}")
 
 
 def _refuse(what: str) -> NoReturn:

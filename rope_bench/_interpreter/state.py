@@ -6,6 +6,10 @@ from dataclasses import dataclass
 MAX_PROGRAMS = 1024
 
 
+class StaticAssertionError(AssertionError):
+    """A failed tl.static_assert."""
+
+
 @dataclass
 class State:
     mended: bool = False

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from rope_bench._devices import EVENT_TIMER, GRAPH_TIMER, HOST_TIMER
+
 Samples: TypeAlias = NDArray[np.float64]
 Outcome: TypeAlias = Literal["slower", "faster", "same", "too noisy"]
 
@@ -89,7 +91,7 @@ def _weigh(old: Timing, new: Timing, alpha: float) -> _Evidence | Change:
         best_readings=(best, best - (min(copy_after) - min(copy_before) if has_copies else 0.0)),
         scatter=max(_scatter(before), _scatter(after)),
         time_us=math.exp(median(before)),
-        drift_us=_GRAPH_DRIFT_US if new.timer == "cuda-graph" else _EVENT_DRIFT_US,
+        drift_us=_GRAPH_DRIFT_US if new.timer == GRAPH_TIMER else _EVENT_DRIFT_US,
         throttling=new.throttled - old.throttled,
     )
 
@@ -133,7 +135,7 @@ def _unrest(evidence: Sequence[_Evidence]) -> float:
 
 def _is_cpu(timer: str, unrest: float) -> bool:
     # OpenCL has one timer for both kinds of device.
-    return timer == "host-clock" or (not timer.startswith("cuda") and unrest > _GPU_LIKE_UNREST)
+    return timer == HOST_TIMER or (timer not in (GRAPH_TIMER, EVENT_TIMER) and unrest > _GPU_LIKE_UNREST)
 
 
 def _judge_on_cpu(evidence: Sequence[_Evidence], limit: float) -> Iterator[Change]:

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from rope_bench._cases.case import AXES
+from rope_bench._devices import EVENT_TIMER
 from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.table import Cell, Group
 from rope_bench._reports.text import ABSENT, measure, short_dtype
@@ -19,7 +20,7 @@ _NOTE_CAPTIONS = {
     "noisy": "noisy: the samples did not settle within the time limit.",
     "throttled": "throttled: the device's clock dropped while it was timed.",
     "above ceiling": "above ceiling: well faster than a copy of the same bytes, so suspect, and not ranked.",
-    "launch gaps": "launch gaps: it cannot run in a CUDA graph, so the time includes gaps between launches.",
+    "launch gaps": "launch gaps: it cannot run in a graph, so the time includes gaps between launches.",
 }
 _COPY_CAPTION = "of copy: the time that the device takes to copy as many bytes ÷ the kernel's."
 WORKLOADS_SHOWN = 300
@@ -95,7 +96,7 @@ def fastest(rows: list[Any]) -> Any:
 
 def timing_flags(row: Any) -> list[str]:
     flags = [word for column, word in _FLAGS.items() if getattr(row, column)]
-    return flags + ["launch gaps"] * (row.timer == "cuda-events")
+    return flags + ["launch gaps"] * (row.timer == EVENT_TIMER)
 
 
 def number_cells(row: Any) -> list[Cell]:

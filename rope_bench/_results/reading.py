@@ -41,7 +41,7 @@ def load_results(*paths: str | PathLike[str]) -> pd.DataFrame:
 
 def flat_rows(runs: Sequence[StoredRun]) -> pd.DataFrame:
     rows = pd.concat([joined_rows(shards) for shards in group_shards(runs)], ignore_index=True)
-    return rows.drop(columns=[*records.SAMPLE_COLUMNS, NAN_RATIO], errors="ignore")
+    return rows.drop(columns=[*records.SAMPLE_COLUMNS, records.SYMPTOM, NAN_RATIO], errors="ignore")
 
 
 def joined_rows(shards: Sequence[StoredRun]) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 Stored files must open in every later release: add fields with defaults, or raise FORMAT and migrate.
 """
 
+from enum import StrEnum
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -29,6 +30,30 @@ Cause: TypeAlias = Literal[
     "unknown",
 ]
 FAILING: tuple[Status, ...] = ("fail", "error", "crash", "timeout")
+
+
+class Symptom(StrEnum):
+    """How a case failed, before anything is known of why."""
+
+    RAISED = "raised"
+    LAUNCH_REFUSED = "launch-refused"
+    NO_GRADIENT = "no-gradient"
+    NOTHING = "nothing"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    DEVICE = "device"
+    NOT_IN_PLACE = "not-in-place"
+    VALUES = "values"
+    MODIFIED = "modified"
+    GUARD = "guard"
+    WRAPPED_OFFSET = "wrapped-offset"
+    OVERWRITTEN = "overwritten"
+    FLAKY = "flaky"
+    EARLIER_CALLS = "earlier-calls"
+
+
+EXCEPTIONS = (Symptom.RAISED, Symptom.LAUNCH_REFUSED)
+WRONG_FORMS = (Symptom.NOTHING, Symptom.SHAPE, Symptom.DTYPE, Symptom.DEVICE)
 
 
 class _Record(msgspec.Struct, tag_field="record", kw_only=True):
@@ -114,6 +139,7 @@ Record: TypeAlias = RunRecord | BackendRecord | FindingRecord | NoteRecord | End
 # A row is a flat object: "record": "row", these columns, every axis of its case, and its command's columns.
 ROW_COLUMNS = ("backend", "device", "case", "grid", "ordinal", "status", "reason", "interpreted")
 VERIFY_COLUMNS = ("max_abs_error", "max_ulp", "nmse", "bound_ratio", "precision_ratio", "cause")
+SYMPTOM = "symptom"  # in the file only, for a resumed run's findings
 PERF_COLUMNS = (
     "cache",
     "bytes",

@@ -18,7 +18,7 @@ NAN_RATIO = "nan_ratio"
 _DEFAULTS = all_axes(Case())
 _TYPES: dict[str, type] = {
     **dict.fromkeys((*records.VERIFY_COLUMNS, *records.PERF_COLUMNS), float),
-    **dict.fromkeys((*records.ROW_COLUMNS, "cause", "cache", "timer"), str),
+    **dict.fromkeys((*records.ROW_COLUMNS, records.SYMPTOM, "cause", "cache", "timer"), str),
     **dict.fromkeys(("ordinal", "bytes"), int),
     **dict.fromkeys(("interpreted", "noisy", "throttled", "above_ceiling"), bool),
     **dict.fromkeys(records.SAMPLE_COLUMNS, list[float]),
@@ -42,7 +42,7 @@ def checked_row(fields: dict[str, Any]) -> Any:
 
 
 def row_frame(rows: Sequence[Any], command: str) -> pd.DataFrame:
-    names = [*records.ROW_COLUMNS, *AXES, *records.VERIFY_COLUMNS]
+    names = [*records.ROW_COLUMNS, *AXES, *records.VERIFY_COLUMNS, records.SYMPTOM]
     if command == "perf":
         names += [*records.PERF_COLUMNS, *records.SAMPLE_COLUMNS]
     columns = {name: _column(name, [getattr(row, name) for row in rows]) for name in names}

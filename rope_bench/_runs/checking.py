@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 
 from rope_bench._cases.case import Case, element_count, is_sparse
 from rope_bench._cases.resolve import vary
-from rope_bench._diagnosis.explanation import Explanation
 from rope_bench._diagnosis.layouts import layout_trait
 from rope_bench._errors import Unavailable
+from rope_bench._results.records import Symptom
+from rope_bench._stages.explanation import Explanation
 from rope_bench._workers.messages import Result, WorkerLost
 from rope_bench._workers.worker import Worker
 
@@ -60,7 +61,7 @@ class Checker:
             return result
         result.cause, sentence = _diagnosed(worker, case)
         if result.cause != "state" and self._is_stale_state(worker, case, result):
-            result.cause, sentence = "state", STATE
+            result.cause, result.symptom, sentence = "state", Symptom.EARLIER_CALLS, STATE
         if sentence:
             result.reason = sentence if result.reason in sentence else f"{sentence} ({result.reason})"
         return result

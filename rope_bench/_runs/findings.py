@@ -9,12 +9,12 @@ from functools import cache
 from rope_bench._cases.case import Case, case_id, case_text, element_count
 from rope_bench._cases.resolve import vary
 from rope_bench._diagnosis.conditions import condition
-from rope_bench._diagnosis.explanation import Explanation
 from rope_bench._diagnosis.simplify import plainest, reduced, shrunk
 from rope_bench._errors import Unavailable
-from rope_bench._results.records import FAILING, FindingRecord
+from rope_bench._results.records import FAILING, WRONG_FORMS, FindingRecord, Symptom
 from rope_bench._runs.checking import DIAGNOSIS_PATIENCE, STATE, checked, checked_afresh, patience
 from rope_bench._runs.track import Failure, Track
+from rope_bench._stages.explanation import Explanation
 from rope_bench._workers.messages import WorkerLost
 
 _SECONDS_PER_SEARCH = 20.0
@@ -59,7 +59,7 @@ def _finding(
     )
     case, plain, summary, worst, when = example.case, example.case, example.reason, None, ""
     with contextlib.suppress(WorkerLost, Unavailable):
-        if any(failure.reason.startswith(STATE) for failure in group):
+        if any(failure.symptom == Symptom.EARLIER_CALLS for failure in group):
             case, summary = _call_sequence(track, group)
             worst = checked_afresh(track.worker, case).worst
         elif example.status != "timeout":
@@ -161,7 +161,7 @@ def _declaration(track: Track) -> str:
     small = [failure.case for failure in failures if element_count(failure.case) <= 2**20]
     if not small or any(f.status not in ("fail", "error") or f.cause == "state" for f in failures):
         return ""
-    raises = any(f.status == "error" or "returned" in f.reason for f in failures)
+    raises = any(f.status == "error" or f.symptom in WRONG_FORMS for f in failures)
     try:
         arguments = small, {failure.cause for failure in failures}, raises
         return str(track.worker.call("right_declaration", *arguments, patience=_DECLARATION_PATIENCE))

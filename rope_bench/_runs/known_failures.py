@@ -10,7 +10,7 @@ import msgspec
 from rope_bench._cases.resolve import has_value
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.toml import listed, read_toml
-from rope_bench._errors import UsageError, unknown_name
+from rope_bench._errors import UsageError
 from rope_bench._results.records import FAILING, Cause
 from rope_bench._wording import counted
 
@@ -58,7 +58,7 @@ class KnownFailures:
         try:
             document = read_toml(path)
             if stray := set(document) - {"failure"}:
-                raise unknown_name("key", stray.pop(), ["failure"])
+                raise UsageError.unknown("key", stray.pop(), ["failure"])
             tables = msgspec.convert(listed(document.get("failure", [])), list[dict[str, Any]])
             return cls([_entry(path.name, n, table) for n, table in enumerate(tables, 1)])
         except (UsageError, msgspec.ValidationError) as error:
@@ -100,5 +100,5 @@ def _condition(key: str, values: list[Any]) -> tuple[str, list[Any]]:
         return key, [str(value).strip() for value in values]
     causes = [str(value).strip().lower().replace("_", "-") for value in values]
     if unknown := [cause for cause in causes if cause not in get_args(Cause)]:
-        raise unknown_name("cause", unknown[0], get_args(Cause))
+        raise UsageError.unknown("cause", unknown[0], get_args(Cause))
     return key, causes

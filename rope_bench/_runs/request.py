@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
+from rope_bench._bindings.spec import Spec
 from rope_bench._cases.selection import Command, Selection
-from rope_bench._errors import UsageError, unknown_name
-from rope_bench._plugin.spec import Spec
+from rope_bench._errors import UsageError
 from rope_bench._runs.known_failures import KnownFailures
 from rope_reference._bound import Angles, Arithmetic
 
@@ -39,7 +39,7 @@ class Request:
         choices = {"arithmetic": get_args(Arithmetic), "angles": get_args(Angles), "cache": ("cold", "warm")}
         for name, known in choices.items():
             if (value := getattr(self, name)) is not None and value not in known:
-                raise unknown_name(name, value, known)
+                raise UsageError.unknown(name, value, known)
         for name in ("timeout", "max_failures", "jobs", "seconds"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise UsageError(f"{name.replace('_', '-')} must be above 0, not {value}")

@@ -4,11 +4,11 @@ import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+from rope_bench._bindings.spec import Spec
 from rope_bench._cases.case import Case, all_axes, case_id
 from rope_bench._cases.planning import Planned
 from rope_bench._errors import Unavailable, UsageError
-from rope_bench._plugin.spec import Spec
-from rope_bench._results.records import FAILING, BackendRecord, NoteRecord
+from rope_bench._results.records import FAILING, SYMPTOM, BackendRecord, NoteRecord
 from rope_bench._results.writing import ResultsFile
 from rope_bench._runs.gaps import untested_layers, untested_values
 from rope_bench._runs.losses import Losses
@@ -33,6 +33,7 @@ class Failure(NamedTuple):
     status: Any
     cause: Any
     reason: str
+    symptom: Any
 
 
 class Track:
@@ -106,10 +107,11 @@ class Track:
             "grid": task.planned.grid,
             "ordinal": task.ordinal,
             "status": result.status,
-            "reason": result.reason,
+            "reason": str(result.reason),
             "interpreted": result.interpreted or self.description.interpreted,
             **all_axes(case),
             "cause": result.cause,
+            SYMPTOM: result.symptom,
             **result.columns,
         }
         with self._lock:
@@ -124,7 +126,7 @@ class Track:
         if row["status"] == "pass":
             self.passes.append(case)
         elif row["status"] in FAILING:
-            self.failures.append(Failure(case, row["status"], row["cause"], row["reason"]))
+            self.failures.append(Failure(case, row["status"], row["cause"], row["reason"], row[SYMPTOM]))
             if (limit := self.request.max_failures) and len(self.failures) >= limit:
                 self.stopped = f"it reached --max-failures {limit}"
 

@@ -5,15 +5,15 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
+from rope_bench._bindings.job import Job
 from rope_bench._cases.case import Case
 from rope_bench._checks.subject import Subject
-from rope_bench._inputs.job import Job
-from rope_bench._inputs.memory import Guarding
-from rope_bench._inputs.problem import Problem
-from rope_bench._plugin.protocol import Launch
+from rope_bench._devices import HOST_TIMER
+from rope_bench._devices.blame import EXHAUSTED, kernel_code
+from rope_bench._devices.runtime import Launch
+from rope_bench._operands.memory import Guarding
+from rope_bench._stages.operation import Operation
 from rope_bench._timing.summary import Sample, TimingSetup
-from rope_bench._timing.throttling import throttle_sensor
-from rope_bench._timing.traffic import needed_bytes
 
 _FEWEST_CACHES, _LEAD_IN_CACHES = 4, 2
 # Where a buffer lies in a GPU's memory moves a kernel's time by a percent or so, so a sample spans many.
@@ -30,28 +30,30 @@ _GROWTH_BITS = 6.0  # how far in-place data may grow or shrink before it is rest
 class Bench:
     def __init__(self, subject: Subject, case: Case, cold: bool) -> None:
         self._runtime, self._cold = subject.runtime, cold
-        self._problem = problem = Problem(case, subject.profile.tensors)
-        self._throttled = throttle_sensor(subject.profile.tensors)
-        size = needed_bytes(problem)
+        self._operation = operation = Operation(case, subject.device)
+        self._throttled = subject.device.throttled
+        size = operation.needed_bytes()
         count = self._set_count(size)
-        first = Job(problem, Guarding())
+        first = Job(operation, Guarding())
         self._pristine = {name: x.clone() for name, x in first._inputs.items()}
         self._jobs = [
             first,
             *(
-                Job(problem, Guarding(), lambda p: self._pristine[p.tensor][p.index])
+                Job(operation, Guarding(), lambda p: self._pristine[p.tensor][p.index])
                 for _ in range(count - 1)
             ),
         ]
-        launches = [subject.backend.prepare(job) for job in self._jobs]
+        with kernel_code(*EXHAUSTED):
+            launches = [subject.backend.prepare(job) for job in self._jobs]
         self._launches_left = self._launches_between_restores()
         fills_cache = math.ceil(_LEAD_IN_CACHES * self._runtime.cache_bytes / max(size, 1))
         self._lead_in = fills_cache if self._runtime.kind == "gpu" and 2 * fills_cache <= count else 0
-        timer, self._kernel, self._passes = self._sampler(launches, self._launches_left)
+        with kernel_code(*EXHAUSTED):
+            timer, self._kernel, self._passes = self._sampler(launches, self._launches_left)
+            host_us = self._host_us(launches) if timer != HOST_TIMER else math.nan
         ways = zip(*(self._runtime.copies(size // 2) for _ in range(count)), strict=True)
         copies = [self._sampler(way)[1] for way in ways]
         self._copy = min(copies, key=lambda copy: min(copy() for _ in range(3)))
-        host_us = self._host_us(launches) if timer != "host-clock" else math.nan
         # A CPU reads each line that a copy writes, so it moves three bytes for two. In place it moves two.
         self.setup = TimingSetup(
             timer, size, host_us, 1.5 if case.inplace and self._runtime.kind == "cpu" else 1.0
@@ -65,12 +67,16 @@ class Bench:
         if self._launches_left < self._passes:
             self._restore()
         self._launches_left -= self._passes
-        return Sample(self._kernel(), self._copy(), self._throttled())
+        with kernel_code():
+            kernel_us = self._kernel()
+        return Sample(kernel_us, self._copy(), self._throttled())
 
     def _set_count(self, size: int) -> int:
         if not self._cold:
             return 1
-        table_bytes = 0 if self._problem.case.source == "angles" else 2 * self._problem.tables[0].nbytes
+        table_bytes = (
+            0 if self._operation.case.source == "angles" else 2 * self._operation.rotation.tables[0].nbytes
+        )
         cache, memory = self._runtime.cache_bytes, self._runtime.memory_bytes
         # A CPU is slow enough to time over a few launches.
         total = (
@@ -108,15 +114,15 @@ class Bench:
 
     def _launches_between_restores(self) -> float:
         """Rotating in place again and again multiplies by the magnitude, and by the tables' rounding."""
-        problem = self._problem
-        if not problem.case.inplace:
+        operation = self._operation
+        if not operation.case.inplace:
             return math.inf
-        rounding = 0.0 if problem.case.source == "angles" else 2.0**-8
-        return _GROWTH_BITS / max(abs(math.log2(problem.magnitude)) + rounding, 1e-6)
+        rounding = 0.0 if operation.case.source == "angles" else 2.0**-8
+        return _GROWTH_BITS / max(abs(math.log2(operation.rotation.magnitude)) + rounding, 1e-6)
 
     def _restore(self) -> None:
         self._launches_left = self._launches_between_restores()
-        if self._problem.case.inplace:
+        if self._operation.case.inplace:
             for job in self._jobs:
                 for name, tensor in job._inputs.items():
                     tensor.copy_(self._pristine[name])

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rope_bench._plugin.spec import Spec
-from rope_bench._results.records import Cause, Status, Worst
+from rope_bench._bindings.spec import Spec
+from rope_bench._results.records import Cause, Status, Symptom, Worst
 from rope_reference._bound import Angles, Arithmetic
 
 OVERRUN_MARK = "rope-bench overrun: "
@@ -37,6 +37,7 @@ class Result:
     reason: str = ""
     cause: Cause | None = None
     worst: Worst | None = None
+    symptom: Symptom | None = None
     interpreted: bool = False
     columns: dict[str, Any] = field(default_factory=dict)
 

@@ -6,7 +6,7 @@ import platform
 import signal
 from typing import Any
 
-from rope_bench._inputs.memory import describe_address
+from rope_bench._operands.memory import describe_address
 from rope_bench._workers.messages import OVERRUN_MARK
 
 _SA_SIGINFO, _SA_RESETHAND = 0x4, 0x8000_0000

@@ -9,28 +9,29 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from rope_bench._bindings.loading import load_backend, user_traceback
 from rope_bench._cases.case import Case
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned, plan
 from rope_bench._checks.allclose import allclose_rejects
 from rope_bench._checks.capacity import refuse_if_too_large
-from rope_bench._checks.launching import DeviceLost
+from rope_bench._checks.launching import described
 from rope_bench._checks.subject import open_subject
 from rope_bench._checks.trial import run_trial
-from rope_bench._diagnosis.explanation import Explanation
+from rope_bench._devices.blame import EXHAUSTED, KernelRaised, kernel_code
+from rope_bench._devices.choosing import runs_on_cpu
 from rope_bench._diagnosis.investigator import Investigator
 from rope_bench._diagnosis.redeclaring import right_declaration
-from rope_bench._errors import Unavailable, Unsupported, UsageError
+from rope_bench._errors import HarnessFault, Unavailable, Unsupported, UsageError
 from rope_bench._interpreter import interpret_triton, launch_count
-from rope_bench._plugin.devices import runs_on_cpu
-from rope_bench._plugin.loading import load_backend, user_traceback
-from rope_bench._results.records import Cause
+from rope_bench._results.records import EXCEPTIONS
+from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.operation import Operation
 from rope_bench._timing.bench import Bench
 from rope_bench._timing.summary import Sample, TimingSetup
 from rope_bench._workers.messages import Description, Opening, Result, WorkerLost
 from rope_bench._workers.segfault import report_overruns
 
-_CUDA_ERRORS: dict[str, Cause] = {"illegal memory": "out-of-bounds", "misaligned": "layout"}
 _ERROR_COLUMNS = ("max_abs_error", "max_ulp", "nmse", "bound_ratio", "precision_ratio")
 
 
@@ -41,13 +42,13 @@ class Service:
         if runs_on_cpu(opening.device):
             interpret_triton()
         try:
-            backend = load_backend(opening.spec)
+            with kernel_code(Unavailable, UsageError):
+                backend = load_backend(opening.spec)
             self._subject = open_subject(backend, opening.device, opening.arithmetic, opening.angles)
             if opening.timing and (timed := self._subject.profile.for_timing):
                 self._subject = open_subject(timed, opening.device, opening.arithmetic, opening.angles)
-        except (Unavailable, UsageError):
-            raise
-        except Exception as error:
+        except (KernelRaised, Unsupported) as raised:
+            error = raised.error if isinstance(raised, KernelRaised) else raised
             raise Unavailable(f"it failed to open:\n{user_traceback(error)}") from None
         self._investigator = Investigator(self._subject)
         self._bench: Bench | None = None
@@ -55,9 +56,15 @@ class Service:
     def answer(self, method: str, arguments: Sequence[object]) -> object:
         try:
             return getattr(self, method)(*arguments)
-        except DeviceLost as error:
-            cause = next((cause for words, cause in _CUDA_ERRORS.items() if words in str(error)), None)
-            raise WorkerLost(Result("crash", str(error), cause or "unknown")) from None
+        except (KernelRaised, torch.AcceleratorError) as raised:
+            # A device may report a kernel's error late, to the harness.
+            error = raised.error if isinstance(raised, KernelRaised) else raised
+            reason = described(error) if type(raised) is KernelRaised else str(error).partition("\n")[0]
+            raise WorkerLost(
+                Result("crash", reason, self._subject.device.cause_of(error) or "unknown")
+            ) from None
+        except (Unsupported, *EXHAUSTED) as error:
+            raise WorkerLost(Result("unsupported", str(error).partition(". ")[0])) from None
 
     def describe(self) -> Description:
         profile, contract = self._subject.profile, self._subject.contract
@@ -79,15 +86,16 @@ class Service:
             return Result("unsupported", reason)
         launches = launch_count()
         try:
-            refuse_if_too_large(case, self._subject.profile.tensors)
+            refuse_if_too_large(Operation(case, self._subject.device))
             trial = run_trial(self._subject, case, repeat)
         except Unsupported as error:
             return Result("unsupported", str(error))
-        except (torch.OutOfMemoryError, MemoryError) as error:
+        except EXHAUSTED as error:
             return Result("unsupported", f"needs more memory: {'. '.join(str(error).split('. ')[:2])}")
         result = Result("pass", "; ".join(trial.symptoms.values()), interpreted=launch_count() > launches)
         if trial.symptoms:
-            result.status = "error" if "raised" in trial.symptoms else "fail"
+            result.symptom = next(iter(trial.symptoms))
+            result.status = "error" if result.symptom in EXCEPTIONS else "fail"
             self._investigator.remember(case, trial)
         if trial.errors:
             result.columns = {name: getattr(trial.errors, name) for name in _ERROR_COLUMNS}
@@ -111,10 +119,10 @@ class Service:
     def start_timing(self, case: Case, cold: bool) -> TimingSetup | Result:
         try:
             self._bench = Bench(self._subject, case, cold)
-        except (Unsupported, torch.OutOfMemoryError, MemoryError) as error:
+        except (Unsupported, *EXHAUSTED) as error:
             return Result("unsupported", f"could not be timed: {str(error).partition('. ')[0]}")
-        except Exception as error:
-            return Result("error", f"while being timed: {type(error).__name__}: {error}", "unknown")
+        except KernelRaised as raised:
+            return Result("error", f"while being timed: {described(raised.error)}", "unknown")
         return self._bench.setup
 
     def sample(self) -> Sample:
@@ -122,12 +130,9 @@ class Service:
         return self._bench.sample()
 
     def release(self) -> None:
-        """Give memory back, as the workers of other backends share the device."""
         self._bench = None
         self._subject.runtime.release()
-        if self._subject.profile.tensors != "cpu":
-            gc.collect()
-            torch.cuda.empty_cache()
+        self._subject.device.give_back_memory()
 
 
 def serve_requests(connection: Connection) -> None:
@@ -144,8 +149,10 @@ def serve_requests(connection: Connection) -> None:
                 reply: tuple[bool, object] = (False, None)
             else:
                 reply = (False, service.answer(*request))
-        except (UsageError, Unavailable, WorkerLost) as error:
+        except (UsageError, Unavailable, WorkerLost, HarnessFault) as error:
             reply = (True, error)
+        except Exception:
+            reply = (True, HarnessFault(traceback.format_exc()))
         except BaseException:
             traceback.print_exc()
             os._exit(1)

@@ -17,7 +17,7 @@ from rope_bench._workers.messages import OVERRUN_MARK, Opening, Result, WorkerLo
 if TYPE_CHECKING:
     from rope_bench._workers.service import Service
 
-_OPENING_SECONDS = 900.0  # a first build of a CUDA extension can take minutes
+_OPENING_SECONDS = 900.0  # a first build of an extension can take minutes
 _PLANNING_PATIENCE = 100.0
 _LOG_TAIL_BYTES = 2000
 

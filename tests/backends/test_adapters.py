@@ -11,13 +11,13 @@ from rope_backends._adapters import flashinfer as flashinfer_adapter
 from rope_backends._adapters.liger import LigerBackend
 from rope_backends._adapters.torch_compile import TorchCompileBackend
 from rope_backends._adapters.transformers import TransformersBackend
+from rope_bench._bindings.loading import load_backend
+from rope_bench._bindings.spec import parse_specs
 from rope_bench._cases.planning import plan
 from rope_bench._cases.resolve import resolve
 from rope_bench._cases.selection import select
 from rope_bench._checks.subject import open_subject
 from rope_bench._checks.trial import run_trial
-from rope_bench._plugin.loading import load_backend
-from rope_bench._plugin.spec import parse_specs
 from rope_reference import Rope, rotate
 
 OLD_KERNEL = """

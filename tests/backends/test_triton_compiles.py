@@ -28,11 +28,12 @@ def compiled(text):
 
     from rope_backends._jobs import operands_of
     from rope_backends.triton._tiling import launches
+    from rope_bench._bindings.job import Job
     from rope_bench._cases.resolve import resolve
     from rope_bench._cases.selection import parse_settings
-    from rope_bench._inputs.job import Job
-    from rope_bench._inputs.memory import Guarding
-    from rope_bench._inputs.problem import Problem
+    from rope_bench._devices.choosing import device_named
+    from rope_bench._operands.memory import Guarding
+    from rope_bench._stages.operation import Operation
 
     class Hopper:
         def get_current_device(self):
@@ -46,7 +47,9 @@ def compiled(text):
 
     triton.runtime.driver.set_active(Hopper())
     case = resolve({axis: values[0] for axis, values in parse_settings(text.split()).items()})
-    kernel, programs, arguments = launches(operands_of(Job(Problem(case, "cpu"), Guarding())))[0]
+    kernel, programs, arguments = launches(
+        operands_of(Job(Operation(case, device_named("cpu")), Guarding()))
+    )[0]
     return kernel.warmup(grid=(programs,), **arguments)
 
 

@@ -3,14 +3,15 @@ import sys
 from importlib import resources
 from typing import get_args
 
+import msgspec
 import pytest
 from typer.testing import CliRunner
 
 import rope_bench
 from rope_bench._audit.catalogue import planted_faults
+from rope_bench._bindings.spec import parse_specs
 from rope_bench._cases.selection import select
 from rope_bench._cli.app import app
-from rope_bench._plugin.spec import parse_specs
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._results.records import Cause
 from rope_bench._runs.request import Request
@@ -80,6 +81,14 @@ def test_an_audit_of_a_users_suite(tmp_path, monkeypatch):
     assert rows["triton-grid-axis"] == ["not", "run", "unwritten"]
     assert "caught 3 of 4, 3 with the right cause; allclose would catch 1; 1 not run" in result.stdout
     assert result.exit_code == 1
+
+
+def test_a_wrong_cause_fails_the_audit(monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    mislabelled = msgspec.structs.replace(planted_faults(["sine-flipped"])[0], cause="span")
+    monkeypatch.setattr("rope_bench._cli.auditing.planted_faults", lambda _: [mislabelled])
+    result = CliRunner().invoke(app, ["audit", "-s", "smoke", "--device", "cpu"])
+    assert result.exit_code == 1 and "caught 1 of 1, 0 with the right cause" in result.stdout
 
 
 def test_a_mistyped_fault_is_refused():

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from rope_bench import Case, UsageError, kernel
+from rope_bench._bindings.function import FunctionBackend
 from rope_bench._cases.case import case_id, case_text
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Scope, plan, refuse_impossible
 from rope_bench._cases.selection import select
 from rope_bench._cases.spelling import CHOICES, parse_setting, spelled_axes
 from rope_bench._cases.suite import builtin_suites, load_suite
-from rope_bench._plugin.function import FunctionBackend
 
 
 def scope_of(function=None, kind="cpu"):

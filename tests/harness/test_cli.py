@@ -6,8 +6,8 @@ from importlib.metadata import EntryPoint, EntryPoints
 import pytest
 
 import rope_bench
-from rope_bench._plugin import loading
-from rope_bench._plugin.spec import Spec
+from rope_bench._bindings import loading
+from rope_bench._bindings.spec import Spec
 
 
 def test_help_imports_neither_torch_nor_pandas():

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import rope_bench
+from rope_bench._bindings.spec import parse_specs
 from rope_bench._cases.case import Case
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.selection import select
 from rope_bench._diagnosis.conditions import condition
-from rope_bench._plugin.spec import parse_specs
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._runs.request import Request
 from rope_bench._runs.run import execute

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rope_bench import UsageError, kernel
+from rope_bench._bindings.function import FunctionBackend
 from rope_bench._cases.planning import plan
 from rope_bench._cases.resolve import resolve
 from rope_bench._cases.selection import select
@@ -12,7 +13,6 @@ from rope_bench._cases.spelling import spelled_axes
 from rope_bench._cases.suite import load_suite
 from rope_bench._checks.subject import open_subject
 from rope_bench._checks.trial import run_trial
-from rope_bench._plugin.function import FunctionBackend
 from rope_reference import Rope
 
 

@@ -10,13 +10,16 @@ import rope_bench
 from rope_backends._torch import TorchBackend
 from rope_bench._cases.resolve import resolve
 from rope_bench._checks.subject import open_subject
-from rope_bench._inputs.problem import Problem
-from rope_bench._plugin.runtimes import HostRuntime
+from rope_bench._devices.choosing import device_named
+from rope_bench._stages.operation import Operation
 from rope_bench._timing.bench import Bench
 from rope_bench._timing.summary import Sample, TimingSetup, is_settled, median_interval, timing_columns
-from rope_bench._timing.traffic import needed_bytes
 
 SHAPE = {"dtype": "bfloat16", "batch": 2, "seq": 5, "heads": 3, "k_heads": 1, "head_dim": 192}
+
+
+def needed_bytes(case):
+    return Operation(case, device_named("cpu")).needed_bytes()
 
 
 @pytest.mark.parametrize(
@@ -35,7 +38,7 @@ SHAPE = {"dtype": "bfloat16", "batch": 2, "seq": 5, "heads": 3, "k_heads": 1, "h
     ],
 )
 def test_bytes_are_those_that_the_job_needs(axes, size):
-    assert needed_bytes(Problem(resolve(SHAPE | axes), "cpu")) == size
+    assert needed_bytes(resolve(SHAPE | axes)) == size
 
 
 def test_the_interval_holds_the_true_median_95_times_in_100():
@@ -90,7 +93,7 @@ def test_only_right_and_compiled_kernels_are_timed(tmp_path):
 
 
 def test_a_cold_sample_on_a_gpu_times_each_set_once_after_a_lead_in_of_others():
-    class Recording(HostRuntime):
+    class Recording(rope_bench.Runtime):
         kind = "gpu"
 
         def stopwatch(self, launches, cold, lead_in):
@@ -98,7 +101,7 @@ def test_a_cold_sample_on_a_gpu_times_each_set_once_after_a_lead_in_of_others():
             return super().stopwatch(launches, cold, lead_in)
 
     asked, subject, case = [], open_subject(TorchBackend(), "cpu", None, None), resolve({})
-    subject.runtime, size = Recording(), needed_bytes(Problem(case, "cpu"))
+    subject.runtime, size = Recording(), needed_bytes(case)
     subject.runtime.cache_bytes, subject.runtime.memory_bytes = size, 48 * 10 * size
     Bench(subject, case, cold=True)
     assert [(len(timed), len(lead_in), len({*timed, *lead_in})) for timed, lead_in in asked] == [

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rope_reference._angles import reduced_angles, turn_fractions
-from rope_reference._bound import FORMATS, Rounding, angle_error, arithmetic_dtype, ulp
+from rope_reference._bound import FORMATS, Rounding, angle_error, arithmetic_dtype, stored, ulp
 from rope_reference._pairs import Factors
 from rope_reference._scaling import ladder
 
@@ -50,11 +50,12 @@ def kernel(x, factors, arithmetic, flush=False):
     return rounded(torch.stack([first, second]))
 
 
-def worst_ratio(y, x, factors, rounding, delta=0.0):
+def worst_ratio(y, x, factors, rounding, delta=0.0, carried=None):
     u, v = x.double()
     factors = Factors(*(factor.double() for factor in factors))
-    bounds = torch.stack(rounding.element_bounds(torch, u, v, factors, delta))
-    return ((y.double() - torch.stack(factors.turn(u, v))).abs() / bounds).max().item()
+    exact, errors = torch.stack(factors.turn(u, v)), rounding.element_errors(u, v, factors, delta, carried)
+    bounds = stored(torch, exact.abs(), torch.stack(errors), rounding.dtype)
+    return ((y.double() - exact).abs() / bounds).max().item()
 
 
 def angle_ratio(angles, positions, contract, dtype="float32", frequencies="given", magnitude=1.0):
@@ -196,3 +197,16 @@ def test_only_the_length_bound_catches_zeros_at_huge_positions(dtype, contract):
     factors = factors_of(positions.float() * cast(INV_FREQ, "float32"), 1.37)
     assert length_ratio(cast(kernel(x, factors, arithmetic), dtype)) <= 1
     assert length_ratio(zeros) > 10
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_error_in_the_inputs_is_carried_and_no_more(dtype):
+    x, factors = pairs("float64"), factors_of(exact_angles(positions_below(4096)))
+    carried, rounding = x.abs() * 2.0**-5, Rounding(dtype, "float32", None, 1.0)
+    signs = torch.from_numpy(np.random.default_rng(2).choice([-1.0, 1.0], x.shape))
+
+    def ratio(size, declared):
+        y = cast(kernel(x + size * signs * carried, factors, "float32"), dtype)
+        return worst_ratio(y, x, factors, rounding, carried=declared)
+
+    assert 0.95 < ratio(1, carried) <= 1 < ratio(1.2, carried) < ratio(1, None)

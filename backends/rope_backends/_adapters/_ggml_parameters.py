@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rope_bench import Case
-from rope_bench._cases.scaling import frequencies, rope_config, section_sizes
-from rope_reference._scaling import ladder
+from rope_backends._adapters._tensors import section_sizes
+from rope_bench import Case, Job, rope_config
 
 _STILL = 1e30  # the factor by which llama.cpp stops a pair from turning
 
@@ -21,10 +20,11 @@ def kernel_mode(case: Case) -> str:
     return "norm" if case.pairing == "adjacent" else "neox"
 
 
-def ggml_parameters(case: Case) -> tuple[list[Any], NDArray[np.float32] | None]:
+def ggml_parameters(job: Job) -> tuple[list[Any], NDArray[np.float32] | None]:
     """The kernel's arguments from n_past to sections, and its frequency factors if it needs any."""
+    case = job.case
     block = rope_config(case)["rope_parameters"]
-    inv_freq, attn_factor = frequencies(case)
+    inv_freq, attn_factor = job.inv_freq.cpu().numpy(), job.magnitude
     context = block.get("original_max_position_embeddings", 0)
     freq_scale, ext_factor, factors = 1.0, 0.0, None
     if case.scaling == "linear":
@@ -34,7 +34,7 @@ def ggml_parameters(case: Case) -> tuple[list[Any], NDArray[np.float32] | None]:
         freq_scale, ext_factor = 1 / block["factor"], 1.0
         attn_factor /= 1 + 0.1 * math.log(block["factor"])  # the kernel multiplies by this
     elif case.scaling not in ("none", "axial"):
-        unscaled = ladder(case.base, case.rotary_dim)
+        unscaled = case.base ** (-np.arange(0, case.rotary_dim, 2) / case.rotary_dim)
         still = np.full_like(unscaled, _STILL)
         factors = np.divide(unscaled, inv_freq, out=still, where=inv_freq != 0).astype(np.float32)
     n_dims = case.rotary_dim // 2 if case.scaling == "axial" else case.rotary_dim
@@ -43,6 +43,6 @@ def ggml_parameters(case: Case) -> tuple[list[Any], NDArray[np.float32] | None]:
         *map(np.int32, (0, n_dims, context)),
         *map(np.float32, (case.base, freq_scale, ext_factor, attn_factor, *betas)),
     ]
-    if sizes := section_sizes(case.sections)[1]:
+    if sizes := section_sizes(case):
         scalars.append(np.array([*sizes, 0, 0, 0][:4], dtype=np.int32))
     return scalars, factors

@@ -4,25 +4,26 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rope_bench import Case, Job
-from rope_bench._inputs.layouts import Placement, place
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, meta_tensors
 
 BATCH, SEQ, HEADS, CHANNELS = range(4)
 
 
-def placements(case: Case) -> list[Placement]:
+def placements(case: Case) -> list[torch.Tensor]:
     """Where q and k will lie, leaving out an empty one."""
-    views = [view for buffer in place(case, case.layout) for view in buffer.values()]
-    return [view for view in views if 0 not in view.shape]
+    return [x for x in meta_tensors(case) if x.numel()]
 
 
 def merges(case: Case, outer: int, inner: int) -> bool:
     """Whether two neighbouring axes of both q and k can be viewed as one, with no copy."""
     return all(
-        1 in (shape[outer], shape[inner]) or strides[outer] == shape[inner] * strides[inner]
-        for shape, strides, _ in placements(case)
+        1 in (x.shape[outer], x.shape[inner]) or x.stride(outer) == x.shape[inner] * x.stride(inner)
+        for x in placements(case)
     )
+
+
+def section_sizes(case: Case) -> list[int]:
+    return [int(size) for size in case.sections.partition(":")[2].split(",") if size]
 
 
 def tokens(x: torch.Tensor) -> torch.Tensor:

@@ -8,10 +8,7 @@ import torch
 from rope_backends._adapters._importing import existing_file, file_version, import_file, require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
-from rope_bench import Case, Job, Profile, UsageError
-from rope_bench._interpreter import holds_interpreted_kernel
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, UsageError, torch_device
 
 _ADVICE = "pip install flash-attn, or give its ops/triton/rotary.py as flash-attn:PATH"
 _WIDEST_HEAD = 256
@@ -32,7 +29,7 @@ class FlashAttnBackend:
             raise UsageError(f"{module.__file__} has no apply_rotary")
         self._apply = module.apply_rotary
         return Profile(
-            tensors=torch_device(device),
+            tensors=(tensors := torch_device(device)),
             axes={
                 "dtype": ("float32", "bfloat16", "float16"),
                 "source": ("table", "position-table"),
@@ -40,7 +37,7 @@ class FlashAttnBackend:
                 "out_layout": ("same",),
             },
             library=f"flash-attn {version}",
-            interpreted=holds_interpreted_kernel(vars(module)),
+            interpreted=tensors == "cpu" and "triton" in vars(module),
         )
 
     def why_unsupported(self, case: Case) -> str | None:

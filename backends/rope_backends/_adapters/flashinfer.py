@@ -9,10 +9,7 @@ import torch
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements, tokens
-from rope_bench import Case, Job, Profile, Unavailable
-from rope_bench._cases.scaling import rope_config
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, Unavailable, rope_config, torch_device
 
 _AXES: dict[str, tuple[object, ...]] = {
     "dtype": ("bfloat16", "float16"),
@@ -44,7 +41,7 @@ class _FlashInfer:
             return reason
         if case.layout == "strided" or not merges(case, BATCH, SEQ):
             return "needs a channel stride of 1, and one stride between tokens"
-        if case.head_dim % _VECTOR or any(view.offset % _VECTOR for view in placements(case)):
+        if case.head_dim % _VECTOR or any(view.storage_offset() % _VECTOR for view in placements(case)):
             return _UNALIGNED.format("every head")
         if case.pairing == "half" and case.rotary_dim // 2 % _VECTOR:
             return _UNALIGNED.format("both halves of the span")

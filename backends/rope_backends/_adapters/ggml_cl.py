@@ -9,8 +9,7 @@ from rope_backends._adapters._ggml_parameters import ggml_parameters, kernel_mod
 from rope_backends._adapters._importing import existing_file, file_version, require
 from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
 from rope_backends.opencl import OpenCLDevice
-from rope_bench import Case, Job, Profile, UsageError
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, UsageError
 
 _SUFFIXES = {"float32": "f32", "float16": "f16"}
 # Each mode's first argument count, and the int arguments that ggml has appended since, in order.
@@ -92,7 +91,7 @@ class GgmlBackend:
         if case.sections != "none":
             # Alternating sections leave their last pairs to a fourth axis, where a case has the first.
             positions = torch.cat([positions, *[positions[:1]] * (4 - len(positions))])
-        scalars, factors = ggml_parameters(case)
+        scalars, factors = ggml_parameters(job)
         appended = {"is_imrope": case.sections.startswith("alternating"), "n_offs": case.rotary_start}
         scalars += [np.int32(appended[argument]) for argument in self._trailing[name]]
         positions = job.constant("positions", positions)

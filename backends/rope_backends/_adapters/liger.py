@@ -7,10 +7,7 @@ import torch
 
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._tensors import autograd_launch, placements, token_table
-from rope_bench import Case, Job, Profile
-from rope_bench._interpreter import holds_interpreted_kernel
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, torch_device
 
 _ADVICE = "pip install liger-kernel"
 
@@ -19,7 +16,7 @@ class LigerBackend:
     def open(self, device: str | None) -> Profile:
         self._apply = require("liger_kernel.transformers.rope", _ADVICE).liger_rotary_pos_emb
         return Profile(
-            tensors=torch_device(device),
+            tensors=(tensors := torch_device(device)),
             arithmetic="native",  # it computes in the tables' dtype
             axes={
                 "dtype": ("float32", "bfloat16", "float16"),
@@ -31,7 +28,7 @@ class LigerBackend:
                 "out_layout": ("same",),
             },
             library=f"liger-kernel {version('liger-kernel')}",
-            interpreted=holds_interpreted_kernel(vars(require("liger_kernel.ops.rope", _ADVICE))),
+            interpreted=tensors == "cpu",
         )
 
     def why_unsupported(self, case: Case) -> str | None:
@@ -41,11 +38,7 @@ class LigerBackend:
             return "needs key heads"
         if case.backward:
             return "autograd does not return gradients in place" if case.inplace else None
-        overwritten = (
-            torch.empty_strided(shape, strides, device="meta").is_contiguous()
-            for shape, strides, _ in placements(case)
-        )
-        if any(tensor != case.inplace for tensor in overwritten):
+        if any(x.is_contiguous() != case.inplace for x in placements(case)):
             return "overwrites a contiguous tensor, and copies any other"
         return None
 
@@ -62,4 +55,4 @@ class LigerBackend:
         if not job.case.backward:
             return partial(forward, job.q, job.k)
         # A contiguous gradient is overwritten too, as for any kernel that declares `inplace`.
-        return autograd_launch(job, forward, [x.clone() if x.is_contiguous() else x for x in (job.q, job.k)])
+        return autograd_launch(job, forward, job.spare_inputs())

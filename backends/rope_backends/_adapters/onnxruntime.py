@@ -7,10 +7,7 @@ import torch
 
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
-from rope_bench import Case, Job, Profile, Unavailable
-from rope_bench._cases.case import is_partial
-from rope_bench._errors import unknown_name
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError
 
 _ADVICE = "pip install onnxruntime onnx"
 _DOMAINS = {"onnx": ("", 23), "microsoft": ("com.microsoft", 1)}
@@ -21,7 +18,7 @@ _IR_VERSION = 11  # the first with opset 23; onnx's own default may be too new f
 class OnnxRuntimeBackend:
     def __init__(self, domain: str = "onnx") -> None:
         if domain not in _DOMAINS:
-            raise unknown_name("operator domain", domain, _DOMAINS)
+            raise UsageError.unknown("operator domain", domain, _DOMAINS)
         self._domain = domain
 
     def open(self, device: str | None) -> Profile:
@@ -65,7 +62,7 @@ class OnnxRuntimeBackend:
             shared,
             tuple(heads.items()),
             interleaved=case.pairing == "adjacent",
-            rotary_embedding_dim=case.rotary_dim if is_partial(case) else 0,
+            rotary_embedding_dim=case.rotary_dim if case.partial else 0,
         )
         binding = session.io_binding()
         for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):

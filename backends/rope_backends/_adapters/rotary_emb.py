@@ -7,10 +7,7 @@ import torch
 from rope_backends._adapters._importing import existing_file, file_version, import_file, require
 from rope_backends._jobs import operands_of
 from rope_backends._operands import split_pairs
-from rope_bench import Case, Job, Profile, Unavailable, UsageError
-from rope_bench._cases.case import is_partial
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
 
 class RotaryEmbBackend:
@@ -45,7 +42,7 @@ class RotaryEmbBackend:
                 raise Unavailable(f"its apply_rotary does not run on CPU tensors: {reason}") from None
 
     def why_unsupported(self, case: Case) -> str | None:
-        if is_partial(case) and not case.inplace:
+        if case.partial and not case.inplace:
             return "writes the rotated span only, so partial rotation must be in place"
         if case.inplace and case.output_pairing != case.pairing:
             return "an output may alias its own input only"

@@ -17,10 +17,7 @@ import torch.fx.experimental._config
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import autograd_launch, token_table
 from rope_backends._operands import split_pairs
-from rope_bench import Case, Job, Profile, Unavailable
-from rope_bench._errors import unknown_name
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
 _SHAPES = ("dynamic", "static")
 _MOST_GRAPHS = 1024
@@ -29,7 +26,7 @@ _MOST_GRAPHS = 1024
 class TorchCompileBackend:
     def __init__(self, shapes: str = "dynamic") -> None:
         if shapes not in _SHAPES:
-            raise unknown_name("kind of shapes", shapes, _SHAPES)
+            raise UsageError.unknown("kind of shapes", shapes, _SHAPES)
         self._static = shapes == "static"
         self._compiled_for: Case | None = None
 

@@ -5,10 +5,7 @@ from functools import partial
 import torch
 
 from rope_backends._adapters._tensors import autograd_launch
-from rope_bench import Case, Job, Profile
-from rope_bench._cases.case import INDEXED_TABLES, is_partial
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, torch_device
 
 
 class TorchComplexBackend:
@@ -26,7 +23,7 @@ class TorchComplexBackend:
         )
 
     def why_unsupported(self, case: Case) -> str | None:
-        if is_partial(case):
+        if case.partial:
             return "rotates the whole head only"
         # A 16-bit tensor is widened first, which makes it dense.
         if case.dtype in ("float32", "float64") and case.layout in ("strided", "misaligned"):
@@ -37,7 +34,7 @@ class TorchComplexBackend:
         case = job.case
         wide = torch.promote_types(job.q.dtype, torch.float32)
         factors = torch.view_as_complex(job.constant("factors", torch.stack([job.cos, job.sin], -1).to(wide)))
-        if case.source in INDEXED_TABLES:
+        if case.source in ("table", "one-row"):
             factors = factors[: case.seq if case.source == "table" else 1]
         if case.source != "head-table":
             factors = factors.unsqueeze(-2)

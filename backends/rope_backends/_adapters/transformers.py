@@ -12,12 +12,8 @@ from typing import Any
 import torch
 
 from rope_backends._adapters._importing import require
-from rope_backends._adapters._tensors import autograd_launch, token_table
-from rope_bench import Case, Job, Profile
-from rope_bench._cases.case import is_partial
-from rope_bench._cases.scaling import rope_config, section_sizes
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_backends._adapters._tensors import autograd_launch, section_sizes, token_table
+from rope_bench import Case, Job, Launch, Profile, rope_config, torch_device
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -66,7 +62,7 @@ class TransformersBackend:
             return "no family has this pairing and direction"
         if case.source != "angles" or case.scaling == "axial":
             return None
-        if len(section_sizes(case.sections)[1]) not in (0, 3):
+        if len(section_sizes(case)) not in (0, 3):
             return "its multi-axis modules take three axes"
         return None
 
@@ -104,7 +100,7 @@ class TransformersBackend:
     def _module(self, case: Case) -> Any:
         """A module remembers its longest call, so only a case that is about earlier calls shares one."""
         name, config = _module_name(case), rope_config(case)
-        if name != _PARTIAL_MODULE and is_partial(case):
+        if name != _PARTIAL_MODULE and case.partial:
             config["head_dim"] = case.rotary_dim
             config["rope_parameters"]["partial_rotary_factor"] = 1.0
         if case.scaling == "yarn":
@@ -129,16 +125,16 @@ def _module_name(case: Case) -> str:
     if case.scaling == "axial":
         return "qwen2_vl.Qwen2VLVisionRotaryEmbedding"
     if case.sections != "none":
-        return _MULTI_AXIS_MODULES[section_sizes(case.sections)[0]]
+        return _MULTI_AXIS_MODULES[case.sections.partition(":")[0]]
     if "long_mscale" in case.scaling_parameters:
         return "phimoe.PhimoeRotaryEmbedding"
-    return _PARTIAL_MODULE if is_partial(case) else "llama.LlamaRotaryEmbedding"
+    return _PARTIAL_MODULE if case.partial else "llama.LlamaRotaryEmbedding"
 
 
 def _apply_function(case: Case) -> Callable[..., _Pair]:
-    leading = is_partial(case) and not case.rotary_start and _variant(case) in _APPLY_LEADING
+    leading = case.partial and not case.rotary_start and _variant(case) in _APPLY_LEADING
     apply: Callable[..., _Pair] = _member((_APPLY_LEADING if leading else _APPLY)[_variant(case)])
-    if leading or not is_partial(case):
+    if leading or not case.partial:
         return apply
     sizes = [case.rotary_start, case.rotary_dim, case.head_dim - case.rotary_start - case.rotary_dim]
 

@@ -4,23 +4,17 @@ Importing this package imports neither torch nor a kernel.
 """
 
 import importlib
+import tomllib
 from importlib import resources
 from typing import TYPE_CHECKING
 
-import msgspec
-
-from rope_bench._audit.catalogue import Fault
-from rope_bench._cases.case import Case
-from rope_bench._errors import Unavailable, unknown_name
+from rope_bench import Case, Unavailable, UsageError
 
 if TYPE_CHECKING:
-    from rope_bench._inputs.job import Job
-    from rope_bench._plugin.protocol import Backend, Launch, Profile
+    from rope_bench import Backend, Job, Launch, Profile
 
 # Each base is a module, and a table of the catalogue.
-_BASES = msgspec.toml.decode(
-    (resources.files(__name__) / "catalogue.toml").read_bytes(), type=dict[str, list[Fault]]
-)
+_BASES = tomllib.loads((resources.files(__name__) / "catalogue.toml").read_text(encoding="utf-8"))
 CATALOGUE = [fault for faults in _BASES.values() for fault in faults]
 
 
@@ -29,11 +23,11 @@ class PlantedFault:
 
     def __init__(self, name: str) -> None:
         bases = {base: base for base in _BASES}
-        bases |= {fault.name: base for base, faults in _BASES.items() for fault in faults}
+        bases |= {fault["name"]: base for base, faults in _BASES.items() for fault in faults}
         if name not in bases:
-            raise unknown_name("fault", name, bases)
+            raise UsageError.unknown("fault", name, bases)
         self._name, self._base = name, bases[name]
-        self._needs = next((fault.device for fault in CATALOGUE if fault.name == name), None)
+        self._needs = next((fault.get("device") for fault in CATALOGUE if fault["name"] == name), None)
 
     def open(self, device: str | None) -> "Profile":
         try:

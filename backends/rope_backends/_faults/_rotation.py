@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rope_bench._plugin.declaration import Declaration
-from rope_bench._plugin.function import FunctionBackend
+from rope_bench import Backend, as_backend
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,6 @@ class Call:
 
 
 class Rotation:
-    declared = Declaration()
-
     def rotated(self, x: Tensor, call: Call) -> Tensor:
         first, second = self.channels(x, call)
         u, v = (self.load(x)[..., part].to(torch.float32, copy=True) for part in (first, second))
@@ -50,11 +47,10 @@ class Rotation:
         return x if call.inplace else x.clone()
 
 
-def variant(base: type[Any], fault: str | None) -> FunctionBackend:
+def variant(base: type[Any], fault: str | None) -> Backend:
     """The base itself, or its subclass that is named for the fault: SineFlipped for sine-flipped."""
     subclasses = {kind.__name__: kind for kind in base.__subclasses__()}
-    kernel = (subclasses[fault.title().replace("-", "")] if fault else base)()
-    return FunctionBackend(kernel, kernel.declared)
+    return as_backend((subclasses[fault.title().replace("-", "")] if fault else base)())
 
 
 def as_contiguous(x: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import rope_bench
 from rope_backends._faults._rotation import as_contiguous, variant
-from rope_bench._plugin.declaration import Declaration
 
 
 def _swapped(x: Tensor) -> Tensor:
@@ -27,9 +27,8 @@ class _Differentiable(torch.autograd.Function):
         return None, ctx.backward_pass(gradient).to(gradient.dtype), None, None
 
 
+@rope_bench.kernel(tables="full", partial=False, backward=True)
 class FullWidth:
-    declared = Declaration(tables="full", partial=False, backward=True)
-
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         cos, sin = (self.table(table)[:, :, None].float() for table in (cos, sin))
         result: Tensor = _Differentiable.apply(self, self.tracked(x), cos, sin)  # type: ignore[no-untyped-call]

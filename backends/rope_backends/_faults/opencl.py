@@ -7,8 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from rope_backends.opencl import OpenCLDevice
-from rope_bench import Case, Job, Profile
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile
 
 _GROUP = 32
 # The right text, and what replaces it.

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from rope_backends._faults._rotation import Call, Rotation, variant
-from rope_reference._scaling import Scaled, scaled_frequencies
+from rope_reference import Rope
 
 _Config = dict[str, Any]
+Scaled = tuple[Any, float]
+_SIZES = ("head_dim", "max_position_embeddings")
 
 
 class ByConfig(Rotation):
@@ -17,16 +19,16 @@ class ByConfig(Rotation):
         self.kept: dict[object, Any] = {}
 
     def __call__(self, x: Tensor, positions: Tensor, config: _Config) -> Tensor:
-        flat = config["rope_parameters"] | {
-            key: config[key] for key in ("head_dim", "max_position_embeddings")
-        }
+        flat = config["rope_parameters"] | {key: config[key] for key in _SIZES}
         inv_freq, magnitude = self.scaled(flat, int(positions.max()) + 1 if positions.numel() else 1)
         angles = positions[..., None, None].float() * torch.tensor(inv_freq).to(x.device, torch.float32)
         return self.rotated(x, Call(angles.cos() * magnitude, angles.sin() * magnitude))
 
     def scaled(self, config: _Config, length: int) -> Scaled:
-        context = config["max_position_embeddings"]
-        return scaled_frequencies(_width(config), config, max_position_embeddings=context, seq_len=length)
+        sizes = {key: config[key] for key in _SIZES}
+        block = {key: value for key, value in config.items() if key not in _SIZES}
+        rope = Rope.from_transformers(sizes | {"rope_parameters": block}, seq_len=length)
+        return rope.inv_freq, rope.magnitude
 
 
 def _width(config: _Config) -> int:

@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rope_bench._plugin.declaration import Declaration
-from rope_bench._plugin.function import FunctionBackend
+from rope_bench import Backend, as_backend, kernel
 
 _HEADS = 4
 
@@ -51,7 +50,7 @@ def _rotate(  # type: ignore[no-untyped-def]
     tl.store(target + pairs * out_channel, u * s + v * c, inside)
 
 
-def backend(fault: str | None) -> FunctionBackend:
+def backend(fault: str | None) -> Backend:
     def rope(x: Tensor, out: Tensor, cos: Tensor, sin: Tensor) -> None:
         (batch, seq, heads, _), pairs = x.shape, cos.shape[1]
         if not x.numel():
@@ -74,5 +73,5 @@ def backend(fault: str | None) -> FunctionBackend:
             rope(x, out, cos, sin)
 
     # The launch limit needs vast tensors, which bfloat16 halves.
-    declared = Declaration(dtypes=("bfloat16" if fault == "triton-grid-axis" else "float32",))
-    return FunctionBackend(on_default_stream if fault == "triton-default-stream" else rope, declared)
+    declared = kernel(dtypes=("bfloat16" if fault == "triton-grid-axis" else "float32",))
+    return as_backend(declared(on_default_stream if fault == "triton-default-stream" else rope))

@@ -3,9 +3,7 @@
 from rope_backends._jobs import launch_of
 from rope_backends.cuda import rotate_
 from rope_backends.cuda._build import extension
-from rope_bench import Case, Job, Profile, Unavailable, __version__
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, Unavailable, __version__, torch_device
 
 _SHARED_BYTES = 48 * 1024
 

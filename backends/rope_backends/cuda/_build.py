@@ -11,8 +11,7 @@ from types import ModuleType
 import torch
 from filelock import FileLock
 
-from rope_bench import Unavailable
-from rope_bench._plugin.devices import why_no_gpu
+from rope_bench import Unavailable, torch_device
 
 _FOLDER = Path(__file__).parent
 _SOURCES = ("binding.cpp", "rope.cu", "elementwise.cu")
@@ -21,8 +20,9 @@ _NAME = "rope_bench_cuda"
 
 @cache
 def extension() -> ModuleType:
-    if not torch.cuda.is_available():
-        raise Unavailable(why_no_gpu())
+    torch_device("cuda")  # raises if there is no GPU
+    if torch.version.hip:
+        raise Unavailable("it needs an NVIDIA GPU")
     capabilities = {torch.cuda.get_device_capability(n) for n in range(torch.cuda.device_count())}
     flags = ["-O3", *(f"-gencode=arch=compute_{a}{b},code=sm_{a}{b}" for a, b in sorted(capabilities))]
     # torch switches off the conversions between float and the 16-bit types.

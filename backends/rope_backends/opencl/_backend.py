@@ -15,8 +15,7 @@ from rope_backends._operands import Operands
 from rope_backends._vectors import pair_count, table_strides
 from rope_backends.opencl._discovery import is_cpu
 from rope_backends.opencl._plans import Limits, Plan, plan, span_bytes
-from rope_bench import Case, Job, Profile, __version__
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, __version__
 
 _TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32", torch.float64: "f64"}
 

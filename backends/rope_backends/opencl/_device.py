@@ -9,8 +9,7 @@ import pyopencl as cl
 import torch
 
 from rope_backends.opencl._runtime import OpenCLRuntime
-from rope_bench import Profile
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Launch, Profile
 
 
 class OpenCLDevice:

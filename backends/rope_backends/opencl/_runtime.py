@@ -8,9 +8,7 @@ import pyopencl as cl
 import torch
 
 from rope_backends.opencl._discovery import is_cpu
-from rope_bench import Unsupported
-from rope_bench._plugin.protocol import Launch
-from rope_bench._plugin.runtimes import host_cache_bytes
+from rope_bench import Launch, Runtime, Unsupported
 
 _TRANSFER_BYTES = 2**26
 _SMALLEST_GPU_CACHE = 64 * 2**20  # NVIDIA reports 4 MB for a cache of 50
@@ -21,18 +19,19 @@ kernel void copy(global const uint4 *source, global uint4 *target) {
 """
 
 
-class OpenCLRuntime:
+class OpenCLRuntime(Runtime):
     def __init__(self, queue: cl.CommandQueue) -> None:
+        super().__init__()
         self._queue, self._on_cpu = queue, is_cpu(queue.device)
         self.kind = "cpu" if self._on_cpu else "gpu"
-        reported = max(queue.device.global_mem_cache_size, _SMALLEST_GPU_CACHE)
-        self.cache_bytes: int = host_cache_bytes() if self._on_cpu else reported
-        self.memory_bytes: int = queue.device.global_mem_size
+        if not self._on_cpu:
+            self.cache_bytes = max(queue.device.global_mem_cache_size, _SMALLEST_GPU_CACHE)
+        self.memory_bytes = queue.device.global_mem_size
         self._mirrors: dict[int, tuple[torch.Tensor, cl.Buffer]] = {}
         self._staging = torch.empty(0)
         self._events: list[cl.Event] | None = None
         self._copier: cl.Program | None = None
-        self._flush: Launch | None = None
+        self._flushing: Launch | None = None
 
     def mirror(self, tensor: torch.Tensor) -> cl.Buffer:
         """A buffer over the tensor's whole storage, guards included."""
@@ -80,8 +79,14 @@ class OpenCLRuntime:
 
         return launch
 
-    def finish(self) -> None:
-        for flat, buffer in self._mirrors.values():
+    def _mirrors_of(self, tensors: Sequence[torch.Tensor] | None) -> list[tuple[torch.Tensor, cl.Buffer]]:
+        wanted = (
+            self._mirrors.keys() if tensors is None else {x.untyped_storage().data_ptr() for x in tensors}
+        )
+        return [self._mirrors[address] for address in wanted if address in self._mirrors]
+
+    def finish(self, tensors: Sequence[torch.Tensor] | None = None) -> None:
+        for flat, buffer in self._mirrors_of(tensors):
             if self._on_cpu:
                 self._remap(buffer, cl.map_flags.READ)
                 continue
@@ -91,8 +96,8 @@ class OpenCLRuntime:
                 part.copy_(staged)
         self._queue.finish()
 
-    def refresh(self) -> None:
-        for flat, buffer in self._mirrors.values():
+    def refresh(self, tensors: Sequence[torch.Tensor] | None = None) -> None:
+        for flat, buffer in self._mirrors_of(tensors):
             if self._on_cpu:
                 self._remap(buffer, cl.map_flags.WRITE_INVALIDATE_REGION)
             else:
@@ -105,12 +110,12 @@ class OpenCLRuntime:
         self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]
     ) -> tuple[str, Callable[[], float]]:
         self._queue.finish()
-        if cold and not self._flush:
-            self._flush = self.copies(2 * self.cache_bytes)[1]
+        if cold and not self._flushing:
+            self._flushing = self.copies(2 * self.cache_bytes)[1]
 
         def run() -> float:
-            if cold and self._flush:
-                self._flush()
+            if cold and self._flushing:
+                self._flushing()
             for launch in lead_in:
                 launch()
             self._events = events = list[cl.Event]()

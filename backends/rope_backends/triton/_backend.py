@@ -5,9 +5,7 @@ import triton
 from rope_backends._jobs import launch_of
 from rope_backends.triton import rotate_
 from rope_backends.triton._launch import launch
-from rope_bench import Case, Job, Profile, __version__
-from rope_bench._plugin.devices import torch_device
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, __version__, torch_device
 
 
 class TritonBackend:

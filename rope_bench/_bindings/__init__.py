@@ -1,0 +1,1 @@
+"""From operands to one kind of call: a Backend, or a function."""

@@ -1,0 +1,81 @@
+"""The tensors that a backend is handed for one case."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from rope_bench._cases.case import Case
+from rope_bench._devices.blame import own_code
+from rope_bench._operands.layouts import place
+from rope_bench._operands.memory import Guarding
+from rope_bench._operands.operand import Piece, Role, constant
+from rope_bench._operands.workspace import Workspace
+from rope_bench._stages.operation import Operation
+
+
+def _operand(name: str) -> "cached_property[torch.Tensor]":
+    return cached_property(lambda job: job._tensor(name))
+
+
+class Job:
+    """One case's tensors, each between guards on the backend's device. docs/backends.md describes them.
+
+    In a backward case `q` and `k` are the gradients of the outputs, and the job is the transposed rotation.
+    """
+
+    q, k, q_out, k_out = map(_operand, ("q", "k", "q_out", "k_out"))
+    cos, sin = map(_operand, ("cos", "sin"))
+    positions, pair_axis, inv_freq = map(_operand, ("positions", "pair_axis", "inv_freq"))
+
+    def __init__(
+        self, operation: Operation, guarding: Guarding, values: Callable[[Piece], torch.Tensor] | None = None
+    ) -> None:
+        self._operation = operation
+        given = {
+            name: replace(operation.operands[name], values=values) for name in operation.results if values
+        }
+        self._memory = Workspace(
+            operation.operands | given, operation.kernel_device, guarding, operation.room
+        )
+        self._inputs = {name: self._memory[name] for name in operation.results}
+
+    def __getattr__(self, name: str) -> torch.Tensor:
+        """The operands of the case's other stages."""
+        if name.startswith("_") or name not in self._memory.operands:
+            raise AttributeError(f"a Job has no {name!r} in this case")
+        return self._tensor(name)
+
+    @property
+    def case(self) -> Case:
+        return self._operation.case
+
+    @property
+    def magnitude(self) -> float:
+        return self._operation.rotation.magnitude
+
+    def constant(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A contiguous, guarded copy on the device, which the kernel must leave unchanged."""
+        kept = tensor.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+        with own_code():
+            return self._memory.add(constant(name, kept.dtype, tuple(kept.shape), lambda: kept))
+
+    @own_code()
+    def spare_inputs(self) -> list[torch.Tensor]:
+        """Guarded copies of q and k in the same layout, which the kernel may overwrite."""
+        for name in self._inputs:
+            own = self._memory.operands[name]
+            spare = replace(own, role=Role.BOTH, buffer=f"spare {own.buffer}", label=f"a copy of {name}")
+            self._memory.operands[f"spare {name}"] = spare
+        return [self._memory[f"spare {name}"] for name in self._inputs]
+
+    @own_code()
+    def _tensor(self, name: str) -> torch.Tensor:
+        return self._memory[self._operation.results[name[:-4]] if name.endswith("_out") else name]
+
+
+def meta_tensors(case: Case) -> list[torch.Tensor]:
+    """q and k with no memory, but with their shapes, strides and offsets: for use in `why_unsupported`."""
+    empty = torch.empty(2**58, dtype=getattr(torch, case.dtype), device="meta")
+    return [empty.as_strided(*view) for _, view in place(case, case.layout).values()]

@@ -1,0 +1,47 @@
+"""What the harness asks of a backend. docs/backends.md shows how to write one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
+
+from rope_bench._cases.case import Case
+from rope_reference._bound import Angles, Arithmetic, Frequencies
+
+if TYPE_CHECKING:
+    from rope_bench._bindings.job import Job
+    from rope_bench._devices.runtime import Launch, Runtime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What an opened backend says about itself."""
+
+    tensors: str  # the torch device on which it wants its tensors
+    arithmetic: Arithmetic = "wide"
+    angles: Angles = "float32"
+    frequencies: Frequencies = "given"
+    axes: Mapping[str, Sequence[object]] = field(default_factory=dict)  # the values it takes; absent: all
+    accepts: Sequence[str] = ()  # the features that it opts in to
+    takes_k: bool = True  # False: sampled grids give it q alone
+    library: str = ""
+    untested: Sequence[str] = ()
+    interpreted: bool = False
+    for_timing: "Backend | None" = None  # what perf checks and times in its place, if that is built otherwise
+    # The rest is for a device that is not torch's own.
+    device: str = ""
+    driver: str = ""
+    runtime: "Runtime | None" = None
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """A kernel with its own build step or buffers. Every method is called in a worker process."""
+
+    def open(self, device: str | None) -> Profile:
+        """Get ready to run on `device` (None: the best there is), or raise `Unavailable`."""
+
+    def why_unsupported(self, case: Case) -> str | None:
+        """The reason not to run a case that `Profile.axes` allows, or None to run it."""
+
+    def prepare(self, job: "Job") -> "Launch":
+        """Do all that must not be timed, and return the launch."""

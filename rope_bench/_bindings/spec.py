@@ -1,0 +1,90 @@
+"""`-b [LABEL=]BACKEND`, understood without importing the backend."""
+
+import os.path
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
+from pathlib import Path
+
+from rope_bench._bindings.declaration import innermost
+from rope_bench._bindings.sending import Parcel, packed
+from rope_bench._devices import GPU
+from rope_bench._errors import UsageError
+from rope_bench._paths import typed_path
+
+BUILT_IN = ("torch", GPU, "triton", "opencl")
+# True while a kernel's module is imported. A run that it then started would import it again, for ever.
+loading_kernel = ContextVar("loading_kernel", default=False)
+
+
+@dataclass(frozen=True)
+class Spec:
+    label: str
+    text: str  # as `-b` takes it, without the label
+    named: bool = True
+    parcel: Parcel | None = None  # a function or Backend passed from Python
+    live: object = None  # the same, for a run without isolation
+
+    @property
+    def file(self) -> Path | None:
+        """The file in FILE.py:NAME or ADAPTER:FILE."""
+        places = self.text.rpartition(":")[0], self.text.partition(":")[2].partition("?")[0]
+        return next(filter(os.path.isfile, map(typed_path, places)), None)
+
+
+@cache
+def registered() -> EntryPoints:
+    return entry_points(group="rope_bench.backends")
+
+
+def parse_specs(backends: Sequence[object], isolate: bool = True) -> list[Spec]:
+    if not backends:
+        return [Spec(name, name, named=False) for name in BUILT_IN]
+    parsed = [_from_text(b) if isinstance(b, str) else _from_object(b, isolate) for b in backends]
+    specs = list({(spec.label, spec.text, spec.parcel, id(spec.live)): spec for spec in parsed}.values())
+    short = Counter(spec.label for spec in specs)
+    specs = [_told_apart(s, number) if short[s.label] > 1 else s for number, s in enumerate(specs, 1)]
+    for label, count in Counter(spec.label for spec in specs).items():
+        if count > 1:
+            raise UsageError(f"two backends are called {label!r}; name them apart with LABEL=BACKEND")
+    return specs
+
+
+def _told_apart(spec: Spec, number: int) -> Spec:
+    if spec.parcel or spec.live is not None:
+        return replace(spec, label=f"{spec.label} #{number}")
+    return replace(spec, label=spec.text) if spec.label == _short(spec.text) else spec
+
+
+def _short(text: str) -> str:
+    """The text without folders."""
+    return re.sub(r"[^:]*/(?=[^/:])", "", text.partition("?")[0])
+
+
+def _from_text(argument: str) -> Spec:
+    match = re.fullmatch(r"([^=:]+)=(.+)", argument, re.DOTALL)
+    if match and Path(argument.rpartition(":")[0]).is_file():
+        match = None  # the = is part of a path
+    label, text = (match[1], match[2]) if match else (None, argument)
+    name, colon, rest = text.partition(":")
+    if name.lower() in registered().names:
+        text = name.lower() + colon + rest
+    elif text.endswith(".py"):
+        raise UsageError(f"name the function too, as in {text}:my_rope")
+    elif not colon:
+        raise UsageError.unknown("backend", text, sorted(registered().names))
+    elif (file := text.rpartition(":")[0]).endswith(".py") and not typed_path(file).is_file():
+        raise UsageError(f"{file}: no such file")
+    return Spec(label or _short(text), text)
+
+
+def _from_object(target: object, isolate: bool) -> Spec:
+    inner = innermost(target)
+    name = getattr(inner, "__name__", type(inner).__name__)
+    file = getattr(getattr(inner, "__code__", None), "co_filename", "")
+    text = f"{file if Path(file).is_file() else getattr(inner, '__module__', '')}:{name}"
+    return Spec(name, text, parcel=packed(name, target)) if isolate else Spec(name, text, live=target)

@@ -1,0 +1,84 @@
+"""A queue that kernels are launched on, and its clock."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import TypeAlias
+
+import psutil
+import torch
+
+from rope_bench._devices import HOST_TIMER
+
+# Returns the rotated (q, k), or None if it filled `job.q_out` and `job.k_out`.
+Launch: TypeAlias = Callable[[], Sequence[torch.Tensor] | None]
+Stopwatch: TypeAlias = tuple[str, Callable[[], float]]
+
+_UNKNOWN_CACHE_BYTES = 64 * 2**20
+
+
+class Runtime:
+    """The host's, where a launch has finished when it returns. A device with its own buffers overrides it."""
+
+    kind = "cpu"  # or "gpu"
+    _tensors = torch.device("cpu")
+    _filler = torch.empty(0)
+
+    def __init__(self) -> None:
+        files = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        sizes = (int(file.read_text().strip().rstrip("K")) * 1024 for file in files)
+        self.cache_bytes: int = max(sizes, default=_UNKNOWN_CACHE_BYTES)
+        self.memory_bytes: int = psutil.virtual_memory().total
+
+    def finish(self, tensors: Sequence[torch.Tensor] | None = None) -> None:
+        """Wait for every launch, and leave its results in the jobs' tensors, or at least in these."""
+
+    def refresh(self, tensors: Sequence[torch.Tensor] | None = None) -> None:
+        """Take in what the harness has written to the jobs' tensors, or at least to these."""
+
+    def release(self) -> None:
+        """Drop whatever was held for the jobs prepared so far."""
+
+    def copies(self, size: int) -> Sequence[Launch]:
+        """The device's ways to copy `size` bytes from one new buffer to another."""
+        source = torch.empty(max(1, size // 4), dtype=torch.int32, device=self._tensors).random_()
+        target = torch.ones_like(source)
+
+        def copy() -> None:
+            target.copy_(source)
+
+        def copy_by_kernel() -> None:
+            torch.bitwise_not(source, out=target)
+
+        # memcpy falls well short of the device's bandwidth at some sizes, which would flatter every kernel.
+        return [copy, copy_by_kernel]
+
+    def stopwatch(self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]) -> Stopwatch:
+        """The timer's name, and a function that runs the launches and returns the seconds taken.
+
+        Before its clock starts, that function flushes the cache if `cold`, and then runs `lead_in`.
+        """
+
+        def run() -> float:
+            if cold:
+                self._flush()
+            run_all(lead_in)
+            start = perf_counter()
+            _kept = run_all(launches, cold)
+            return perf_counter() - start
+
+        return HOST_TIMER, run
+
+    def _flush(self) -> None:
+        if not self._filler.numel():
+            self._filler = torch.zeros(self.cache_bytes // 2, dtype=torch.int32)
+        self._filler.add_(1)
+
+
+def run_all(launches: Sequence[Launch], keep: bool = False) -> object:
+    """Unless results are kept, each is written to the memory that the last one left in the cache."""
+    if keep:
+        return [launch() for launch in launches]
+    for launch in launches:
+        launch()
+    return None

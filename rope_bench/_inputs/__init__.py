@@ -1,1 +1,0 @@
-"""A case's data, and the guarded tensors that a kernel receives."""

@@ -1,0 +1,1 @@
+"""The tensors of an operation, and the guarded memory that holds them."""

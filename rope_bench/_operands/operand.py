@@ -1,0 +1,63 @@
+"""One tensor of an operation, described before any memory holds it."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Flag
+from typing import NamedTuple
+
+import torch
+
+from rope_bench._operands.layouts import Placement, dense
+
+
+class Role(Flag):
+    READ = 1
+    WRITTEN = 2
+    BOTH = 3
+
+
+class Piece(NamedTuple):
+    """A block of an operand's rows. In q and k, `index` is along batch, seq and heads."""
+
+    tensor: str
+    index: tuple[slice, ...]  # type: ignore[assignment]
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    role: Role
+    dtype: torch.dtype
+    placement: Placement
+    values: Callable[[Piece], torch.Tensor] | None = None  # None: it starts as poison
+    # How many elements the operation has to touch. None: it is on offer, but the operation can do without.
+    needed: Callable[[], int] | None = None
+    buffer: str = ""  # operands that name the same one lie in it together
+    label: str = ""  # what a message calls it, if not by its name
+
+    def pieces(self, room: int) -> Iterator[Piece]:
+        """Runs of whole rows in order, of `room` elements at most unless a row is longer."""
+        *outer, width = self.placement.shape or (1,)
+        room, cuts = room // max(width, 1), list[list[slice]]()
+        for size in reversed(outer):
+            step = max(1, min(size, room))
+            cuts.insert(0, [slice(start, min(start + step, size)) for start in range(0, size, step)])
+            room //= max(size, 1)
+        return (Piece(self.name, index) for index in itertools.product(*cuts))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.placement.shape)
+
+
+def constant(
+    name: str,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    whole: Callable[[], torch.Tensor],
+    needed: Callable[[], int] | None = None,
+) -> Operand:
+    """A contiguous operand that is only read, and small enough to be kept whole."""
+    return Operand(name, Role.READ, dtype, dense(shape), lambda piece: whole()[piece.index], needed)

@@ -1,0 +1,81 @@
+"""One launch's operands in guarded memory."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from rope_bench._devices.cpu import Device
+from rope_bench._operands.memory import Buffer, Damage, Guarding, bits, poison_bits, without_overlap
+from rope_bench._operands.operand import Operand, Piece, Role
+
+
+class Workspace:
+    """An operand gets its memory and its values when it is first asked for."""
+
+    def __init__(
+        self, operands: Mapping[str, Operand], device: Device, guarding: Guarding, room: int
+    ) -> None:
+        self.operands, self.tensors = dict(operands), dict[str, torch.Tensor]()
+        self._device, self._guarding, self._room = device, guarding, room
+        self._buffers: list[Buffer] = []
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self.tensors:
+            shared = self.operands[name].buffer
+            group = {n: o for n, o in self.operands.items() if n == name or (shared and o.buffer == shared)}
+            self.tensors |= zip(group, self.guarded(*group.values()), strict=True)
+            for member in group:
+                self.fill(member)
+        return self.tensors[name]
+
+    def add(self, operand: Operand) -> torch.Tensor:
+        """One more, whose name need not be new."""
+        self.operands[key := f"{operand.name} {len(self.operands)}"] = operand
+        return self[key]
+
+    def guarded(self, *operands: Operand) -> list[torch.Tensor]:
+        """Their views of one new buffer."""
+        views = {operand.label or operand.name: operand.placement for operand in operands}
+        self._buffers.append(
+            Buffer(views, operands[0].dtype, self._device, self._guarding, len(self._buffers))
+        )
+        return list(self._buffers[-1].views.values())
+
+    def fill(self, name: str) -> None:
+        if self.operands[name].values is None:
+            self.poisoned(self.tensors[name])
+        for part, values in self._parts(name):
+            target = without_overlap(part)
+            target.copy_(values if target is part else values[tuple(map(slice, target.shape))])
+
+    def poisoned(self, tensor: torch.Tensor) -> torch.Tensor:
+        bits(tensor).fill_(0 if self._guarding.zero_poison else poison_bits(tensor.dtype))
+        return tensor
+
+    def first_changed(self) -> Operand | None:
+        """Of those that may only be read."""
+        for name in self.tensors:
+            for part, values in self._parts(name) if self.operands[name].role is Role.READ else ():
+                if not torch.equal(bits(part).to(values.device), bits(values)):
+                    return self.operands[name]
+        return None
+
+    def first_damage(self, device: torch.device) -> Damage | None:
+        """A huge buffer's views are erased, so this is the last check."""
+        return next(filter(None, (buffer.first_damage(device) for buffer in self._buffers)), None)
+
+    def _parts(self, name: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        if (operand := self.operands[name]).values and operand.size:
+            for piece in operand.pieces(self._room):
+                yield self.tensors[name][piece.index], operand.values(piece)
+
+
+def checksum(tensor: torch.Tensor, pieces: Iterator[Piece], device: torch.device) -> list[int]:
+    """A weighted sum of each piece's bits, so that a huge result need not be kept for comparison."""
+    sums = []
+    for piece in pieces:
+        values = tensor[piece.index].to(device)
+        # One NaN is as good as another.
+        words = bits(values).masked_fill(values != values, -1).flatten().long()
+        sums.append(int((words * torch.arange(1, 2 * len(words), 2, device=device)).sum()))
+    return sums

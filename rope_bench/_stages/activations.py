@@ -1,0 +1,82 @@
+"""q and k, which pass through every stage, and the places for their results."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache, partial
+
+import numpy as np
+import torch
+
+from rope_bench._cases.case import Case, digest
+from rope_bench._devices.cpu import Device
+from rope_bench._operands.layouts import place
+from rope_bench._operands.operand import Operand, Piece, Role
+from rope_bench._stages.rotation.stage import Rotation
+
+# Prime, so that no stride or wrapped offset lands on the same value again.
+_POOL_SIZE = 1_048_573
+_SCALES = {
+    "tiny": {"float16": 2.0**-16, "bfloat16": 2.0**-110, "float32": 2.0**-110, "float64": 2.0**-1000},
+    "huge": {"float16": 2.0**12, "bfloat16": 2.0**120, "float32": 2.0**120, "float64": 2.0**1000},
+}
+
+
+@lru_cache(maxsize=8)
+def _normal_pool(device: Device, dtype: torch.dtype) -> torch.Tensor:
+    """Repeated, so that any piece is one slice of it."""
+    if dtype != torch.float64:
+        return _normal_pool(device, torch.float64).to(dtype)
+    pool = torch.from_numpy(np.random.RandomState(0).standard_normal(_POOL_SIZE)).to(device.tensors)
+    return pool.repeat(3 + device.piece_elements // _POOL_SIZE)
+
+
+class Activations:
+    def __init__(self, case: Case, device: Device, rotation: Rotation) -> None:
+        self._case, self._device, self._rotation = case, device, rotation
+        self._dtype, self._seed = getattr(torch, case.dtype), int(digest(case), 16)
+        self._heads = {"q": case.heads, "k": case.k_heads}
+        self.scale = _SCALES.get(case.data, {}).get(case.dtype, 1.0)
+        # The operand that gets each one's result.
+        self.results = {name: name if case.inplace else f"{name}_out" for name in self._heads}
+
+    def operands(self) -> Iterator[Operand]:
+        case = self._case
+        width, expanded = case.rotary_dim if case.inplace else case.head_dim, case.layout == "expanded"
+        moved = {name: case.batch * case.seq * heads * width for name, heads in self._heads.items()}
+        for name, (buffer, view) in place(case, case.layout).items():
+            read = partial(int, moved[name] // (max(case.seq, 1) if expanded else 1))
+            role = Role.BOTH if case.inplace else Role.READ
+            yield Operand(name, role, self._dtype, view, self._values, read, buffer)
+        layout = case.layout if case.out_layout == "same" and not expanded else "contiguous"
+        for name, (buffer, view) in () if case.inplace else place(case, layout).items():
+            written, label = partial(int, moved[name]), f"the output for {name}"
+            yield Operand(
+                f"{name}_out", Role.WRITTEN, self._dtype, view, None, written, f"{buffer}_out", label
+            )
+
+    def _values(self, piece: Piece) -> torch.Tensor:
+        case, rotation, heads = self._case, self._rotation, self._heads[piece.tensor]
+        seed = self._seed + (piece.tensor == "k") * (_POOL_SIZE // 2)
+        if case.data == "normal" and case.layout != "expanded":
+            shape = (*(part.stop - part.start for part in piece.index), case.head_dim)
+            row, token, head = (part.start for part in piece.index)
+            start = (((row * case.seq + token) * heads + head) * case.head_dim + seed) % _POOL_SIZE
+            return _normal_pool(self._device, self._dtype)[start : start + math.prod(shape)].view(shape)
+        b, s, h = (torch.arange(part.start, part.stop, device=rotation.device) for part in piece.index)
+        vector = (b[:, None, None] * case.seq + s[:, None] * (case.layout != "expanded")) * heads + h
+        channels = torch.arange(case.head_dim, device=rotation.device)
+        index = (vector[..., None] * case.head_dim + seed + channels) % _POOL_SIZE
+        x = _normal_pool(self._device, torch.float64)[index]
+        if case.data == "asymmetric":
+            x = x.abs() * 2.0 ** (index % 13 - 8)
+        elif case.data in _SCALES:
+            # m·(|u| + |v|) must stay finite.
+            x = x.clamp(-4, 4) * (self.scale / max(1.0, rotation.magnitude))
+        elif case.data == "nonfinite":
+            for remainder, special in enumerate((torch.nan, torch.inf, -torch.inf, -0.0)):
+                x[index % 47 == 11 * remainder] = special
+        elif case.data == "cancelling" and case.layout != "expanded":
+            (first, second), factors = rotation.reads, rotation.factors(piece)
+            size = x[..., first] * 16
+            x[..., first], x[..., second] = size * factors.sin, size * factors.cos
+        return x.to(self._dtype)

@@ -1,0 +1,1 @@
+"""The rotation, which every operation has."""

@@ -1,0 +1,131 @@
+"""A case's positions, and the exact factors and the tables that come from them."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import torch
+
+from rope_bench._cases import scaling
+from rope_bench._cases.case import ROW_TABLES, Case, table_dtype
+from rope_bench._devices.cpu import Device
+from rope_bench._operands.operand import Operand, Piece, constant
+from rope_bench._stages.rotation.positions import make_positions
+from rope_reference._angles import reduced_angles, turn_fractions
+from rope_reference._pairs import Factors
+
+_FIRST_TABLE_POSITION = 3  # row 0 of a table by sequence index is not the identity
+
+
+class FactorSource:
+    def __init__(self, case: Case, device: Device) -> None:
+        self.case, self.device, self._room = case, device.tensors, device.piece_elements
+        self.pairs, self.table_dtype = case.rotary_dim // 2, getattr(torch, table_dtype(case))
+        self.inv_freq, self.magnitude = scaling.frequencies(case)
+
+    @cached_property
+    def positions(self) -> torch.Tensor:
+        return torch.from_numpy(make_positions(self.case)).to(self.device)
+
+    @cached_property
+    def pair_axis(self) -> torch.Tensor:
+        return torch.from_numpy(scaling.pair_axis(self.case)).to(self.device)
+
+    @cached_property
+    def _turns(self) -> list[torch.Tensor]:
+        return [torch.from_numpy(part).to(self.device) for part in turn_fractions(self.inv_freq)]
+
+    def constants(self) -> Iterator[Operand]:
+        case, pairs, tokens = self.case, self.pairs, (self.case.batch, self.case.seq)
+        by_token = {"head-table": (*tokens, case.heads, pairs), "full-table": (*tokens, 2 * pairs)}
+        shape = (
+            (self._rows, pairs) if case.source in ROW_TABLES else by_token.get(case.source, (*tokens, pairs))
+        )
+        angles, axes = case.source == "angles", scaling.axis_count(case)
+        used = None if angles else self._used_entries
+        yield constant("cos", self.table_dtype, shape, lambda: self.tables[0], used)
+        yield constant("sin", self.table_dtype, shape, lambda: self.tables[1], used)
+        # Positions that only count the tokens need not be read at all.
+        read = (angles or case.source == "position-table") and case.positions != "sequence"
+        count = (lambda: axes * case.batch * case.seq) if read else None
+        yield constant("positions", torch.int64, (axes, *tokens), lambda: self.positions, count)
+        yield constant("pair_axis", torch.int64, (pairs,), lambda: self.pair_axis)
+        count = (lambda: pairs) if angles else None
+        yield constant("inv_freq", torch.float64, (pairs,), lambda: torch.tensor(self.inv_freq), count)
+
+    def _used_entries(self) -> int:
+        case, tokens = self.case, self.case.batch * self.case.seq
+        if case.source == "position-table":
+            rows_by_axis = [len(axis.unique()) for axis in self.positions]
+            return sum(rows_by_axis[axis] for axis in self.pair_axis.tolist())
+        rows = {"table": case.seq, "one-row": 1, "head-table": tokens * case.heads, "full-table": 2 * tokens}
+        return rows.get(case.source, tokens) * self.pairs
+
+    def pair_positions(self, piece: Piece) -> torch.Tensor:
+        """[batch, seq, 1, pairs or 1]: the position that drives each pair."""
+        tokens = self.positions[:, *piece.index[:2], None].movedim(0, -1)
+        return tokens if tokens.shape[-1] == 1 else tokens[..., self.pair_axis]
+
+    def factors(self, piece: Piece) -> Factors:
+        """float64 factors that broadcast against the piece's pairs. Tables count exactly as given."""
+        factors = self._forward_factors(piece)
+        if self.case.conjugate:
+            factors = factors.conjugated()
+        return factors.transposed() if self.case.backward else factors
+
+    def _at(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """cos and sin, rounded as the tables are, for positions that broadcast against the pairs."""
+        angles = reduced_angles(torch, positions, *self._turns)
+        cos, sin = angles.cos() * self.magnitude, angles.sin() * self.magnitude
+        if self.case.source == "angles":
+            return cos, sin
+        return cos.to(self.table_dtype).double(), sin.to(self.table_dtype).double()
+
+    def table_positions(self, piece: Piece) -> torch.Tensor:
+        """The position that the table entry of each pair was made from."""
+        positions = self.pair_positions(piece)
+        match self.case.source:
+            case "table":
+                return positions[:1] + _FIRST_TABLE_POSITION
+            case "one-row":
+                return torch.full_like(positions[:1, :1], _FIRST_TABLE_POSITION)
+            case "head-table":
+                heads = torch.arange(piece.index[2].start, piece.index[2].stop, device=self.device)
+                return positions + 5 * heads[:, None]
+        return positions
+
+    def _forward_factors(self, piece: Piece) -> Factors:
+        positions = self.table_positions(piece)
+        first = self._at(positions)
+        return Factors(*first, *(self._at(positions + 11) if self.case.source == "full-table" else first))
+
+    @property
+    def first_row(self) -> int:
+        """The position that row 0 of a [rows, pairs] table stands for."""
+        return 0 if self.case.source == "position-table" else _FIRST_TABLE_POSITION
+
+    @property
+    def _rows(self) -> int:
+        rows = scaling.context_length(self.case) if self.case.source == "position-table" else self.case.seq
+        return max(rows, 1) + self.case.spare_rows
+
+    @cached_property
+    def tables(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """cos and sin in the shape that `Job.cos` documents."""
+        case, dtype = self.case, self.table_dtype
+        if case.source in ROW_TABLES:
+            rows = torch.arange(self._rows, device=self.device)[:, None] + self.first_row
+            parts = [[t.to(dtype) for t in self._at(r)] for r in rows.split(max(1, self._room // self.pairs))]
+            return torch.cat([cos for cos, _ in parts]), torch.cat([sin for _, sin in parts])
+        whole = Piece("q", (slice(0, case.batch), slice(0, case.seq), slice(0, case.heads)))
+        cos, sin, second_cos, second_sin = (t.to(dtype) for t in self._forward_factors(whole))
+        if case.source == "full-table":
+            cos, sin = (
+                widen(cos, second_cos, case.output_pairing),
+                widen(sin, second_sin, case.output_pairing),
+            )
+        return (cos, sin) if case.source == "head-table" else (cos[:, :, 0], sin[:, :, 0])
+
+
+def widen(first: torch.Tensor, second: torch.Tensor, pairing: str) -> torch.Tensor:
+    """A full-width table: one column for each output channel."""
+    return torch.stack([first, second], dim=-2 if pairing == "half" else -1).flatten(-2)

@@ -1,0 +1,1 @@
+"""Measurements that tell one wrong rotation from another."""

@@ -1,0 +1,97 @@
+"""Outputs that follow the general form with one of its choices made otherwise."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.rotation.probes.pairs import Pairs
+from rope_reference._pairs import Factors, pair_channels
+
+_Candidates = Iterator[tuple[torch.Tensor, Explanation]]
+
+
+def explain_formula(seen: Pairs) -> Explanation | None:
+    candidates = itertools.chain(_signs(seen), _halves(seen), _order(seen), _channels(seen))
+    return next((explanation for output, explanation in candidates if seen.explained_by(output)), None)
+
+
+def _turned(seen: Pairs, *factors: torch.Tensor) -> torch.Tensor:
+    return seen.written(*Factors(*factors).turn(seen.u, seen.v))
+
+
+def _signs(seen: Pairs) -> _Candidates:
+    case, (c1, s1, c2, s2) = seen.case, seen.factors
+    why = "the backward pass must turn the other way" if case.backward else "the sign of the sine is flipped"
+    if case.conjugate and not case.backward:
+        why = "conjugate is ignored, or applied twice"
+    yield _turned(seen, c1, -s1, c2, -s2), Explanation("direction", f"pairs turn the wrong way: {why}")
+    for output, factors in (("first", (c1, -s1, c2, s2)), ("second", (c1, s1, c2, -s2))):
+        sentence = f"the sine has the wrong sign in each pair's {output} output, so it is not a rotation"
+        yield _turned(seen, *factors), Explanation("direction", sentence)
+    for output, factors in (("first", (-c1, -s1, c2, s2)), ("second", (c1, s1, -c2, -s2))):
+        yield _turned(seen, *factors), Explanation("direction", f"each pair's {output} output is negated")
+    for sign in (1, -1):
+        factors = (sign * s1, sign * c1, sign * s2, sign * c2)
+        yield _turned(seen, *factors), Explanation("direction", "cos and sin have changed places")
+
+
+def _halves(seen: Pairs) -> _Candidates:
+    if seen.case.source != "full-table":
+        return
+    c1, s1, c2, s2 = seen.factors
+    sentence = "each sine is taken from the partner's column of the full-width table"
+    if seen.case.backward:
+        sentence = "the backward pass is not the transpose: the sine is applied on the wrong side of the swap"
+    yield _turned(seen, c1, s2, c2, s1), Explanation("direction" if seen.case.backward else "axis", sentence)
+    for cos, sin in itertools.product(
+        ((c1, c1), (c2, c2), (c1, c2), (c2, c1)), ((s1, s1), (s2, s2), (s1, s2))
+    ):
+        sentence = "one half of the full-width table is used for both of a pair's outputs"
+        yield _turned(seen, cos[0], sin[0], cos[1], sin[1]), Explanation("axis", sentence)
+
+
+def _order(seen: Pairs) -> _Candidates:
+    first, second = seen.factors.turn(seen.u, seen.v)
+    sentence = "each pair's {} element is overwritten before its partner reads it; load both, then store"
+    yield (
+        seen.written(first, seen.factors.turn(first, seen.v)[1]),
+        Explanation("aliasing", sentence.format("first")),
+    )
+    yield (
+        seen.written(seen.factors.turn(seen.u, second)[0], second),
+        Explanation("aliasing", sentence.format("second")),
+    )
+    yield seen.written(second, first), Explanation("pairing", "each pair's two outputs have changed places")
+    if seen.case.inplace and not seen.covers(2):
+        twice = seen.written(*seen.factors.turn(first, second))
+        yield twice, Explanation("aliasing", f"it rotates {seen.where()} twice")
+
+
+def _channels(seen: Pairs) -> _Candidates:
+    case, pairs = seen.case, seen.rotation.pairs
+    wanted = (case.pairing, case.output_pairing)
+    starts = dict.fromkeys((case.rotary_start, 0, case.head_dim - case.rotary_dim) if case.partial else (0,))
+    for start, pairings in itertools.product(
+        starts, (wanted, *itertools.product(("half", "adjacent"), repeat=2))
+    ):
+        if (start, pairings) == (case.rotary_start, wanted):
+            continue
+        reads, writes = (pair_channels(p, start, pairs) for p in pairings[:: -1 if case.backward else 1])
+        output = seen.x.clone()
+        output[..., writes[0]], output[..., writes[1]] = seen.factors.turn(*(seen.x[..., r] for r in reads))
+        if start != case.rotary_start:
+            sentence = (
+                f"it rotates from channel {start} on, but the span starts at channel {case.rotary_start}"
+            )
+            yield output, Explanation("span", sentence)
+        else:
+            sentence = f"it {_pairing_words(*pairings)}, where the case {_pairing_words(*wanted)}"
+            yield output, Explanation("pairing", sentence)
+
+
+def _pairing_words(read: str, written: str) -> str:
+    if read != written:
+        return f"reads {read} pairs and writes {written} pairs"
+    return "pairs adjacent channels (2j, 2j+1)" if read == "adjacent" else "pairs the halves (j, j + pairs)"

@@ -1,0 +1,26 @@
+"""An observation, taken pair by pair."""
+
+from collections.abc import Callable
+
+import torch
+
+from rope_bench._stages.observation import Observation
+
+
+class Pairs(Observation):
+    def __init__(self, seen: Observation) -> None:
+        vars(self).update(vars(seen))
+        self.rotation = self.operation.rotation
+        self.factors = self.rotation.factors(self.piece)
+        self.u, self.v = (self.x[..., channels] for channels in self.rotation.reads)
+        channel = torch.arange(self.case.head_dim, device=self.x.device) - self.case.rotary_start
+        self.in_span = (channel >= 0) & (channel < self.case.rotary_dim)
+
+    def written(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        """The input with its pairs replaced."""
+        result = self.x.clone()
+        result[..., self.rotation.writes[0]], result[..., self.rotation.writes[1]] = first, second
+        return result
+
+    def by_pair(self, tensor: torch.Tensor, combine: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return combine(*(tensor[..., channels] for channels in self.rotation.writes))

@@ -1,0 +1,95 @@
+"""Tokens that turn, in all their pairs, as if they stood elsewhere."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from rope_bench._cases.case import INDEXED_TABLES
+from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.rotation.probes.turns import ROUNDED, Turns, unwrapped, wrapped
+
+_SHORT_FLOATS = ("bfloat16", "float16", "float32")
+_LEAST_SHIFT = 0.01  # of a position; less is an error in the angle
+
+
+def explain_position(turns: Turns) -> Explanation | None:
+    if int((turns.omega > 0).sum()) < 3:
+        return None
+    used, wrong = _measured(turns), turns.off.any(1)
+    if used[wrong].isnan().any() or (used - turns.position[:, 0])[wrong].abs().max() < _LEAST_SHIFT:
+        return None
+    # A table by sequence index starts past position 0, which the reader need not know.
+    by_row = turns.seen.case.source in INDEXED_TABLES
+    word, first = ("row", turns.seen.rotation.first_row) if by_row else ("position", 0.0)
+    used, due = used - first, turns.position[:, 0] - first
+    row = int(due.abs().masked_fill(~wrong, math.inf).argmin())
+    example = f"{turns.name(row)} gets {word} {used[row]:,.10g}, not {due[row]:,.10g}"
+    shift, ratio = (used - due)[wrong], (used / due)[wrong]
+    several = len(due[wrong].unique()) > 1
+    if several and wrong.all() and (shift - shift.median()).abs().max() < 0.01:
+        return Explanation("position", f"its {word}s are off by {shift.median():+,.10g}: {example}")
+    for name in _SHORT_FLOATS:
+        if torch.equal(used[wrong], due[wrong].to(getattr(torch, name)).double()):
+            return Explanation("angle-precision", f"positions are rounded to {name}: {example}")
+    if rule := next((words for guess, words in _rules(turns, due, used) if (guess == used).all()), None):
+        return Explanation("position", f"{rule}: {example}")
+    if not by_row:
+        if (shift.abs() <= ROUNDED * due[wrong].abs()).all() and several and (used == used.round()).all():
+            return Explanation("angle-precision", f"positions lose their low bits: {example}")
+        if several and ratio.median() > 0 and (ratio / ratio.median() - 1).abs().max() < 0.02:
+            return None  # the frequencies say it better
+    return Explanation("position", f"tokens turn by the wrong {word}: {example}")
+
+
+def _rules(turns: Turns, due: torch.Tensor, used: torch.Tensor) -> Iterator[tuple[torch.Tensor, str]]:
+    """What each token's position would be under a rule that a kernel may wrongly follow."""
+    (batch, seq), rotation = turns.places, turns.seen.rotation
+    given = rotation.positions[0].cpu().double()
+    if len(due) > 2:
+        if turns.seen.case.positions != "sequence":
+            yield seq.double(), "it turns each token by its index in the sequence, whatever its position"
+            yield given[0, seq], "the positions of batch row 0 serve every row"
+            yield given[batch, 0] + seq, "it counts on from each row's first position"
+        yield (batch * rotation.case.seq + seq).double(), "its count runs on from one batch row to the next"
+        yield due.abs(), "it drops the sign of a position"
+        yield due.clamp(min=0), "negative positions count as 0"
+        if used.max() > 64:
+            yield due.clamp(max=used.max()), f"positions are clamped at {used.max():,.0f}"
+        # Of the moduli that fit, the largest is the one that the right tokens below it leave possible.
+        for bits in range(31, 7, -1):
+            yield due % 2**bits, f"positions wrap around at {2**bits:,}"
+            yield _signed(due, bits), f"positions wrap around as {bits}-bit integers do"
+
+
+def _signed(values: torch.Tensor, bits: int) -> torch.Tensor:
+    half: int = 2 ** (bits - 1)
+    return (values + half) % (2 * half) - half
+
+
+def _measured(turns: Turns) -> torch.Tensor:
+    """The position by which each token turned; NaN where no one position fits all its pairs."""
+    due = turns.position
+    used = torch.full_like(due[:, 0], math.nan)
+    for candidate in _candidates(turns):
+        candidate = candidate.expand_as(due)
+        fresh = turns.fits((candidate - due) * turns.omega).all(1) & used.isnan()
+        used[fresh] = candidate[fresh, 0]
+        if not used.isnan().any():
+            break
+    return used
+
+
+def _candidates(turns: Turns) -> Iterator[torch.Tensor]:
+    due = turns.position
+    rates = turns.omega.expand_as(due)
+    near = due + unwrapped(turns.miss, rates)[:, None]
+    small = unwrapped(wrapped(turns.miss + due * rates), rates)[:, None]
+    yield from (due, near.round(), small.round())
+    # Too far off to count turns: narrowed, clamped, or another token's.
+    yield due.abs()
+    yield from (due.to(getattr(torch, name)).double() for name in _SHORT_FLOATS)
+    for bits in range(8, 32):
+        yield from (due % 2**bits, _signed(due, bits), due.clamp(max=2**bits - 1), due.clamp(max=2**bits))
+    yield from due[:64, 0].unique()
+    yield from (near, small)

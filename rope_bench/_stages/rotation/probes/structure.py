@@ -1,0 +1,106 @@
+"""Where a wrong output's data comes from, found by feeding the kernel impulses."""
+
+import torch
+
+from rope_bench._operands.memory import Guarding
+from rope_bench._stages.explanation import Explanation, numbered
+from rope_bench._stages.rotation.probes.pairs import Pairs
+
+
+def explain_missing(seen: Pairs) -> Explanation | None:
+    """Elements that the kernel never wrote, or made from memory that is not its input."""
+    stray = seen.wrong & seen.got.isnan()
+    if stray.any():
+        if not seen.run(Guarding(zero_poison=True))[stray].isnan().all():
+            copy = "" if seen.wrong[..., seen.in_span].any() else "; channels outside the span must be copied"
+            return Explanation("unwritten", f"it never writes {seen.where()}{copy}")
+        if not seen.run(Guarding(zero_canaries=True))[stray].isnan().all():
+            sentence = f"it computes {seen.where()} from memory outside the tensors that it was given"
+            return Explanation("out-of-bounds", sentence)
+    if (seen.got[seen.wrong] == 0).all():
+        return Explanation("unwritten", f"it leaves {seen.where()} at zero")
+    return None
+
+
+def explain_unrotated(seen: Pairs) -> Explanation | None:
+    """Wrong elements that all keep their input values."""
+    if not ((seen.got == seen.x)[seen.wrong].all() and seen.gross.any()):
+        return None
+    # A slow pair can look right although it stood still, but a fast one cannot.
+    moved = seen.by_pair(seen.got != seen.x, torch.logical_or)
+    if moved[seen.wrong.any(-1)].any():
+        wrong_pairs = seen.by_pair(seen.wrong, torch.logical_or).flatten(0, 2).any(0)
+        pairs = numbered("pair", wrong_pairs.nonzero()[:, 0].tolist())
+        scaled = seen.case.source == "angles" and seen.case.scaling != "none"
+        return Explanation(
+            "frequency" if scaled else "span", f"it does not rotate {pairs} of {len(wrong_pairs)}"
+        )
+    # A turn by zero still carries a NaN over to its partner; a skipped pair does not.
+    marked = seen.input.clone()
+    marked[..., seen.rotation.reads[0]] = torch.nan
+    if seen.run(x=marked)[..., seen.rotation.writes[1]][seen.wrong.any(-1)].isnan().all():
+        return Explanation("position", f"it turns {seen.where()} by zero, as if at position 0")
+    return Explanation("unwritten", f"it skips {seen.where()}: the input values stay as they were")
+
+
+def explain_pass_through(seen: Pairs) -> Explanation | None:
+    outside = seen.wrong & ~seen.in_span
+    if not outside.any():
+        return None
+    channels = numbered("channel", outside.flatten(0, 2).any(0).nonzero()[:, 0].tolist())
+    gain = (seen.got / seen.x)[outside]
+    if ((gain - 1).abs() <= 2.0**-7).all():
+        return Explanation("arithmetic-precision", f"it rounds {channels}, which must be copied bit for bit")
+    if ((gain / gain.median() - 1).abs() <= 2.0**-6).all():
+        sentence = (
+            f"it scales {channels} by {float(gain.median()):.4g}; only the rotated span takes the magnitude"
+        )
+        return Explanation("magnitude", sentence)
+    return Explanation("span", f"it changes {channels}, outside the rotated span")
+
+
+def explain_routing(seen: Pairs) -> Explanation | None:
+    """Data that reaches an output from another head, or from a channel that is not its partner."""
+    alone = torch.zeros_like(seen.input)
+    alone[seen.worst] = seen.input[seen.worst]
+    if not torch.allclose(
+        seen.run(x=alone)[seen.worst].double(), seen.got[seen.worst], 1e-3, 0, equal_nan=True
+    ):
+        sentence = (
+            f"it fills {seen.where()} from another token's or head's data: an index or a stride is wrong"
+        )
+        return Explanation("layout", sentence)
+    channel = torch.arange(seen.case.head_dim)
+    pairs = seen.by_pair(seen.wrong, torch.logical_or).flatten(0, 2).any(0).nonzero()[:, 0].tolist()
+    for pair in dict.fromkeys(pairs[:2] + pairs[-1:]):
+        due = {int(channel[part][pair]) for part in seen.rotation.writes}
+        for source in (int(channel[part][pair]) for part in seen.rotation.reads):
+            reached = set((seen.response(source) != 0).flatten(0, 2).any(0).nonzero()[:, 0].tolist())
+            if reached - due or not reached:
+                target = numbered("output channel", reached) if reached else "no output"
+                sentence = f"input channel {source} reaches {target}, not {numbered('channel', due)}"
+                across = seen.case.partial and not all(seen.in_span[c] for c in reached)
+                return Explanation("span" if across else "pairing", sentence)
+    return None
+
+
+def explain_blocks(seen: Pairs) -> Explanation | None:
+    """Each pair's own 2 × 2 matrix, for a kernel that keeps to its pairs but does not rotate them."""
+    first, second = seen.rotation.writes
+    from_u, from_v = map(seen.response, seen.rotation.reads)
+    c1, s1, c2, s2 = from_u[..., first], -from_v[..., first], from_v[..., second], from_u[..., second]
+    if not seen.explained_by(seen.written(seen.u * c1 - seen.v * s1, seen.u * s2 + seen.v * c2)):
+        return None
+    factors, near = list(zip((c1, s1, c2, s2), seen.factors, strict=True)), 2.0**-6 * seen.rotation.magnitude
+    gains = [float((got * due).sum() / due.expand_as(got).square().sum()) for got, due in factors]
+    if all((got - gain * due).abs().max() <= near for (got, due), gain in zip(factors, gains, strict=True)):
+        sentence = f"it takes {gains[0]:.4g} times the right cosine and {gains[1]:.4g} times the right sine"
+        if abs(gains[0] - gains[2]) + abs(gains[1] - gains[3]) > 2.0**-6:
+            sentence += (
+                f" in a pair's first output, but {gains[2]:.4g} and {gains[3]:.4g} times in its second"
+            )
+        return Explanation("direction" if min(gains) < -0.5 else "magnitude", sentence)
+    if seen.case.source != "full-table" and ((c1 - c2).abs() + (s1 - s2).abs()).max() > near:
+        why = "factors are laid out for the other pairing, or by channel"
+        return Explanation("pairing", f"a pair's two outputs get different angles: {why}")
+    return None

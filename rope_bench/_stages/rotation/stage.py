@@ -1,0 +1,94 @@
+"""The rotation's step of the oracle, and its part of the pass rule."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from rope_bench._cases.case import Case, table_dtype
+from rope_bench._devices.cpu import Device
+from rope_bench._operands.operand import Operand, Piece
+from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.rotation.factors import FactorSource
+from rope_bench._stages.stage import Bounded, Contract, Stage
+from rope_reference import _bound as bound
+from rope_reference._pairs import pair_channels
+
+if TYPE_CHECKING:
+    from rope_bench._stages.observation import Observation
+
+_BLENDED = ("yarn", "llama3")
+
+
+class Rotation(FactorSource, Stage):
+    def __init__(self, case: Case, device: Device) -> None:
+        super().__init__(case, device)
+        # A backward case is the transposed rotation of a gradient, so its pairings change places.
+        pairings = (case.pairing, case.output_pairing)[:: -1 if case.backward else 1]
+        self.reads, self.writes = (pair_channels(p, case.rotary_start, self.pairs) for p in pairings)
+
+    def operands(self, earlier: Mapping[str, Operand]) -> Iterable[Operand]:
+        return self.constants()
+
+    def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
+        (first, second), factors = ((..., channels) for channels in self.writes), self.factors(piece)
+        u, v = (given.value[..., channels] for channels in self.reads)
+        carried = None if given.error is None else [given.error[..., channels] for channels in self.reads]
+        value = given.value.clone()
+        error = torch.zeros_like(value) if given.error is None else given.error.clone()
+        value[first], value[second] = factors.turn(u, v)
+        error[first], error[second] = self._rounding(contract).element_errors(
+            u, v, factors, self._angle_error(piece, contract), carried
+        )
+        return Bounded(value, error)
+
+    def tightened(
+        self, given: torch.Tensor, got: torch.Tensor, ratio: torch.Tensor, contract: Contract
+    ) -> torch.Tensor:
+        u, v = (given[..., channels] for channels in self.reads)
+        first, second = ((..., channels) for channels in self.writes)
+        if self.case.source == "angles" and contract.angles != "exact":
+            # A loose angle would let any short vector pass, so the pair's length is held as well.
+            error = (torch.hypot(got[first], got[second]) - self.magnitude * torch.hypot(u, v)).abs()
+            length_ratio = error / self._rounding(contract).length_bound(torch, u, v)
+            for part in (first, second):
+                ratio[part] = torch.maximum(ratio[part], length_ratio)
+        if self.case.data == "nonfinite":
+            # A NaN or an infinity must show in its own pair; which output it spoils is left open.
+            spoiled, vanished = ~(u.isfinite() & v.isfinite()), got[first].isfinite() & got[second].isfinite()
+            for part in (first, second):
+                ratio[part] = torch.where(spoiled, torch.where(vanished, math.inf, 0.0), ratio[part])
+        return ratio
+
+    def explain(self, seen: "Observation") -> Explanation:
+        from rope_bench._stages.rotation.probes.pairs import Pairs
+        from rope_bench._stages.rotation.probes.values import explain_values
+
+        return explain_values(Pairs(seen), seen.meets, seen.passes_with)
+
+    def _rounding(self, contract: Contract) -> bound.Rounding:
+        case = self.case
+        arithmetic = contract.working_dtype or bound.arithmetic_dtype(case.dtype, contract.arithmetic)
+        tables = None if case.source == "angles" else table_dtype(case)
+        return bound.Rounding(case.dtype, arithmetic, tables, self.magnitude)
+
+    def _angle_error(self, piece: Piece, contract: Contract) -> torch.Tensor | float:
+        case, frequencies = self.case, contract.frequencies
+        if case.source != "angles" or contract.angle_limit is not None:
+            return contract.angle_limit or 0.0
+        if frequencies == "scaled" and case.scaling == "none":
+            frequencies = "made"
+        floor, *per_pair = bound.angle_error(
+            self.inv_freq,
+            dtype=case.dtype,
+            angles=contract.angles,
+            frequencies=frequencies,
+            blended=frequencies == "scaled" and case.scaling in _BLENDED,
+        )
+        model = bound.AngleError(floor, *(torch.from_numpy(part).to(self.device) for part in per_pair))
+        error: torch.Tensor = model.at(self.pair_positions(piece).double())
+        return error
+
+
+STAGE = Rotation

@@ -1,0 +1,60 @@
+"""One step of an operation. docs/architecture.md says how to add one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+import torch
+
+from rope_bench._cases.case import Case
+from rope_bench._devices.cpu import Device
+from rope_bench._operands.operand import Operand, Piece
+from rope_bench._stages.explanation import Explanation
+from rope_reference._bound import Angles, Arithmetic, Frequencies
+
+if TYPE_CHECKING:
+    from rope_bench._stages.observation import Observation
+
+
+class Contract(NamedTuple):
+    arithmetic: Arithmetic
+    angles: Angles
+    frequencies: Frequencies
+    # For measuring against another rule, in place of what the names above allow.
+    working_dtype: str | None = None
+    angle_limit: float | None = None
+
+
+class Bounded(NamedTuple):
+    """Exact float64 values, and how far a kernel's may be from them. Where that is 0, the bits must agree."""
+
+    value: torch.Tensor
+    error: torch.Tensor | None = None  # None: 0 everywhere
+
+
+class Stage(ABC):
+    """Made for one case. Its tensors are worked out on `device`, and only when they are asked for."""
+
+    # Its operands and axes that a function may name. One that names them gets only cases with this stage.
+    parameters: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, case: Case, device: Device) -> None:
+        self.case, self.device = case, device.tensors
+
+    @abstractmethod
+    def operands(self, earlier: Mapping[str, Operand]) -> Iterable[Operand]:
+        """Its own, and any that take the place of earlier ones."""
+
+    @abstractmethod
+    def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
+        """The oracle. The error leaves out the rounding of the operation's final store."""
+
+    def tightened(
+        self, given: torch.Tensor, got: torch.Tensor, ratio: torch.Tensor, contract: Contract
+    ) -> torch.Tensor:
+        """Each element's error ÷ bound, with any rule that an error bound cannot express."""
+        return ratio
+
+    @abstractmethod
+    def explain(self, seen: "Observation") -> Explanation | None:
+        """Its probes: the mistake in this stage that gives the wrong values, if there is one."""
