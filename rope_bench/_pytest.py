@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from rope_bench._bindings.spec import loading_kernel, parse_specs
-from rope_bench._cases.case import all_axes, case_id
+from rope_bench._cases.case import all_axes, case_id, element_count
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.selection import select
 from rope_bench._cases.spelling import spelled_axes
@@ -40,6 +40,7 @@ def as_tests(
     timeout: float = DEFAULT_TIMEOUT,
     isolate: bool = True,
     known_failures: str | PathLike[str] | None = None,
+    strict: bool = False,
 ) -> Callable[..., None]:
     """A test function with one test for each case. Assign it to a name that starts with `test_`."""
     if loading_kernel.get():
@@ -51,6 +52,7 @@ def as_tests(
         device=device,
         timeout=timeout,
         isolate=isolate,
+        strict=strict,
         known_failures=KnownFailures.load(Path(known_failures) if known_failures else None),
     )
     track = Track(request, request.specs[0], _server() if isolate else None, 1 if isolate else None)
@@ -71,8 +73,11 @@ def as_tests(
 
 class _Tests:
     def __init__(self, track: Track) -> None:
-        self._track, self._checker, self._losses = track, Checker(), Losses()
+        self._track, self._checker, self._losses = track, Checker(track.request.strict), Losses()
         self.plan = [planned for planned in track.plan if not planned.unsupported]
+        self.plan *= any(
+            element_count(planned.case) for planned in self.plan
+        )  # empty tensors alone test nothing
         self._waiting = set(self.plan)
 
     def run(self, planned: Planned) -> None:

@@ -1,5 +1,9 @@
 """Words that both runs and reports need."""
 
+# Why something was not tested. These are stored, so they never change.
+NOT_DECLARED, OUTSIDE_WHEN, BY_BACKEND = "not declared", "outside its `when`", "declined by the backend"
+NEEDS_A_GPU = "needs a GPU"
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -9,6 +9,15 @@ from rope_backends._frequencies import pack_frequencies
 from rope_backends._operands import Operands, split_pairs
 from rope_bench import Job
 
+# Our kernels read whatever they are handed, by its strides, at each launch.
+FEATURES = (
+    "mixed-layouts",
+    "prompts",
+    "table-halves",
+    "rewritten-tables",
+    "sliced-positions",
+    "new-positions",
+)
 _KEYWORDS = ("positions", "frequencies", "pair_axis", "magnitude", "rotary_start", "conjugate")
 
 

@@ -48,9 +48,8 @@ def ulp(xp: ModuleType, size: Array, dtype: str) -> Array:
     """The spacing of `dtype` at a non-negative size."""
     layout = FORMATS[dtype]
     size = xp.clip(size, 2.0**layout.min_exponent, None)
-    mantissa, _ = xp.frexp(size)
-    # In this order, float64 neither underflows nor overflows on the way.
-    return size / (2 * mantissa) * (2 * layout.roundoff)
+    # With its mantissa cleared, a float64 is the power of two below it.
+    return (size.view(xp.int64) & (0x7FF << 52)).view(xp.float64) * (2 * layout.roundoff)
 
 
 def stored(xp: ModuleType, size: Array, error: Array, dtype: str) -> Array:

@@ -17,6 +17,8 @@ class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     description: str
     device: Literal["cpu", "gpu"] | None = None  # the only kind on which it can run
     limits: bool = False  # it shows only on cases like those of the `limits` suite
+    timed: bool = False  # it shows only while it is timed
+    twin: str = ""  # a kernel that does the same thing rightly, and must pass
 
 
 def planted_faults(names: Sequence[str] = ()) -> list[Fault]:

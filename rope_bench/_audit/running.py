@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -19,11 +19,14 @@ from rope_bench._runs.checking import Checker, is_large, patience
 from rope_bench._runs.findings import grouped
 from rope_bench._runs.request import Request
 from rope_bench._runs.track import Failure
+from rope_bench._timing.summary import FEWEST_SAMPLES
 from rope_bench._workers.forkserver import ForkServer, fork_server
-from rope_bench._workers.messages import Opening, WorkerLost
+from rope_bench._workers.messages import Opening, Result, WorkerLost
 from rope_bench._workers.worker import Worker
 
 _CASES_AFTER_A_FAILURE = 40
+_CASES_FOR_A_TWIN = 60
+_TIMED = Grid("timed", {"batch": (1,), "seq": (512,), "heads": (8,), "k_heads": (2,), "head_dim": (64,)})
 _device_memory = threading.Lock()
 
 
@@ -33,6 +36,7 @@ class Audited:
     not_run: str = ""  # why it cannot run here
     named: Cause | None = None  # the main finding's cause; None if no case failed
     allclose_catches: bool = False
+    false_alarm: str = ""  # why its correct twin failed
 
 
 def audit(request: Request, faults: Sequence[Fault], on_each: Callable[[Audited], None]) -> list[Audited]:
@@ -41,7 +45,7 @@ def audit(request: Request, faults: Sequence[Fault], on_each: Callable[[Audited]
 
     def one(fault: Fault) -> Audited:
         grids = request.selection.grids or load_suite("limits" if fault.limits else "standard").grids
-        on_each(audited := _audited(request, fault, grids, server))
+        on_each(audited := _audited(request, fault, [_TIMED] if fault.timed else grids, server))
         return audited
 
     try:
@@ -54,23 +58,55 @@ def audit(request: Request, faults: Sequence[Fault], on_each: Callable[[Audited]
 
 def _audited(request: Request, fault: Fault, grids: Sequence[Grid], server: ForkServer | None) -> Audited:
     device = "cpu" if fault.device == "cpu" else request.device
-    opening = Opening(Spec(fault.name, f"fault:{fault.name}"), device, threads=1)
-    with contextlib.closing(Worker(server, opening, request.timeout)) as worker:
+
+    def worker_of(name: str) -> "contextlib.closing[Worker]":
+        opening = Opening(Spec(name, f"fault:{name}"), device, threads=1)
+        return contextlib.closing(Worker(server, opening, request.timeout))
+
+    with worker_of(fault.name) as worker:
         try:
             cases = _in_turns(worker.plan(grids))
         except Unavailable as error:
             return Audited(fault, not_run=str(error))
-        checker, failures, since_first = Checker(), list[Failure](), 0
-        while cases and len(failures) != request.max_failures and since_first < _CASES_AFTER_A_FAILURE:
-            since_first += bool(failures)
-            with _room_for(case := cases.pop(0)):
-                result = checker.result(worker, case)
+        failures, tried, since_first = list[Failure](), 0, 0
+        for case, result in _results(worker, fault, cases):
+            tried, since_first = tried + 1, since_first + bool(failures)
             if result.status in FAILING:
                 failures.append(Failure(case, result.status, result.cause, result.reason, result.symptom))
+            if len(failures) == request.max_failures or since_first == _CASES_AFTER_A_FAILURE:
+                break
         # A case that passed has no wrong element for allclose to find.
-        caught = any(_allclose_rejects(worker, case) for case in [f.case for f in failures] + cases)
+        caught = any(_allclose_rejects(worker, case) for case in [f.case for f in failures] + cases[tried:])
+    with worker_of(fault.twin) as worker:
+        shown = dict.fromkeys([*(f.case for f in failures), *cases[:_CASES_FOR_A_TWIN]] if fault.twin else ())
+        alarms = (
+            result.reason for _, result in _results(worker, fault, list(shown)) if result.status != "pass"
+        )
+        alarm = next(alarms, "")
     named = grouped(failures)[0][0].cause if failures else None
-    return Audited(fault, named=named, allclose_catches=caught)
+    return Audited(fault, named=named, allclose_catches=caught, false_alarm=alarm)
+
+
+def _results(worker: Worker, fault: Fault, cases: Sequence[Case]) -> Iterator[tuple[Case, Result]]:
+    checker = Checker(strict=True)
+    for case in cases:
+        with _room_for(case):
+            result = checker.result(worker, case)
+            if fault.timed and result.status == "pass":
+                result = _timed(worker, case) or result
+        yield case, result
+
+
+def _timed(worker: Worker, case: Case) -> Result | None:
+    """The failure, if there is one."""
+    steps = [("start_timing", case, True), *[("sample",)] * FEWEST_SAMPLES, ("conclude_timing",)]
+    try:
+        replies = (worker.call(*step) for step in steps)  # type: ignore[arg-type]
+        failure = next((reply for reply in replies if isinstance(reply, Result)), None)
+        worker.call("release")
+    except WorkerLost as lost:
+        return lost.result
+    return failure
 
 
 def _in_turns(plan: Sequence[Planned]) -> list[Case]:

@@ -37,7 +37,7 @@ def remarks(results: Sequence[Audited]) -> list[str]:
     for fault in (result.fault for result in results if not (result.not_run or result.named)):
         hint = " (it shows only on cases like those of `limits`)" if fault.limits else ""
         lines.append(f"missed: {fault.name}: {fault.description}{hint}")
-    return lines
+    return lines + [f"false alarm: {r.fault.twin}: {r.false_alarm}" for r in results if r.false_alarm]
 
 
 def totals(results: Sequence[Audited]) -> str:
@@ -45,7 +45,8 @@ def totals(results: Sequence[Audited]) -> str:
     caught = sum(bool(result.named) for result in ran)
     right = sum(result.named == result.fault.cause for result in ran)
     by_allclose = sum(result.allclose_catches for result in ran)
+    twins = [not result.false_alarm for result in ran if result.fault.twin]
     return (
         f"caught {caught} of {len(ran)}, {right} with the right cause; "
         f"allclose would catch {by_allclose}; {len(results) - len(ran)} not run"
-    )
+    ) + f"; {sum(twins)} of {len(twins)} correct twins pass" * bool(twins)

@@ -1,6 +1,7 @@
 """Guards for the outputs that a kernel allocates itself."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -27,8 +28,17 @@ class GuardedAllocations(TorchFunctionMode):
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self._job, self._remaining = job, _MOST_GUARDED
+        self._job, self._remaining, self._active = job, _MOST_GUARDED, True
         self._sizes = {x.numel() for x in job._inputs.values()} - {0}
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """It stays on, so that torch.compile reuses its graphs, but does nothing."""
+        self._active = False
+        try:
+            yield
+        finally:
+            self._active = True
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -40,7 +50,7 @@ class GuardedAllocations(TorchFunctionMode):
         if torch.compiler.is_compiling() or not (func in _UNINITIALISED or func in _INITIALISED):
             return result
         plain = type(result) is torch.Tensor and result.dtype in _FLOATS and not result.requires_grad
-        if not plain or result.device != self._job.q.device or "out" in (kwargs or {}):
+        if not (plain and self._active) or result.device != self._job.q.device or "out" in (kwargs or {}):
             return result
         return self._moved(result, func in _INITIALISED)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, get_args, overload
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import ASSUMPTIONS, Case
 from rope_bench._cases.spelling import axis_value
 from rope_bench._errors import UsageError
 from rope_reference._bound import Angles, Arithmetic
@@ -34,6 +34,7 @@ class Declaration:
     backward: bool = False
     arithmetic: Arithmetic = "wide"
     angles: Angles = "float32"
+    assumes: tuple[str, ...] = ()
     when: Callable[[Case], object] | None = None
 
     def __str__(self) -> str:
@@ -62,6 +63,7 @@ def kernel(
     backward: bool = ...,
     arithmetic: Arithmetic = ...,
     angles: Angles = ...,
+    assumes: Sequence[str] = ...,
     when: Callable[[Case], object] | None = ...,
 ) -> Callable[[_Function], _Function]: ...
 def kernel(function: Any = None, /, **options: Any) -> Any:
@@ -109,8 +111,12 @@ def _layers(function: object) -> list[object]:
 
 
 def _spelled(option: str, value: Any) -> Any:
+    listed = value if isinstance(value, list | tuple | set) else [value]
+    if option == "assumes":
+        if unknown := [name for name in listed if name not in ASSUMPTIONS.values()]:
+            raise UsageError.unknown("assumption", unknown[0], ASSUMPTIONS.values())
+        return tuple(listed)
     if option == "dtypes":
-        listed = value if isinstance(value, list | tuple | set) else [value]
         return tuple(dict.fromkeys(axis_value("dtype", dtype) for dtype in listed))
     if option in ("pairing", "output_pairing"):
         return None if value is None and option == "output_pairing" else axis_value("pairing", value)

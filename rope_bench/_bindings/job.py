@@ -1,8 +1,8 @@
 """The tensors that a backend is handed for one case."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -10,7 +10,7 @@ from rope_bench._cases.case import Case
 from rope_bench._devices.blame import own_code
 from rope_bench._operands.layouts import place
 from rope_bench._operands.memory import Guarding
-from rope_bench._operands.operand import Piece, Role, constant
+from rope_bench._operands.operand import Operand, Piece, Role, constant
 from rope_bench._operands.workspace import Workspace
 from rope_bench._stages.operation import Operation
 
@@ -32,7 +32,7 @@ class Job:
     def __init__(
         self, operation: Operation, guarding: Guarding, values: Callable[[Piece], torch.Tensor] | None = None
     ) -> None:
-        self._operation = operation
+        self._operation, self._recipes = operation, dict[str, Callable[[Operation], Operand]]()
         given = {
             name: replace(operation.operands[name], values=values) for name in operation.results if values
         }
@@ -61,18 +61,42 @@ class Job:
         with own_code():
             return self._memory.add(constant(name, kept.dtype, tuple(kept.shape), lambda: kept))
 
-    @own_code()
     def spare_inputs(self) -> list[torch.Tensor]:
         """Guarded copies of q and k in the same layout, which the kernel may overwrite."""
-        for name in self._inputs:
-            own = self._memory.operands[name]
-            spare = replace(own, role=Role.BOTH, buffer=f"spare {own.buffer}", label=f"a copy of {name}")
-            self._memory.operands[f"spare {name}"] = spare
-        return [self._memory[f"spare {name}"] for name in self._inputs]
+        spares = self._derived({f"spare {name}": partial(_spare, name) for name in self._inputs})
+        return list(spares.values())
+
+    @own_code()
+    def _derived(self, recipes: Mapping[str, Callable[[Operation], Operand]]) -> dict[str, torch.Tensor]:
+        """Operands that are made from the operation's own, and made again when those change."""
+        self._recipes |= recipes
+        self._memory.operands |= {name: make(self._operation) for name, make in recipes.items()}
+        return {name: self._memory[name] for name in recipes}
+
+    def _refill(self, operation: Operation) -> None:
+        """New contents for the same buffers. What has not changed is not written, as its version counts."""
+        before, self._operation = self._operation.draw, operation
+        unchanged = {"pair_axis", "inv_freq", *("cos", "sin") * (before.tables == operation.draw.tables)}
+        operands = operation.operands | {name: make(operation) for name, make in self._recipes.items()}
+        self._memory.refill({name: o for name, o in operands.items() if o.name not in unchanged})
+
+    def _changing(self, positions: bool) -> list[torch.Tensor]:
+        names = {*self._inputs, *["positions"] * positions}
+        return [x for name, x in self._memory.tensors.items() if self._memory.operands[name].name in names]
+
+    def _written(self) -> list[torch.Tensor]:
+        return [
+            x for name, x in self._memory.tensors.items() if Role.WRITTEN in self._memory.operands[name].role
+        ]
 
     @own_code()
     def _tensor(self, name: str) -> torch.Tensor:
         return self._memory[self._operation.results[name[:-4]] if name.endswith("_out") else name]
+
+
+def _spare(name: str, operation: Operation) -> Operand:
+    own = operation.operands[name]
+    return replace(own, role=Role.BOTH, buffer=f"spare {own.buffer}", label=f"a copy of {name}")
 
 
 def meta_tensors(case: Case) -> list[torch.Tensor]:

@@ -1,5 +1,6 @@
 """Importing a backend, in the process that will run it."""
 
+import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from rope_bench._bindings.declaration import Declaration
+from rope_bench._bindings.declaration import Declaration, innermost
 from rope_bench._bindings.function import FunctionBackend
 from rope_bench._bindings.protocol import Backend
 from rope_bench._bindings.spec import Spec, loading_kernel, registered
@@ -35,6 +36,13 @@ def load_backend(spec: Spec) -> Backend:
         return _as_backend(spec.text, _from_user_code(*spec.text.rsplit(":", 1)))
     finally:
         loading_kernel.reset(before)
+
+
+def source_digest(backend: Backend) -> str:
+    """Of the file that defines it, if there is one."""
+    target = innermost(backend.function) if isinstance(backend, FunctionBackend) else backend
+    file = getattr(sys.modules.get(getattr(target, "__module__", "")), "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file and Path(file).is_file() else ""
 
 
 def user_traceback(error: BaseException) -> str:

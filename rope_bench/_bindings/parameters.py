@@ -1,6 +1,7 @@
 """What a function gets for each name. docs/backends.md describes them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ from rope_bench._bindings.declaration import Declaration
 from rope_bench._bindings.job import Job
 from rope_bench._cases.case import INDEXED_TABLES
 from rope_bench._cases.scaling import rope_config
-from rope_bench._stages.operation import stage_classes
+from rope_bench._operands.operand import Operand, constant
+from rope_bench._stages.operation import Operation, stage_classes
 from rope_bench._stages.rotation.factors import widen
 
 
@@ -28,12 +30,18 @@ def ordered(tensor: Any, declared: Declaration) -> Any:
 def _table(call: Call, name: str) -> Any:
     case, table = call.job.case, getattr(call.job, name)
     if call.declared.tables == "full" and case.source == "batch-table":
-        return call.job.constant(name, widen(table, table, case.output_pairing))
+        return call.job._derived({f"wide {name}": partial(_widened, name)})[f"wide {name}"]
     if call.declared.tables != "broadcast":
         return table
     if case.source in INDEXED_TABLES:
         table = table[None, : case.seq if case.source == "table" else 1]
     return ordered(table if case.source == "head-table" else table[:, :, None], call.declared)
+
+
+def _widened(name: str, operation: Operation) -> Operand:
+    table = operation.rotation.tables[name == "sin"]
+    wide = widen(table, table, operation.case.output_pairing)
+    return constant(name, wide.dtype, tuple(wide.shape), lambda: wide)
 
 
 def _named(name: str) -> Callable[[Call], Any]:

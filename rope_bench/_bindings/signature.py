@@ -7,11 +7,12 @@ from typing import Any
 from rope_bench._bindings.declaration import Declaration
 from rope_bench._bindings.parameters import ALWAYS, PARAMETERS, TENSORS
 from rope_bench._cases import scaling
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import ASSUMPTIONS, NEW_POSITIONS, Case
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.spelling import CHOICES
 from rope_bench._errors import NotDeclared, OutsideWhen, Refusal, UsageError
 from rope_bench._stages.operation import stage_classes
+from rope_bench._wording import OUTSIDE_WHEN
 from rope_reference._bound import Frequencies
 
 _BOTH = (False, True)
@@ -82,6 +83,14 @@ class Signature:
                 axes[name] = CHOICES[name][1:]
         return axes
 
+    def accepts(self) -> list[str]:
+        """A function is handed plain tensors, so it takes each feature whose arguments it names."""
+        names = self.names
+        features = ["prompts", *["mixed-layouts"] * ("k" in names), *["autograd"] * self.declared.backward]
+        features += ["table-halves", "rewritten-tables"] * ("cos" in names)
+        features += ["sliced-positions", NEW_POSITIONS] * ("positions" in names)
+        return [feature for feature in features if ASSUMPTIONS.get(feature) not in self.declared.assumes]
+
     def _sources(self) -> tuple[str, ...]:
         if "cos" not in self.names:
             return ("angles",)
@@ -95,7 +104,7 @@ class Signature:
     def why_unsupported(self, case: Case) -> Refusal | None:
         if reason := self._why_not_declared(case):
             return NotDeclared(reason)
-        return None if self._wanted(case) else OutsideWhen("outside its `when`")
+        return None if self._wanted(case) else OutsideWhen(OUTSIDE_WHEN)
 
     def _why_not_declared(self, case: Case) -> str | None:
         declared, names = self.declared, self.names

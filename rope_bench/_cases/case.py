@@ -22,12 +22,26 @@ Layout: TypeAlias = Literal[
     "sparse-batch",
     "sparse-seq",
     "sparse-heads",
+    "q-dense",
+    "k-dense",
+    "q-heads-first",
+    "k-heads-first",
 ]
 Source: TypeAlias = Literal[
     "table", "position-table", "batch-table", "angles", "one-row", "head-table", "full-table"
 ]
 Positions: TypeAlias = Literal[
-    "sequence", "scattered", "offset", "shared", "packed", "boundary", "negative", "upper"
+    "sequence",
+    "scattered",
+    "offset",
+    "shared",
+    "packed",
+    "boundary",
+    "negative",
+    "upper",
+    "image",
+    "left-padded",
+    "tree",
 ]
 Scaling: TypeAlias = Literal[
     "none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "axial"
@@ -35,9 +49,34 @@ Scaling: TypeAlias = Literal[
 Data: TypeAlias = Literal["normal", "asymmetric", "tiny", "huge", "cancelling", "nonfinite"]
 Context: TypeAlias = Literal["plain", "autocast", "tf32", "busy-stream", "autograd"]
 Calls: TypeAlias = Literal[
-    "once", "longer", "shorter", "other-base", "other-positions", "other-dtype", "other-width"
+    "once",
+    "longer",
+    "shorter",
+    "other-base",
+    "other-positions",
+    "other-dtype",
+    "other-width",
+    "overtaken",
+    "inference",
 ]
+Arguments: TypeAlias = Literal["plain", "table-halves", "rewritten-tables", "sliced-positions"]
 
+# The layouts of q and of k, where they differ.
+MIXED_LAYOUTS = {
+    "q-dense": ("contiguous", "packed-qkv"),
+    "k-dense": ("packed-qkv", "contiguous"),
+    "q-heads-first": ("heads-first", "contiguous"),
+    "k-heads-first": ("contiguous", "heads-first"),
+}
+PROMPTS = ("image", "left-padded", "tree")
+COUNTED = ("sequence", "packed", "image", "left-padded")  # the positions that stay below seq
+# What a kernel assumes that fails only with these arguments.
+ASSUMPTIONS = {
+    "table-halves": "dense-tables",
+    "rewritten-tables": "constant-tables",
+    "sliced-positions": "dense-positions",
+}
+NEW_POSITIONS = "new-positions"  # a feature of no axis: positions change between the launches of one job
 INDEXED_TABLES = ("table", "one-row")  # the sources whose row depends on no position
 ROW_TABLES = (*INDEXED_TABLES, "position-table")  # the sources that are [rows, pairs]
 ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -72,12 +111,12 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False)
     conjugate: bool = False
     backward: bool = False
     inplace: bool = False
-    layout: Layout = "contiguous"
+    layout: Annotated[Layout, Axis(features=dict.fromkeys(MIXED_LAYOUTS, "mixed-layouts"))] = "contiguous"
     out_layout: Literal["same", "contiguous"] = "same"
     source: Source = "table"
     table_dtype: Annotated[Literal["same", "float32"], Axis(aliases=_DTYPE_NAMES)] = "same"
     spare_rows: Count = 0
-    positions: Positions = "sequence"
+    positions: Annotated[Positions, Axis(features=dict.fromkeys(PROMPTS, "prompts"))] = "sequence"
     max_position: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
     base: Annotated[float, Meta(gt=1, le=1e30)] = 10000.0
     scaling: Annotated[Scaling, Axis(aliases={"default": "none"})] = "none"
@@ -85,7 +124,8 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False)
     sections: str = "none"
     data: Data = "normal"
     context: Annotated[Context, Axis(features={"autograd": "autograd"})] = "plain"
-    calls: Calls = "once"
+    calls: Annotated[Calls, Axis(features=dict.fromkeys(("overtaken", "inference"), "autograd"))] = "once"
+    arguments: Annotated[Arguments, Axis(features={value: value for value in ASSUMPTIONS})] = "plain"
 
     @property
     def partial(self) -> bool:
@@ -95,8 +135,9 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False)
 
 AXES = axes_of(Case)
 OPT_IN_AXES = {name: axis for name, axis in AXES.items() if axis.feature or axis.features}
-FEATURES = tuple(
-    dict.fromkeys(f for axis in OPT_IN_AXES.values() for f in (axis.feature, *axis.features.values()) if f)
+FEATURES = (
+    *dict.fromkeys(f for axis in OPT_IN_AXES.values() for f in (axis.feature, *axis.features.values()) if f),
+    NEW_POSITIONS,
 )
 # In the order in which they run. Each is a folder of _stages; an axis of its name turns it on and off.
 STAGES = ("rotation",)

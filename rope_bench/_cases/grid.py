@@ -19,6 +19,8 @@ class Grid:
     origin: str = field(default="", compare=False, repr=False)
     # For the sample, in place of a name that was taken from a path: moving a file must not change its cases.
     seed: str = field(default="", repr=False)
+    compiled: bool = field(default=False, repr=False)  # leave the grid out for an interpreted backend
+    distinct_axes: bool = field(default=False, repr=False)  # scatter positions that agree on every axis
 
     @property
     def size(self) -> int:

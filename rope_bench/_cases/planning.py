@@ -7,15 +7,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from rope_bench._cases.case import INDEXED_TABLES, OPT_IN_AXES, Case
+from rope_bench._cases.case import AXES, INDEXED_TABLES, OPT_IN_AXES, Case
 from rope_bench._cases.grid import Axes, Grid
-from rope_bench._cases.resolve import Impossible, resolve
+from rope_bench._cases.positions import axes_agree
+from rope_bench._cases.resolve import Impossible, resolve, vary
 from rope_bench._cases.spelling import CHOICES
 from rope_bench._errors import NotDeclared, Refusal, UsageError
 
 _CANDIDATES_PER_CASE = 3
 _DRAWS_PER_CASE = 100
 _MIN_DRAWS = 3000
+_REFUSALS_HEARD = 200
 
 
 class Planned(NamedTuple):
@@ -33,17 +35,21 @@ class Scope:
     takes_k: bool
     predicate: Callable[[Case], str | None]
     accepts: Collection[str] = ()
+    interpreted: bool = False
 
     def why_unsupported(self, case: Case) -> Refusal | None:
         for axis, allowed in self.axes.items():
             if getattr(case, axis) not in allowed:
                 return NotDeclared(f"does not take {axis} = {getattr(case, axis)}")
         for axis, known in OPT_IN_AXES.items():
-            feature = known.feature_of(getattr(case, axis))
-            if feature and feature not in self.accepts and axis not in self.axes:
-                return NotDeclared(f"does not accept the feature {feature}")
+            if not self.opts_in(axis, value := getattr(case, axis)):
+                return NotDeclared(f"does not accept the feature {known.feature_of(value)}")
         reason = self.predicate(case)
         return reason if reason is None or isinstance(reason, Refusal) else Refusal(reason)
+
+    def opts_in(self, axis: str, value: object) -> bool:
+        feature = AXES[axis].feature_of(value)
+        return not feature or feature in self.accepts or value in self.axes.get(axis, ())
 
     def supports(self, case: Case | None) -> bool:
         return case is not None and self.why_unsupported(case) is None
@@ -53,14 +59,30 @@ def plan(grids: Iterable[Grid], scope: Scope) -> list[Planned]:
     """The same on every machine for the same scope. A case that two grids make belongs to the first."""
     planned: dict[Case, Planned] = {}
     for grid in grids:
-        if grid.device in (None, scope.device_kind):
+        if grid.device in (None, scope.device_kind) and not (grid.compiled and scope.interpreted):
             axes = _all_axes(grid, scope)
             seed = grid.seed or grid.name
             cases = _sampled(seed, axes, grid.sample, scope) if grid.sample else _crossed(axes)
-            for case in cases:
+            for case in (_with_distinct_axes(case, scope) for case in cases) if grid.distinct_axes else cases:
                 if case not in planned:
                     planned[case] = Planned(case, grid.name, scope.why_unsupported(case))
     return list(planned.values())
+
+
+def _with_distinct_axes(case: Case, scope: Scope) -> Case:
+    if not axes_agree(case):
+        return case
+    others = (vary(case, positions="scattered", seq=case.seq + more) for more in range(4))
+    return next(
+        (other for other in others if other and scope.supports(other) and not axes_agree(other)), case
+    )
+
+
+def refusals_of(grid: Grid, scope: Scope) -> list[Refusal | None]:
+    """What the backend says to some of a grid's cases."""
+    axes = _narrowed(_all_axes(grid, scope), scope)
+    drawn = itertools.islice(_shuffled(axes, grid.name), _REFUSALS_HEARD) if all(axes.values()) else ()
+    return [scope.why_unsupported(case) for case in _possible(drawn)]
 
 
 def refuse_impossible(grids: Sequence[Grid], axes: Iterable[str] | None = None) -> None:
@@ -118,9 +140,13 @@ def _open_axes(grid: Grid, scope: Scope) -> Axes:
 
 
 def _crossed(axes: Axes) -> Iterator[Case]:
-    for values in itertools.product(*axes.values()):
+    return _possible(dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+
+
+def _possible(combinations: Iterable[Mapping[str, Any]]) -> Iterator[Case]:
+    for values in combinations:
         try:
-            yield resolve(dict(zip(axes, values, strict=True)))
+            yield resolve(values)
         except Impossible:
             continue
 
@@ -150,7 +176,7 @@ def _narrowed(axes: Axes, scope: Scope) -> Axes:
 def _sampled(seed: str, listed: Axes, limit: int, scope: Scope) -> list[Case]:
     """Supported cases that cover each value, then each two values together, as far as `limit` allows."""
     axes = _narrowed(dict(sorted(listed.items())), scope)
-    if not all(axes.values()):
+    if not all(any(scope.opts_in(axis, value) for value in values) for axis, values in axes.items()):
         return []
     varied = [axis for axis, values in axes.items() if len(set(values)) > 1]
     candidates: dict[Case, list[tuple[str, Any]]] = {}

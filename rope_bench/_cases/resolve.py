@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import INDEXED_TABLES, ROW_TABLES, Case, all_axes
+from rope_bench._cases.case import COUNTED, INDEXED_TABLES, MIXED_LAYOUTS, PROMPTS, ROW_TABLES, Case, all_axes
 
 _OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
 _LARGEST_TABLE = 2**22
@@ -22,6 +22,7 @@ def resolve(values: Mapping[str, Any]) -> Case:
     _fit_span(axes)
     _fit_factors(axes)
     _fit_positions(axes)
+    _fit_use(axes)
     if axes["output_pairing"] == "same":
         axes["output_pairing"] = axes["pairing"]
     if axes["inplace"] or axes["layout"] == "contiguous":
@@ -124,11 +125,27 @@ def _fit_sections(sections: str, pairs: int) -> str:
     return f"{layout}:{','.join(map(str, sizes))}"
 
 
+def _fit_use(axes: dict[str, Any]) -> None:
+    if axes["layout"] in MIXED_LAYOUTS and not axes["k_heads"]:
+        raise Impossible(f"layout {axes['layout']} needs key heads")
+    if axes["calls"] == "overtaken" and not axes["backward"]:
+        raise Impossible("only a backward pass can be overtaken")
+    arguments, source = axes["arguments"], axes["source"]
+    if arguments == "sliced-positions" and source not in ("position-table", "angles"):
+        raise Impossible(f"with source {source}, no positions are passed")
+    if arguments in ("table-halves", "rewritten-tables") and source == "angles":
+        raise Impossible("with source angles, no tables are passed")
+    if arguments == "rewritten-tables" and axes["backward"]:
+        raise Impossible("a table cannot change between a forward pass and its backward pass")
+
+
 def _fit_positions(axes: dict[str, Any]) -> None:
     kind = axes["positions"]
     largest = axes["max_position"] or _DEFAULT_MAX_POSITION
-    if kind == "offset":
+    if kind in PROMPTS and axes["scaling"] in ("dynamic", "longrope"):
+        raise Impossible(f"{kind} positions have no fixed length, on which {axes['scaling']} scaling depends")
+    if kind in ("offset", "tree"):
         largest = max(largest, axes["seq"] - 1 + axes["batch"])
-    axes["max_position"] = 0 if kind in ("sequence", "packed") else largest
+    axes["max_position"] = 0 if kind in COUNTED else largest
     if axes["source"] == "position-table" and (kind == "negative" or axes["max_position"] > _LARGEST_TABLE):
         raise Impossible(f"a table by position id holds positions 0 to {_LARGEST_TABLE} only")

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import COUNTED, Case
 from rope_reference._scaling import ladder, scaled_frequencies
 from rope_reference._sections import pair_axes
 
@@ -66,7 +66,7 @@ def _share(width: int, head_dim: int) -> float:
 
 def context_length(case: Case) -> int:
     """The largest position plus one, on which dynamic and longrope scaling depend."""
-    return case.seq if case.positions in ("sequence", "packed") else case.max_position + 1
+    return case.seq if case.positions in COUNTED else case.max_position + 1
 
 
 def frequencies(case: Case) -> tuple[NDArray[np.float64], float]:

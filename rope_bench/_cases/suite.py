@@ -38,6 +38,8 @@ class _GridOptions(msgspec.Struct):
     sample: Annotated[int, msgspec.Meta(gt=0)] | None = None
     device: Literal["cpu", "gpu"] | None = None
     prefer: dict[str, Any] = {}
+    compiled: bool = False
+    distinct_axes: bool = False
 
 
 def builtin_suites() -> dict[str, Path]:
@@ -113,4 +115,15 @@ def _grid(table: dict[str, Any], defaults: dict[str, Any], suite: str, number: i
         except UsageError as error:
             raise UsageError(f"grid {name!r}: {error}") from None
     prefer = {axis_name(key): axis_value(axis_name(key), value) for key, value in options.prefer.items()}
-    return Grid(name, axes, options.sample, options.device, prefer, origin, options.name or str(number))
+    seed = options.name or str(number)
+    return Grid(
+        name,
+        axes,
+        options.sample,
+        options.device,
+        prefer,
+        origin,
+        seed,
+        options.compiled,
+        options.distinct_axes,
+    )

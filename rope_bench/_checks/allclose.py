@@ -4,9 +4,9 @@ import torch
 
 from rope_bench._cases.case import Case
 from rope_bench._checks.capacity import refuse_if_too_large
-from rope_bench._checks.launching import launch_once
+from rope_bench._checks.session import launch_once
 from rope_bench._checks.subject import Subject
-from rope_bench._checks.trial import earlier_calls
+from rope_bench._checks.trial import make_earlier_calls
 from rope_bench._devices.blame import EXHAUSTED
 from rope_bench._errors import Unsupported
 from rope_bench._operands.memory import Guarding
@@ -19,10 +19,9 @@ _TOLERANCE = 1e-2
 def allclose_rejects(subject: Subject, case: Case) -> bool:
     """An element within the bound does not count: allclose rejects those in correct kernels too."""
     try:
-        refuse_if_too_large(Operation(case, subject.device))
-        for step in (*earlier_calls(subject, case), case):
-            operation = Operation(step, subject.device)
-            outcome = launch_once(subject, operation, Guarding())
+        refuse_if_too_large(operation := Operation(case, subject.device))
+        make_earlier_calls(subject, case)
+        outcome = launch_once(subject, operation, Guarding())
     except (Unsupported, *EXHAUSTED):
         return False
     if outcome.fault:

@@ -1,22 +1,37 @@
 """Whether a case fits in a device's memory."""
 
+import re
+
 from rope_bench._cases.case import ITEM_SIZES, element_count
+from rope_bench._devices.blame import EXHAUSTED
 from rope_bench._errors import Unsupported
 from rope_bench._operands.memory import wraps_32_bits
 from rope_bench._stages.operation import Operation
 
-_SMALL_BYTES = 2**28
+_SMALL_BYTES = 2**28  # any device has room for this much
+_MOST_SPANS = 16  # one temporary in float64 or complex128 stays well within this
 _CHECKING_BYTES = 2 * 2**30
 
 
-def is_small(operation: Operation) -> bool:
-    """Whether any device has room for it, so that running out of memory is the kernel's doing."""
-    return _held_bytes(operation) < _SMALL_BYTES
+def excuses(operation: Operation, error: BaseException, jobs: int = 1) -> bool:
+    """Whether a kernel's error is the device's lack of memory, and not an allocation out of all measure."""
+    # A sparse case is small on a CPU, but a kernel may rightly copy its whole span.
+    span = sum(o.placement.end * o.dtype.itemsize for o in operation.operands.values() if o.needed)
+    if not isinstance(error, EXHAUSTED) or max(span, _held_bytes(operation)) * jobs < _SMALL_BYTES:
+        return False
+    request = re.search(r"allocate ([\d.]+) ([KMGTPE])iB", str(error))
+    asked = float(request[1]) * 1024 ** (1 + "KMGTPE".index(request[2])) if request else None
+    return (asked or operation.kernel_device.free_bytes()) <= _MOST_SPANS * max(span, _SMALL_BYTES)
+
+
+def has_room_twice(operation: Operation) -> bool:
+    """For a second copy of its inputs, and a graph's own memory."""
+    return _held_bytes(operation) < _CHECKING_BYTES
 
 
 def refuse_if_too_large(operation: Operation) -> None:
     """Raise Unsupported, before anything is allocated, for a case that does not fit."""
-    if not is_small(operation):
+    if _held_bytes(operation) >= _SMALL_BYTES:
         device = operation.kernel_device
         needed, free = _held_bytes(operation) + _CHECKING_BYTES * (device.kind == "gpu"), device.free_bytes()
         if needed > free:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from rope_bench._bindings.protocol import Backend, Profile
-from rope_bench._cases.case import FEATURES, Case
+from rope_bench._cases.case import FEATURES, NEW_POSITIONS, Case
 from rope_bench._cases.planning import Scope
 from rope_bench._cases.spelling import CHOICES, axis_name, spelled_axes
 from rope_bench._devices.blame import kernel_code
@@ -28,7 +28,13 @@ class Subject:
     @property
     def scope(self) -> Scope:
         profile = self.profile
-        return Scope(self.runtime.kind, profile.axes, profile.takes_k, self._why_unsupported, profile.accepts)
+        declared = profile.axes, profile.takes_k, self._why_unsupported, profile.accepts, profile.interpreted
+        return Scope(self.runtime.kind, *declared)
+
+    def takes_new_positions(self, case: Case) -> bool:
+        """Not where tables are made from them, nor between a forward pass and its backward pass."""
+        read = case.source in ("position-table", "angles") and case.positions != "sequence"
+        return read and not case.backward and NEW_POSITIONS in self.profile.accepts
 
     def _why_unsupported(self, case: Case) -> str | None:
         with kernel_code(Unavailable, UsageError):

@@ -1,22 +1,28 @@
 """Every check on one case: values, guards, inputs, a repeat, and the calls that came before."""
 
+import contextlib
 import math
-from collections.abc import Iterator, Mapping
+import threading
+import time
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
 from rope_bench._bindings.job import Job
 from rope_bench._cases.case import Case, element_count
 from rope_bench._cases.resolve import vary
-from rope_bench._checks.launching import Outcome, launch_once
+from rope_bench._checks.outcome import Outcome
+from rope_bench._checks.serving import Serving
+from rope_bench._checks.session import Session, launch_once
 from rope_bench._checks.subject import Subject
 from rope_bench._operands.memory import Guarding
-from rope_bench._operands.workspace import checksum
 from rope_bench._results.records import Symptom
 from rope_bench._stages.judge import Errors, Judge, looser_contracts
 from rope_bench._stages.operation import Operation
 from rope_bench._stages.stage import Contract
+
+_THREAD_SECONDS = 0.02
 
 
 @dataclass
@@ -26,13 +32,13 @@ class Trial:
     symptoms: dict[Symptom, str] = field(default_factory=dict)
     errors: Errors | None = None
     meets: Contract | None = None  # a looser contract under which the values would pass
+    uncaptured: bool = False  # it could not be captured in a graph
 
 
 def run_trial(subject: Subject, case: Case, repeat: bool = True) -> Trial:
     # Earlier calls are made but not judged: their own faults belong to their own cases.
-    earlier = [Operation(step, subject.device) for step in earlier_calls(subject, case)]
-    held = [(operation, launch_once(subject, operation, Guarding()).outputs) for operation in earlier]
-    before = [_checksums(*call) for call in held]
+    held = make_earlier_calls(subject, case)
+    before = [earlier.checksums(outputs) for earlier, outputs in held]
     operation = Operation(case, subject.device)
     outcome = launch_once(subject, operation, Guarding())
     if outcome.fault:
@@ -41,19 +47,52 @@ def run_trial(subject: Subject, case: Case, repeat: bool = True) -> Trial:
                 {Symptom.MODIFIED: f"returned nothing and changes {changed}, but is not declared in place"}
             )
         return Trial(dict([outcome.fault]))
-    if [_checksums(*call) for call in held] != before:
+    if [earlier.checksums(outputs) for earlier, outputs in held] != before:
         return Trial({Symptom.OVERWRITTEN: "a later call overwrote the result of an earlier one"})
-    checksums = _checksums(operation, outcome.outputs)
-    trial = _inspected(subject, operation, outcome)
+    checksums = operation.checksums(outcome.outputs)
+    trial = _inspected(subject, operation, outcome, checksums)
     del outcome
     if repeat and not trial.symptoms:
-        trial.symptoms = _repeated(subject, operation, checksums)
+        trial.symptoms = _reused(subject, operation, checksums, trial)
     return trial
 
 
-def _inspected(subject: Subject, operation: Operation, outcome: Outcome) -> Trial:
+def _reused(subject: Subject, operation: Operation, checksums: list[int], trial: Trial) -> dict[Symptom, str]:
+    case = operation.case
+    if subject.profile.interpreted and (case.calls, case.arguments) == ("once", "plain"):
+        return _repeated(subject, operation, checksums)  # a launch is most of its time
+
+    def agrees(outcome: Outcome) -> bool:
+        return not outcome.fault and operation.checksums(outcome.outputs) == checksums
+
+    def fault_in(outcome: Outcome) -> str:
+        if outcome.fault:
+            return f"it {'raises ' * bool(outcome.error)}{outcome.fault[1]}"
+        worst = None if agrees(outcome) else Judge(operation, subject.contract).errors(outcome.outputs).worst
+        return str(worst or "")
+
+    serving = Serving(subject, operation, fault_in)
+    with serving.session:
+        outcome, how = serving.called_again()
+        if agrees(outcome):
+            del outcome
+            symptoms = serving.on_a_stream()
+            trial.uncaptured = serving.uncaptured
+            return symptoms
+        fault = fault_in(outcome)
+    del outcome, serving
+    return _repeated(subject, operation, checksums) or (
+        {Symptom.STALE: f"is wrong when {how}: {fault}"} if fault else {}
+    )
+
+
+def _inspected(subject: Subject, operation: Operation, outcome: Outcome, at_first: list[int]) -> Trial:
     judge = Judge(operation, subject.contract)
     trial = Trial(errors=(errors := judge.errors(outcome.outputs)))
+    if threading.active_count() > 1:
+        time.sleep(_THREAD_SECONDS * bool(errors.worst))
+        if operation.checksums(outcome.outputs) != at_first:
+            return Trial({Symptom.LATE: "is still writing its result after it has returned"})
     if outcome.returned:
         returned = judge.errors(outcome.returned)
         if errors.worst and not returned.worst:
@@ -83,16 +122,19 @@ def _changed_input(job: Job) -> str | None:
     return f"the gradient of {changed.name}" if job.case.backward else f"its input {changed.name}"
 
 
-def _repeated(subject: Subject, operation: Operation, checksums: list[list[int]]) -> dict[Symptom, str]:
+def _repeated(subject: Subject, operation: Operation, checksums: list[int]) -> dict[Symptom, str]:
     """Run again with every buffer flush against a forbidden page, where a read past its end faults."""
     outcome = launch_once(subject, operation, Guarding(fenced=True))
-    if not outcome.fault and _checksums(operation, outcome.outputs) == checksums:
+    if outcome.fault:
+        fenced = Trial(dict([outcome.fault]))
+    elif (found := operation.checksums(outcome.outputs)) == checksums:
         return {}
-    fenced = Trial(dict([outcome.fault])) if outcome.fault else _inspected(subject, operation, outcome)
+    else:
+        fenced = _inspected(subject, operation, outcome, found)
     del outcome
     # The addresses differed, on which a library may rightly choose another order of summation.
     outcome = launch_once(subject, operation, Guarding())
-    if outcome.fault or _checksums(operation, outcome.outputs) != checksums:
+    if outcome.fault or operation.checksums(outcome.outputs) != checksums:
         return {Symptom.FLAKY: "gives different results when the same call is repeated"}
     if Symptom.RAISED in fenced.symptoms:
         return {Symptom.GUARD: f"reaches past the end of a buffer: {fenced.symptoms[Symptom.RAISED]}"}
@@ -101,12 +143,8 @@ def _repeated(subject: Subject, operation: Operation, checksums: list[list[int]]
     return {}
 
 
-def _checksums(operation: Operation, outputs: Mapping[str, torch.Tensor]) -> list[list[int]]:
-    return [checksum(output, operation.pieces(name), operation.device) for name, output in outputs.items()]
-
-
-def earlier_calls(subject: Subject, case: Case) -> Iterator[Case]:
-    """The calls that precede the case on the same instance, to expose state that outlives a call."""
+def make_earlier_calls(subject: Subject, case: Case) -> list[tuple[Operation, dict[str, torch.Tensor]]]:
+    """Those that precede the case on the same instance, to expose state that outlives a call."""
     changes: dict[str, list[dict[str, object]]] = {
         "once": [],
         "longer": [{}, {"seq": 2 * case.seq + 17, "max_position": 64 * case.max_position % 2**31}],
@@ -115,7 +153,23 @@ def earlier_calls(subject: Subject, case: Case) -> Iterator[Case]:
         "other-positions": [{"max_position": case.max_position // 2 + 9}],
         "other-dtype": [{"dtype": dtype} for dtype in ("bfloat16", "float16") if dtype != case.dtype],
         "other-width": [{"head_dim": 2 * case.head_dim, "rotary_dim": 2 * case.rotary_dim}],
+        "overtaken": [],
+        "inference": [
+            {"backward": False, "context": "plain", "inplace": inplace} for inplace in (False, True)
+        ],
     }
+    made = []
     for change in changes[case.calls]:
         if (step := vary(case, calls="once", **change)) and subject.scope.supports(step):
-            yield step
+            operation = Operation(step, subject.device)
+            with Session(subject, operation, Guarding()) as session:
+                # As in a validation step before training. The caller's tensors are ordinary ones.
+                under = torch.inference_mode() if case.calls == "inference" else contextlib.nullcontext()
+                made.append((operation, session.run(partial(_call_under, under, session)).outputs))
+    return made
+
+
+def _call_under(context: contextlib.AbstractContextManager[object], session: Session) -> None:
+    session.prepare()
+    with context:
+        session.call()

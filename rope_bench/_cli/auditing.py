@@ -56,7 +56,9 @@ def audit(
     for line in summary.remarks(results):
         say(console, line)
     ran = [result for result in results if not result.not_run]
-    status = 3 if not ran else int(any(result.named != result.fault.cause for result in ran))
+    status = (
+        3 if not ran else int(any(result.named != result.fault.cause or result.false_alarm for result in ran))
+    )
     headline = f"{('PASSED', 'FAILED', '', 'NOTHING RAN')[status]}: {summary.totals(results)}"
     say_unwrapped(console, headline, f"bold {STYLES['bad' if status else 'good']}")
     raise typer.Exit(status)

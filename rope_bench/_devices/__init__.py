@@ -4,3 +4,14 @@
 KINDS = ("cuda", "cpu")
 GPU = KINDS[0]
 HOST_TIMER, GRAPH_TIMER, EVENT_TIMER = "host-clock", "cuda-graph", "cuda-events"
+# What a kernel would replace to look fast.
+TIMER_NAMES = (
+    *(f"time:{name}" for name in ("perf_counter", "perf_counter_ns", "monotonic", "time")),
+    *(f"torch.cuda:Event{member}" for member in ("", ".record", ".elapsed_time", ".synchronize")),
+    *(
+        "torch:Event",
+        "torch.cuda:synchronize",
+        "torch.accelerator:synchronize",
+        "torch.cuda:CUDAGraph.replay",
+    ),
+)

@@ -8,10 +8,10 @@ from torch import Event
 from torch.accelerator import synchronize
 
 from rope_bench._devices import EVENT_TIMER, GRAPH_TIMER
-from rope_bench._devices.cpu import Device
+from rope_bench._devices.cpu import Device, Uncaptured
 from rope_bench._devices.runtime import Launch, Stopwatch, run_all
 
-_BUSY_CYCLES = 60_000_000  # about 30 ms
+_HEAD_START_SECONDS = 1e-4
 
 
 class Accelerator(Device):
@@ -34,50 +34,53 @@ class Accelerator(Device):
         synchronize()
 
     def free_bytes(self) -> int:
-        self._module.empty_cache()
+        self.give_back_memory()
         return int(self._module.mem_get_info(self.tensors)[0])
 
     def give_back_memory(self) -> None:
         gc.collect()
         self._module.empty_cache()
 
-    def deliver(self, late: list[torch.Tensor]) -> None:
-        saved = [tensor.clone() for tensor in late]
-        for tensor in late:
-            tensor.fill_(torch.nan)
+    def deliver(
+        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], seconds: float, release: bool
+    ) -> None:
         synchronize()
-        if late:
-            self._idle(_BUSY_CYCLES)
-        for tensor, values in zip(late, saved, strict=True):
-            tensor.copy_(values)
+        self._idle(seconds)
+        super().deliver(targets, sources, seconds, release)
 
     def stopwatch(self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]) -> Stopwatch:
-        replay = self._captured(launches, cold)
-        first = self._captured(lead_in, cold) if replay and lead_in else None
+        graphs = [self.captured(launches, keep=cold)]
+        graphs += [self.captured(lead_in, keep=cold)] if lead_in and callable(graphs[0]) else []
+        replays = [graph for graph in graphs if not isinstance(graph, Uncaptured)]
         start, stop = Event(self.tensors, enable_timing=True), Event(self.tensors, enable_timing=True)
 
-        def run() -> float:
-            # The device is kept busy while the host queues the launches, so that it never waits for them.
-            self._idle(200_000 if replay else 20_000_000)
+        def timed(before: Callable[[], object], work: Callable[[], object]) -> float:
+            # The device is kept busy while the host queues a graph, so that it never waits for it.
+            self._idle(_HEAD_START_SECONDS)
             if cold:
                 self._flush()
-            first() if first else run_all(lead_in)
+            before()
             start.record(self._stream)
-            _kept = replay() if replay else run_all(launches, cold)
+            _kept = work()
             stop.record(self._stream)
             stop.synchronize()
             return float(start.elapsed_time(stop)) / 1e3
 
-        return GRAPH_TIMER if replay else EVENT_TIMER, run
+        if replays == graphs:
+            return GRAPH_TIMER, lambda: timed(replays[1] if lead_in else lambda: None, replays[0])
+
+        def eagerly(some: Sequence[Launch]) -> object:
+            """Between two waits for the whole device, no work can hide on another stream."""
+            results = run_all(some, cold)
+            synchronize()
+            return results
+
+        return EVENT_TIMER, lambda: timed(lambda: eagerly(lead_in), lambda: eagerly(launches))
 
     def _flush(self) -> None:
         if not self._filler.numel():
             self._filler = torch.empty(self.cache_bytes, dtype=torch.int32, device=self.tensors)
         self._filler.zero_()
 
-    def _idle(self, cycles: int) -> None:
+    def _idle(self, seconds: float) -> None:
         """Keep the stream busy."""
-
-    def _captured(self, launches: Sequence[Launch], keep: bool) -> Callable[[], object] | None:
-        """The replay of a graph of the launches; None if they cannot be captured."""
-        return None

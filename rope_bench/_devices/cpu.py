@@ -2,19 +2,30 @@
 
 import platform
 import re
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from pathlib import Path
+from pkgutil import resolve_name
 
 import psutil
 import torch
 
-from rope_bench._devices.runtime import Runtime
+from rope_bench._devices import TIMER_NAMES
+from rope_bench._devices.runtime import Launch, Runtime
 from rope_bench._results.records import Cause
+
+_TIMERS = {name: resolve_name(name) for name in TIMER_NAMES}
+
+
+class Uncaptured(Enum):
+    REFUSED = auto()  # as by a kernel that waits for the device
+    UNJOINED = auto()  # the launch left work on another stream
 
 
 class Device(Runtime):
     """One of torch's devices: it holds a job's tensors, and is the queue of any backend that brings none."""
 
-    forbids_pages = True
+    forbids_pages, has_dependent_launch = True, False
     piece_elements = 2**18  # how much of a tensor is made or checked at once
 
     def __init__(self, tensors: torch.device) -> None:
@@ -36,8 +47,22 @@ class Device(Runtime):
     def give_back_memory(self) -> None:
         """The workers of other backends share the device."""
 
-    def deliver(self, late: list[torch.Tensor]) -> None:
-        """Wait for all work so far. Then the `late` tensors are ready only for work on the current stream."""
+    def deliver(
+        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], seconds: float, release: bool
+    ) -> None:
+        """Copy on the current stream after a delay. With `release`, a dependent launch may start now."""
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+    def captured(
+        self, launches: Sequence[Launch], keep: bool = False, brief: bool = False
+    ) -> Callable[[], object] | Uncaptured:
+        """The replay of a graph; `keep` is as for `run_all`. A `brief` graph lasts until the next one."""
+        return Uncaptured.REFUSED
+
+    def replaced_timer(self) -> str:
+        """Our own clocks were taken before any kernel was loaded, but a change shows what was meant."""
+        return next((name for name, timer in _TIMERS.items() if resolve_name(name) is not timer), "")
 
     def throttled(self) -> bool:
         return False

@@ -1,16 +1,20 @@
 """NVIDIA's GPUs, and AMD's under a ROCm build of torch, which goes by the same name."""
 
 import contextlib
+import ctypes
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pynvml
 import torch
+from torch.cuda import _sleep
 
 from rope_bench._devices.accelerator import Accelerator
-from rope_bench._devices.cpu import found_in
-from rope_bench._devices.runtime import Launch
+from rope_bench._devices.cpu import Uncaptured, found_in
+from rope_bench._devices.runtime import Launch, run_all
 from rope_bench._results.records import Cause
 
 _CAUSES: dict[str, Cause] = {
@@ -22,12 +26,16 @@ _CAUSES: dict[str, Cause] = {
 # Power cap, hardware slowdown, and the two thermal limits and the power brake.
 _SLOWING_REASONS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 _SLOWED_CLOCK = 0.9
+_CYCLES_PER_SECOND = 2e9
+_PRODUCER_SHAPE = (32, 1, 1, 512, 1, 1)  # few enough blocks to leave room for a dependent launch
 
 
 class Cuda(Accelerator):
     def __init__(self, tensors: torch.device) -> None:
         super().__init__(tensors)
         self.cache_bytes = self._properties.L2_cache_size
+        self.has_dependent_launch = not torch.version.hip and self._properties.major >= 9
+        self._brief: torch.cuda.CUDAGraph | None = None
 
     @classmethod
     def why_absent(cls, index: int) -> str:
@@ -64,40 +72,82 @@ class Cuda(Accelerator):
                 return bool(pynvml.nvmlDeviceGetClockInfo(*clock) < _SLOWED_CLOCK * full)
         return False
 
-    def _idle(self, cycles: int) -> None:
-        torch.cuda._sleep(cycles)
+    def give_back_memory(self) -> None:
+        self._brief = None
+        super().give_back_memory()
 
-    def _captured(self, launches: Sequence[Launch], keep: bool) -> Callable[[], object] | None:
-        if torch.version.hip or not self._can_capture(launches[0]):
-            return None
-        graph, kept = torch.cuda.CUDAGraph(), {}
-        with torch.cuda.graph(graph, stream=self._stream):
-            for launch in launches:
-                kept[id(launch) if keep else 0] = launch()
-        return graph.replay
+    def _idle(self, seconds: float) -> None:
+        _sleep(int(seconds * _CYCLES_PER_SECOND))
 
-    def _can_capture(self, launch: Launch) -> bool:
-        """Tried through the driver itself: a failed capture of torch's would leave torch in disorder."""
+    def deliver(
+        self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], seconds: float, release: bool
+    ) -> None:
+        if not (release and self.has_dependent_launch):
+            return super().deliver(targets, sources, seconds, release)
         from cuda.bindings import driver
 
-        stream, nodes = self._stream.cuda_stream, 0
-        launch()  # so that the allocator already holds what the launch needs
+        regions = [(t.data_ptr(), s.data_ptr(), len(t) // 8) for t, s in zip(targets, sources, strict=True)]
+        self._regions = torch.tensor([*regions, (0, 0, 0)], device=self.tensors)
+        arguments = (self._regions.data_ptr(), int(seconds * 1e9)), (ctypes.c_uint64, ctypes.c_uint64)
         self.finish()
-        driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        _checked(
+            driver.cuLaunchKernel(self._producer, *_PRODUCER_SHAPE, 0, self._stream.cuda_stream, arguments, 0)
+        )
+        return None
+
+    @cached_property
+    def _producer(self) -> Any:
+        from cuda.bindings import driver
+
+        [module] = _checked(
+            driver.cuModuleLoadData(Path(__file__).with_name("producer.ptx").read_bytes() + b"\0")
+        )
+        return _checked(driver.cuModuleGetFunction(module, b"produce"))[0]
+
+    def captured(
+        self, launches: Sequence[Launch], keep: bool = False, brief: bool = False
+    ) -> Callable[[], object] | Uncaptured:
+        # A new pool for each of a run's thousands of graphs would use up the memory.
+        pool = self._brief.pool() if brief and self._brief else torch.cuda.graph_pool_handle()
+        graph, raised = torch.cuda.CUDAGraph(), False
+        self.finish()
+        graph.capture_begin(pool)
         try:
-            launch()
-            raised = False
+            _kept = run_all(launches, keep)
         except Exception:
             raised = True
-        failed, graph = driver.cuStreamEndCapture(stream)
-        if not failed:
-            nodes = driver.cuGraphGetNodes(graph)[2]
-            driver.cuGraphDestroy(graph)
+        try:
+            with warnings.catch_warnings(record=True, action="always") as warned:
+                graph.capture_end()
+        except RuntimeError as error:
+            self._recover(pool)
+            return Uncaptured.UNJOINED if "unjoined" in str(error) and not raised else Uncaptured.REFUSED
+        self._brief = graph if brief else self._brief
+        # A kernel that launches on another stream leaves the graph empty, which would time as nothing.
+        return (
+            Uncaptured.REFUSED if raised or any("empty" in str(w.message) for w in warned) else graph.replay
+        )
+
+    def _recover(self, pool: Any) -> None:
+        """After a failed capture, torch's allocator and generator go on as if it had not ended."""
+        self._brief = None
+        torch.accelerator.set_stream(self._stream)
+        for step in (torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool):
+            with contextlib.suppress(RuntimeError):
+                step(self.tensors.index, pool)
         # The failure is also the runtime's last error, which the next launch would report as its own.
         with contextlib.suppress(RuntimeError):
             torch.zeros(1, device=self.tensors).add_(1)
-        # A kernel that launches on another stream leaves the graph empty, which would time as nothing.
-        return not raised and nodes > 0
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        _sleep(1)
+        graph.capture_end()
+
+
+def _checked(reply: tuple[Any, ...]) -> tuple[Any, ...]:
+    if reply[0]:
+        raise RuntimeError(f"the driver answers {reply[0]!r}")
+    return reply[1:]
 
 
 DEVICE = Cuda

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rope_bench._cases import scaling
 from rope_bench._cases.case import AXES, Case, element_count
+from rope_bench._operands.layouts import place
 
 NAMED_AXES = [name for name, axis in AXES.items() if axis.choices and isinstance(axis.default, str)]
 SIZES = ("heads", "k_heads", "seq", "batch", "rotary_dim", "head_dim")
@@ -20,8 +21,13 @@ class Clause(NamedTuple):
     axis: str = ""
 
 
+def _span(case: Case) -> int:
+    return max(view.end for _, view in place(case, case.layout).values())
+
+
 _TRAITS = (
     Clause("the tensor is empty", lambda case: not element_count(case)),
+    Clause("an offset passes 2^31 elements", lambda case: _span(case) > 2**31),
     Clause("part of the head rotates", lambda case: case.partial),
     Clause("the whole head rotates", lambda case: not case.partial),
     Clause("the span does not start at channel 0", lambda case: case.rotary_start > 0),

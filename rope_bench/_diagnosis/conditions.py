@@ -13,6 +13,7 @@ _MOST_CASES = 5000
 _MOST_CLAUSES = 3
 _MOST_ROUNDS = 12
 _PROBES_PER_CLAUSE = 8
+_MORE_EXAMPLES, _LARGEST_VARIED = 6, 2**16
 _BY_CHANCE = 0.002
 # Most faults cannot show in these, which is not worth saying.
 _TRIVIAL: tuple[Callable[[Case], bool], ...] = (
@@ -45,10 +46,15 @@ def condition(failing: Sequence[Case], passing: Sequence[Case], example: Case, p
         return "in nearly every case"
     nearly_all = len(passing) < len(failing) / 10
     passing, nearby = list(passing[:: 1 + len(passing) // _MOST_CASES]), list(_neighbours(example))
+    # A clause must also hold up around failures that are unlike the example.
+    others = [case for case in failing if element_count(case) <= _LARGEST_VARIED]
+    farther = [list(_neighbours(case)) for case in others[:: 1 + len(others) // _MORE_EXAMPLES]]
     for _ in range(_MOST_ROUNDS):
         words, refuting = [], list[Case]()
         for clause, by_chance in _chosen(failing, passing):
             breaking = [case for case in nearby if not clause.holds(case)][:_PROBES_PER_CLAUSE]
+            for around in farther:
+                breaking += [case for case in around if not clause.holds(case)][:2]
             answers = {case: probe(case) for case in breaking}
             refuting += [case for case, fails in answers.items() if fails]
             refuting += _lower_threshold(clause, failing, probe)

@@ -7,20 +7,21 @@ import torch
 
 from rope_bench._cases.case import Case, element_count
 from rope_bench._cases.resolve import vary
-from rope_bench._checks.launching import launch_once
+from rope_bench._checks.session import launch_once
 from rope_bench._checks.subject import Subject
 from rope_bench._checks.trial import Trial, run_trial
 from rope_bench._devices.blame import EXHAUSTED
-from rope_bench._diagnosis.layouts import explain_layout
+from rope_bench._diagnosis.layouts import explain_assumption, explain_layout
 from rope_bench._diagnosis.refusals import explain_refusal
 from rope_bench._diagnosis.simplify import plainest, reduced
 from rope_bench._errors import Unsupported
-from rope_bench._results.records import Symptom
+from rope_bench._results.records import EXCEPTIONS, MISUSES, Symptom
 from rope_bench._stages.explanation import Explanation, PassesWith
 from rope_bench._stages.observation import Observation
 from rope_bench._stages.operation import Operation
 
 _REMEMBERED = 4096
+_LARGEST_EXPLAINED = 2**18
 _FLAKY = "it gives different results when the same call is repeated"
 
 
@@ -48,6 +49,9 @@ class Investigator:
     def reduce(self, case: Case) -> Case:
         """The plainest case with the same fault."""
         original = self.trial(case)
+        manner = _manner(original) if original else None
+        if not manner:
+            return case
         # A kernel with a gross fault may round too much as well; neither must be taken for the other.
         rounds = bool(original and original.meets)
         only_rounds = rounds and self._passes_with(case, dtype="float32")
@@ -60,12 +64,19 @@ class Investigator:
             if element_count(candidate) > largest:
                 return False
             trial = self.trial(candidate)
-            return bool(trial and trial.symptoms and (rounds if trial.meets else not only_rounds))
+            return bool(trial and _manner(trial) == manner and (rounds if trial.meets else not only_rounds))
 
         supported = self._scope.supports
         if narrow and fails(plain := plainest(case, supported)):
             return plain
         return reduced(wider if wider and fails(wider) else case, supported, fails)
+
+    def about(self, case: Case) -> Explanation | None:
+        found = self.explain(plain := self.reduce(case))
+        if not found or plain == case:
+            return found
+        own = self.explain(case) if element_count(case) <= _LARGEST_EXPLAINED else None
+        return own if own and own.cause == found.cause else Explanation(found.cause, "")
 
     def _passes_with(self, case: Case, **changes: Any) -> bool:
         trial = self.trial(vary(case, **changes))
@@ -77,14 +88,24 @@ class Investigator:
 
     def _explain(self, case: Case) -> Explanation | None:
         """None if the case does not fail."""
-        if not (trial := self.trial(case)) or not (symptoms := trial.symptoms):
+        if not (trial := self.trial(case)) or not trial.symptoms:
             return None
+        found, spoiled = self._found(case, trial), trial.errors.spoiled if trial.errors else ()
+        if len(spoiled) == 1 and case.heads and case.k_heads and self._subject.profile.takes_k:
+            return Explanation(found.cause, f"{found.sentence}; only {spoiled[0]} is wrong")
+        return found
+
+    def _found(self, case: Case, trial: Trial) -> Explanation:
+        symptoms = trial.symptoms
         passes_with = partial(self._passes_with, case)
-        if case.context == "busy-stream" and passes_with(context="plain"):
-            sentence = "it does not run on torch's current stream, so it reads its inputs too early"
-            return Explanation("state", sentence)
+        if case.arguments != "plain" and passes_with(arguments="plain"):
+            return explain_assumption(case)
+        if misuse := next((symptoms[symptom] for symptom in MISUSES if symptom in symptoms), None):
+            return Explanation("state", f"it {misuse}")
+        if case.calls == "overtaken" and passes_with(calls="once"):
+            return Explanation("state", "its backward pass is wrong if another forward pass comes before it")
         if Symptom.OVERWRITTEN in symptoms:
-            return Explanation("state", f"{symptoms[Symptom.OVERWRITTEN]}: the output buffer is reused")
+            return Explanation("state", f"{symptoms[Symptom.OVERWRITTEN]}")
         if Symptom.FLAKY in symptoms:
             return _flaky(case, passes_with)
         seen = self._observed(case, trial, passes_with)
@@ -114,6 +135,13 @@ class Investigator:
         return Observation(operation, subject.contract, trial.meets, passes_with, rerun, trial.errors.worst)
 
 
+def _manner(trial: Trial) -> str | None:
+    """A simpler case must fail in the same way: an exception cannot stand in for wrong values."""
+    if not (symptom := next(iter(trial.symptoms), None)):
+        return None
+    return "raised" if symptom in EXCEPTIONS else "again" if symptom in MISUSES else "wrong"
+
+
 def _wrong_values(seen: Observation) -> Explanation:
     case, passes_with = seen.case, seen.passes_with
     if case.calls != "once" and not seen.wrong.any():
@@ -136,5 +164,5 @@ def _flaky(case: Case, passes_with: PassesWith) -> Explanation:
     lengths = range(case.seq + 1, case.seq + 5)
     recurs = case.inplace and sum(not passes_with(seq=seq) for seq in lengths) > 1
     if recurs and all(passes_with(seq=seq, inplace=False) for seq in lengths):
-        return Explanation("aliasing", f"in place, {_FLAKY}: a store races with its partner's load")
-    return Explanation("state", f"{_FLAKY}: a race, or state kept between calls")
+        return Explanation("aliasing", f"in place, {_FLAKY}, and out of place it does not")
+    return Explanation("state", f"{_FLAKY}")

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from rope_bench._cases.case import Case, is_sparse
-from rope_bench._results.records import Symptom
+from rope_bench._cases.case import ASSUMPTIONS, Case
+from rope_bench._results.records import Cause, Symptom
 from rope_bench._stages.explanation import Explanation, PassesWith
 
 _TRAITS = {
@@ -13,6 +13,15 @@ _TRAITS = {
     "strided": "the channel stride is 2",
     "misaligned": "the data does not start on a 16-byte boundary",
     "expanded": "a stride is 0",
+    "q-dense": "q is contiguous and k is a slice of a packed QKV buffer",
+    "k-dense": "k is contiguous and q is a slice of a packed QKV buffer",
+    "q-heads-first": "k is contiguous and q has its heads before its tokens",
+    "k-heads-first": "q is contiguous and k has its heads before its tokens",
+}
+_ARGUMENTS: dict[str, tuple[Cause, str]] = {
+    "table-halves": ("layout", "cos and sin are the two halves of one cache"),
+    "sliced-positions": ("layout", "the positions are a slice of a longer buffer"),
+    "rewritten-tables": ("state", "cos and sin are rewritten in place between two calls"),
 }
 
 
@@ -23,18 +32,16 @@ def explain_layout(
     if Symptom.RAISED in symptoms:
         return Explanation("layout", f"when {trait}, it raises {symptoms[Symptom.RAISED]}")
     if Symptom.NOT_IN_PLACE in symptoms or (untouched and case.inplace):
-        return Explanation("layout", f"when {trait}, it rotates a copy, and the input stays as it was")
-    if is_sparse(case):
-        advice = "compute them in 64 bits"
-    elif case.out_layout != "same":
-        advice = "it uses one tensor's strides for both"
-    elif case.layout == "strided" and passes_with(layout="padded"):
-        advice = "it takes that stride to be 1"
-    elif case.layout == "misaligned":
-        advice = "it counts on alignment, or drops the view's offset"
-    else:
-        advice = "it works a stride out from the shape, instead of reading it"
-    return Explanation("layout", f"it is right on contiguous tensors, but wrong when {trait}: {advice}")
+        return Explanation("layout", f"when {trait}, it leaves its input as it was")
+    sentence = f"it is right on contiguous tensors, but wrong when {trait}"
+    if case.layout == "strided" and passes_with(layout="padded"):
+        sentence += "; other strides do no harm"
+    return Explanation("layout", sentence)
+
+
+def explain_assumption(case: Case) -> Explanation:
+    cause, words = _ARGUMENTS[case.arguments]
+    return Explanation(cause, f"it assumes {ASSUMPTIONS[case.arguments]}: it is wrong only when {words}")
 
 
 def layout_trait(case: Case) -> str:

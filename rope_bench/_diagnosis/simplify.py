@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rope_bench._cases.case import AXES, STAGES, Case
+from rope_bench._cases.case import AXES, MIXED_LAYOUTS, STAGES, Case
 from rope_bench._cases.resolve import vary
 
 Test = Callable[[Case], bool]
@@ -34,8 +34,10 @@ def _positions(case: Case) -> list[_Changes]:
 _STEPS: tuple[_Step, ...] = (
     *(_to({stage: AXES[stage].default}) for stage in STAGES if stage in AXES),
     _to({"data": "normal", "context": "plain", "calls": "once"}, {"data": "normal"}, {"calls": "once"}),
+    _to({"arguments": "plain"}),
     _to({"dtype": "float32"}),
     _to({"layout": "contiguous"}, {"layout": "padded", "out_layout": "same"}, {"out_layout": "same"}),
+    lambda case: [{"layout": layout} for layout in MIXED_LAYOUTS.get(case.layout, ())],
     _to({"inplace": False}),
     _to({"backward": False}, {"backward": False, "inplace": True}),
     _to({"conjugate": False}),

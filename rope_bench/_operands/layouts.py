@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import MIXED_LAYOUTS, Case
 
 _SPARSE_AXES = {"sparse-batch": 0, "sparse-seq": 1, "sparse-heads": 2}
 
@@ -32,6 +32,8 @@ def dense(shape: tuple[int, ...]) -> Placement:
 
 def place(case: Case, layout: str) -> dict[str, tuple[str, Placement]]:
     """For q and k: the name of its buffer, and its place there."""
+    if layout in MIXED_LAYOUTS:
+        return {name: place(case, own)[name] for name, own in zip("qk", MIXED_LAYOUTS[layout], strict=True)}
     batch, seq, dim = case.batch, case.seq, case.head_dim
     shapes = {"q": (batch, seq, case.heads, dim), "k": (batch, seq, case.k_heads, dim)}
     if layout == "packed-qkv":

@@ -36,10 +36,13 @@ class Operand:
     needed: Callable[[], int] | None = None
     buffer: str = ""  # operands that name the same one lie in it together
     label: str = ""  # what a message calls it, if not by its name
+    among_zeros: bool = False  # and not among canaries that spoil any result
 
     def pieces(self, room: int) -> Iterator[Piece]:
         """Runs of whole rows in order, of `room` elements at most unless a row is longer."""
         *outer, width = self.placement.shape or (1,)
+        if 0 < self.size <= room:
+            return iter([Piece(self.name, tuple(slice(0, size) for size in outer))])
         room, cuts = room // max(width, 1), list[list[slice]]()
         for size in reversed(outer):
             step = max(1, min(size, room))

@@ -1,12 +1,13 @@
 """One launch's operands in guarded memory."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 
 import torch
 
 from rope_bench._devices.cpu import Device
 from rope_bench._operands.memory import Buffer, Damage, Guarding, bits, poison_bits, without_overlap
-from rope_bench._operands.operand import Operand, Piece, Role
+from rope_bench._operands.operand import Operand, Role
 
 
 class Workspace:
@@ -33,12 +34,19 @@ class Workspace:
         self.operands[key := f"{operand.name} {len(self.operands)}"] = operand
         return self[key]
 
+    def refill(self, operands: Mapping[str, Operand]) -> None:
+        """Take these in place of those with their names. One that is only read may keep what it holds."""
+        for name, operand in operands.items():
+            kept = operand is self.operands.get(name) and operand.role is Role.READ
+            self.operands[name] = operand
+            if name in self.tensors and not kept:
+                self.fill(name)
+
     def guarded(self, *operands: Operand) -> list[torch.Tensor]:
         """Their views of one new buffer."""
         views = {operand.label or operand.name: operand.placement for operand in operands}
-        self._buffers.append(
-            Buffer(views, operands[0].dtype, self._device, self._guarding, len(self._buffers))
-        )
+        guarding = self._guarding._replace(zero_canaries=True) if operands[0].among_zeros else self._guarding
+        self._buffers.append(Buffer(views, operands[0].dtype, self._device, guarding, len(self._buffers)))
         return list(self._buffers[-1].views.values())
 
     def fill(self, name: str) -> None:
@@ -67,15 +75,14 @@ class Workspace:
     def _parts(self, name: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if (operand := self.operands[name]).values and operand.size:
             for piece in operand.pieces(self._room):
-                yield self.tensors[name][piece.index], operand.values(piece)
+                tensor = self.tensors[name]
+                yield tensor if operand.size <= self._room else tensor[piece.index], operand.values(piece)
 
 
-def checksum(tensor: torch.Tensor, pieces: Iterator[Piece], device: torch.device) -> list[int]:
-    """A weighted sum of each piece's bits, so that a huge result need not be kept for comparison."""
-    sums = []
-    for piece in pieces:
-        values = tensor[piece.index].to(device)
-        # One NaN is as good as another.
-        words = bits(values).masked_fill(values != values, -1).flatten().long()
-        sums.append(int((words * torch.arange(1, 2 * len(words), 2, device=device)).sum()))
-    return sums
+def checksum(values: torch.Tensor) -> int:
+    """Of their bits, so that a huge result need not be kept for comparison."""
+    words = bits(values).contiguous()
+    if words.is_cpu:
+        return zlib.crc32(words.numpy())
+    weights = torch.arange(1, 2 * words.numel(), 2, device=words.device)
+    return int((words.flatten() * weights).sum())

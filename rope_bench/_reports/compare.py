@@ -13,11 +13,12 @@ from rope_bench._reports.significance import Change, Timing, judge_timings
 from rope_bench._reports.table import Table
 from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import StoredRun
-from rope_bench._results.records import FAILING
-from rope_bench._wording import counted
+from rope_bench._results.records import FAILING, BackendRecord
+from rope_bench._wording import BY_BACKEND, NOT_DECLARED, OUTSIDE_WHEN, counted
 
 DEFAULT_THRESHOLD = 0.03
 GROWN_ERROR = 1.25
+_REFUSALS = (NOT_DECLARED, OUTSIDE_WHEN, BY_BACKEND)
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Comparison:
     timings: list[tuple[Any, Change]]
     hardware: Table | None
     remarks: list[str]
+    narrowed: list[str]  # the backends that now take fewer of the same suite's cases
     exit_status: int = field(init=False)
     headline: str = field(init=False)
 
@@ -53,8 +55,11 @@ def compare_runs(old: StoredRun, new: StoredRun, *, threshold: float = DEFAULT_T
     moved = matched["device"] != matched["device_old"]
     # A wrong result is wrong on any device, but times from two devices say nothing about the kernel.
     judged = matched[~moved] if is_perf else matched
-    changed = judged[judged["status"] != judged["status_old"]]
+    changed = matched[matched["status"] != matched["status_old"]]
     broke = changed["status"].isin(FAILING) & ~changed["status_old"].isin([*FAILING, "xfail"])
+    # That a kernel is interpreted on another device, and so not timed, is not its doing.
+    excused = (changed["device"] != changed["device_old"]) & changed["interpreted"]
+    broke |= (changed["status"] == "unsupported") & (changed["status_old"] == "pass") & ~excused
     passing = judged[(judged["status"] == "pass") & (judged["status_old"] == "pass")]
     comparison = Comparison(
         old,
@@ -68,9 +73,33 @@ def compare_runs(old: StoredRun, new: StoredRun, *, threshold: float = DEFAULT_T
         timings=_timings(passing, threshold) if is_perf else [],
         hardware=_hardware(old, new) if is_perf else None,
         remarks=_remarks(old, new, not is_perf and bool(moved.any())),
+        narrowed=_narrowed(old, new, only_old),
     )
     comparison.exit_status, comparison.headline = _conclusion(comparison, matched, judged)
     return comparison
+
+
+def _narrowed(old: StoredRun, new: StoredRun, only_old: pd.DataFrame) -> list[str]:
+    """A sampled grid has no row for a case that a backend stops taking: it draws fewer, or others."""
+    if (old.header.plan, old.header.shard) != (new.header.plan, new.header.shard):
+        return []
+    before, lost = (
+        {record.backend: record for record in old.backends},
+        set(only_old["backend"][only_old["status"] == "pass"]),
+    )
+    return [
+        record.backend
+        for record in new.backends
+        if record.backend in lost and not record.unavailable and _takes_less(before[record.backend], record)
+    ]
+
+
+def _takes_less(old: BackendRecord, new: BackendRecord) -> bool:
+    def refused(record: BackendRecord) -> set[str]:
+        return {name for why in _REFUSALS for name in (record.not_tested or {}).get(why, ())}
+
+    fewer = old.device == new.device and new.supported < old.supported
+    return fewer or (old.not_tested is not None and bool(refused(new) - refused(old)))
 
 
 def _match(old: pd.DataFrame, new: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
@@ -128,17 +157,19 @@ def _conclusion(comparison: Comparison, matched: pd.DataFrame, judged: pd.DataFr
         if name in outcomes
     ]
     compared = int(((judged["status"] != "unsupported") & (judged["status_old"] != "unsupported")).sum())
-    failures = len(comparison.new_failures)
-    if failures:
+    dropped = int((comparison.new_failures["status"] == "unsupported").sum())
+    if failures := len(comparison.new_failures) - dropped:
         counts.insert(0, counted(failures, "new failure"))
     if len(comparison.grown_errors):
         counts.append(counted(len(comparison.grown_errors), "grown error"))
-    if lost := len(that_ran(comparison.only_old)) + int(
-        (comparison.other_statuses["status"] == "unsupported").sum()
+    if (
+        lost := len(that_ran(comparison.only_old))
+        + dropped
+        + int((comparison.other_statuses["status"] == "unsupported").sum())
     ):
         counts.append(f"{lost:,} no longer run")
     tally = "; ".join(filter(None, (f"{counted(compared, 'case')} compared", ", ".join(counts))))
-    if failures or "slower" in outcomes:
+    if failures or dropped or comparison.narrowed or "slower" in outcomes:
         return 1, f"REGRESSION: {tally}"
     if compared and verdict_of([comparison.new], whole=False).problems:
         return 3, f"INCOMPLETE: {tally}, but not all that the new run asked for ran"

@@ -27,6 +27,7 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         say(console, one_line(", ".join(filter(None, (f"{age}: {run.name}", run.header.started, devices)))))
     grown = comparison.grown_errors
     growth = (grown["max_abs_error"] / grown["max_abs_error_old"]).sort_values(ascending=False, kind="stable")
+    dropped = (comparison.new_failures["status"] == "unsupported").any()
     for table in (
         _listing("Only in the old run", comparison.only_old, _status),
         _listing("Only in the new run", comparison.only_new, _status),
@@ -34,12 +35,17 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         _listing("Grown errors that still pass", grown.loc[growth.index], _growth),
         _timing_table(comparison),
         comparison.hardware,
-        _listing("New failures", comparison.new_failures, _status_change),
+        _listing(
+            "New failures, and passes that are now unsupported" if dropped else "New failures",
+            comparison.new_failures,
+            _status_change,
+        ),
     ):
         if table:
             print_table(console, table)
     console.print()
-    for remark in comparison.remarks:
+    narrowed = (f"{name} takes fewer kinds of case than it passed before" for name in comparison.narrowed)
+    for remark in (*comparison.remarks, *narrowed):
         say_unwrapped(console, one_line(remark), "yellow")
     tone: Tone = "good" if comparison.exit_status == 0 else "bad" if comparison.exit_status == 1 else "warn"
     say_unwrapped(console, comparison.headline, f"bold {STYLES[tone]}")

@@ -10,6 +10,7 @@ from rope_bench._errors import UsageError
 from rope_bench._reports.junit import junit_xml
 from rope_bench._reports.markdown import markdown_summary
 from rope_bench._reports.merged import merge
+from rope_bench._reports.overview import not_tested_line
 from rope_bench._reports.text import printable
 from rope_bench._results.reading import StoredRun, flat_rows
 
@@ -49,6 +50,10 @@ def _write(path: Path, fill: Callable[[TextIO], object]) -> None:
 
 def _write_csv(runs: Sequence[StoredRun], file: TextIO) -> None:
     rows = flat_rows(runs)
+    lines = {(b.backend, b.device): not_tested_line(b) for run in runs for b in run.backends}
+    # Once for each backend, on its first row.
+    owners = zip(rows["backend"], rows["device"], strict=True)
+    rows["not_tested"] = pd.Series([lines.pop(owner, None) for owner in owners], dtype="str")
     for name, column in rows.items():
         if isinstance(column.dtype, pd.StringDtype):
             rows[name] = column.map({text: _inert(text) for text in column.dropna().unique()})

@@ -4,7 +4,7 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from rope_bench._reports.merged import Merged
-from rope_bench._reports.overview import finding_facts
+from rope_bench._reports.overview import finding_facts, not_tested_line
 from rope_bench._reports.text import one_line, printable
 from rope_bench._results.records import FindingRecord
 
@@ -28,6 +28,8 @@ def junit_xml(merged: Merged) -> str:
         suite = SubElement(root, "testsuite", name=name)
         for row in own.itertuples(index=False):
             _add_case(suite, name, row, diagnoses)
+        lines = {not_tested_line(record): None for record in merged.backends if record.backend == label}
+        SubElement(suite, "system-out").text = printable("\n".join(lines))
     _add_verdict(root, merged)
     for element in (root, *root):
         element.attrib |= {name: str(sum(1 for _ in element.iter(tag))) for name, tag in _COUNTS.items()}

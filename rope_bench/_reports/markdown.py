@@ -19,6 +19,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@]|^[-+=]|(?<=\d)[.)](?= )|:(?=[\w/])|(?
 def markdown_summary(merged: Merged) -> str:
     verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
     blocks = [f"## rope-bench {_escaped(merged.verdict.headline)}", _bullets(merged.verdict.problems)]
+    blocks += map(_escaped, overview.not_tested_lines(merged))
     if merged.findings:
         blocks += ["### Findings", *(block for finding in merged.findings for block in _finding(finding))]
     blocks += _table(accuracy.unexplained_table(merged.rows, merged.findings))

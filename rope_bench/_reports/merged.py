@@ -54,7 +54,7 @@ def merge(files: Sequence[StoredRun], *, whole: bool = True) -> Merged:
         findings += [replace(f, backend=label.get(f.backend, f.backend)) for f in _findings(shards)]
         notes += [replace(n, backend=label.get(n.backend, n.backend)) for s in shards for n in s.notes]
     distinct_backends = {
-        repr(replace(record, planned=0, supported=0, named=False)): record for record in backends
+        repr(replace(record, planned=0, supported=0, source="", named=False)): record for record in backends
     }
     return Merged(
         files=[shard for shards in runs for shard in shards],

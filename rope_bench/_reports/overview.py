@@ -27,6 +27,23 @@ def _description(record: BackendRecord) -> Cell:
     return Cell(device, detail="; ".join(filter(None, (" ".join(contract), untested))))
 
 
+def not_tested_line(record: BackendRecord) -> str:
+    if record.not_tested is None:
+        return "Not tested: this file does not say."
+    parts = [f"{', '.join(names)} ({why})" for why, names in record.not_tested.items()]
+    return f"Not tested: {'; '.join(parts) or 'nothing that we know of'}."
+
+
+def not_tested_lines(merged: Merged) -> list[str]:
+    """Backends with the same gaps share a line."""
+    labels: dict[str, dict[str, None]] = {}
+    for record in merged.backends:
+        if not record.unavailable:
+            labels.setdefault(not_tested_line(record), {})[record.backend] = None
+    named = len({label for own in labels.values() for label in own}) > 1
+    return [line.replace(":", f" on {', '.join(own)}:", named) for line, own in labels.items()]
+
+
 def note_lines(merged: Merged) -> list[str]:
     return [f"{note.backend}: {note.text}" if note.backend else note.text for note in merged.notes]
 

@@ -31,6 +31,9 @@ def print_summary(console: Console, runs: Sequence[StoredRun], *, whole: bool = 
             heading(console, title)
         for line in lines:
             say_unwrapped(console, one_line(line), indent=2)
+    for line in overview.not_tested_lines(merged):
+        console.print()
+        say(console, one_line(line))
     print_table(console, accuracy.unexplained_table(merged.rows, merged.findings))
     if merged.findings:
         heading(console, "Findings")

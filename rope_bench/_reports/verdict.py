@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import pandas as pd
+
 from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.table import Tone
 from rope_bench._results.reading import StoredRun, group_shards
@@ -80,6 +82,13 @@ def _shard_problems(shards: Sequence[StoredRun], whole: bool) -> Iterator[str]:
             names = ", ".join(run.name for run in shards if run.header.shard[0] == index)
             what = f"shard {index}/{count}" if count > 1 else "one run"
             yield f"{what} is repeated, so its cases count {times} times ({names})"
+    versions: dict[str, set[object]] = {}
+    for run in shards:
+        for record in (record for record in run.backends if not record.unavailable):
+            version = run.header.kernels.get(record.backend), record.source, record.library
+            versions.setdefault(record.backend, set()).add(version)
+    for name in (name for name, seen in versions.items() if len(seen) > 1):
+        yield f"the shards of {shards[0].name} ran different versions of {name}"
     if whole and (missing := count - len(given)):
         absent = (f"{index}/{count}" for index in range(1, count + 1) if index not in given)
         listed = ", ".join(itertools.islice(absent, _SHARDS_LISTED)) + ", …" * (missing > _SHARDS_LISTED)
@@ -90,6 +99,10 @@ def _shard_problems(shards: Sequence[StoredRun], whole: bool) -> Iterator[str]:
 def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[str]:
     ran = {name for run in shards for name in that_ran(run.rows)["backend"].unique()}
     finished = _is_complete(shards) and all(run.end for run in shards)
+    rows = pd.concat([that_ran(run.rows) for run in shards])
+    filled = (rows["batch"] > 0) & (rows["seq"] > 0) & (rows["heads"] + rows["k_heads"] > 0)
+    for name in sorted(ran - set(rows["backend"][filled])) if finished else ():
+        yield f"{name} ran only on empty tensors, so nothing of it was tested"
     for run in shards:
         if run.end is None:
             yield f"{run.name} was interrupted after {counted(len(run.rows), 'case')}; --resume finishes it"

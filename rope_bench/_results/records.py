@@ -50,9 +50,18 @@ class Symptom(StrEnum):
     OVERWRITTEN = "overwritten"
     FLAKY = "flaky"
     EARLIER_CALLS = "earlier-calls"
+    LATE = "late"
+    STALE = "stale"
+    OFF_STREAM = "off-stream"
+    NO_WAIT = "no-wait"
+    UNJOINED = "unjoined"
+    REPLAY = "replay"
+    TIMED = "timed"
 
 
 EXCEPTIONS = (Symptom.RAISED, Symptom.LAUNCH_REFUSED)
+# These are measured as they are found, and need no diagnosis.
+MISUSES = (Symptom.LATE, Symptom.STALE, Symptom.OFF_STREAM, Symptom.NO_WAIT, Symptom.UNJOINED, Symptom.REPLAY)
 WRONG_FORMS = (Symptom.NOTHING, Symptom.SHAPE, Symptom.DTYPE, Symptom.DEVICE)
 
 
@@ -90,6 +99,8 @@ class BackendRecord(_Record, tag="backend", kw_only=True):
     supported: int = 0  # the cases that it supports, over all shards
     untested: list[str] = []
     uncovered: list[str] = []  # the layer types of --model of which it supports no case
+    not_tested: dict[str, list[str]] | None = None  # by the reason; None in a file that does not say
+    source: str = ""  # a hash of the file that defines it
 
 
 class Worst(msgspec.Struct, kw_only=True):

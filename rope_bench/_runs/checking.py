@@ -1,12 +1,14 @@
 """One case checked and, if it fails, diagnosed."""
 
+import contextlib
 from collections import Counter, defaultdict
+from dataclasses import replace
 
-from rope_bench._cases.case import Case, element_count, is_sparse
+from rope_bench._cases.case import MIXED_LAYOUTS, Case, element_count, is_sparse
 from rope_bench._cases.resolve import vary
-from rope_bench._diagnosis.layouts import layout_trait
+from rope_bench._diagnosis.layouts import explain_assumption, layout_trait
 from rope_bench._errors import Unavailable
-from rope_bench._results.records import Symptom
+from rope_bench._results.records import FAILING, Symptom
 from rope_bench._stages.explanation import Explanation
 from rope_bench._workers.messages import Result, WorkerLost
 from rope_bench._workers.worker import Worker
@@ -39,22 +41,33 @@ def checked(worker: Worker, case: Case, repeat: bool = True) -> Result:
 
 
 def checked_afresh(worker: Worker, case: Case) -> Result:
-    fresh = worker.fresh()
-    try:
+    with contextlib.closing(worker.fresh()) as fresh:
         return checked(fresh, case)
-    finally:
-        fresh.close()
 
 
 class Checker:
     """Shared by the workers of one backend."""
 
-    def __init__(self) -> None:
+    def __init__(self, strict: bool = False) -> None:
+        self._strict = strict
         self._failures: Counter[object] = Counter()
         self._passed_afresh: defaultdict[object, list[bool]] = defaultdict(list)
 
     def result(self, worker: Worker, case: Case) -> Result:
+        # Only in a fresh process is the call under inference mode really the first.
+        if case.calls == "inference" and worker.isolated:
+            with contextlib.closing(worker.fresh()) as fresh:
+                return self._result(fresh, case)
+        return self._result(worker, case)
+
+    def _result(self, worker: Worker, case: Case) -> Result:
         result = checked(worker, case)
+        plain = vary(case, arguments="plain") if case.arguments != "plain" else None
+        if plain and result.status in FAILING and checked(worker, plain).status == "pass":
+            (cause, sentence), status = explain_assumption(case), result.status if self._strict else "xfail"
+            return replace(
+                result, status=status, cause=cause, reason=f"{sentence} ({result.reason})", assumed=True
+            )
         if result.status == "crash":
             return _with_layout(worker, case, result)
         if result.status not in ("fail", "error"):
@@ -83,11 +96,11 @@ class Checker:
 def _diagnosed(worker: Worker, case: Case) -> Explanation:
     found: Explanation | None = None
     try:
-        found = worker.call("diagnose", case, patience=DIAGNOSIS_PATIENCE * patience(case))[1]
+        found = worker.call("cause_and_sentence", case, patience=DIAGNOSIS_PATIENCE * patience(case))
     except WorkerLost as lost:
         # A simpler case crashed, which may itself say what is wrong.
         if lost.result.cause and lost.result.cause != "unknown":
-            found = Explanation(lost.result.cause, f"on a similar case {lost.result.reason}")
+            found = Explanation(lost.result.cause, f"on a simpler case than this one, {lost.result.reason}")
     except Unavailable:
         pass
     return found or Explanation("unknown", "")
@@ -95,7 +108,13 @@ def _diagnosed(worker: Worker, case: Case) -> Explanation:
 
 def _with_layout(worker: Worker, case: Case, crash: Result) -> Result:
     """Wrong strides can lead outside a buffer, and then they are the cause."""
-    if crash.cause == "out-of-bounds" and case.layout in ("expanded", "heads-first", "padded", "strided"):
+    if crash.cause == "out-of-bounds" and case.layout in (
+        "expanded",
+        "heads-first",
+        "padded",
+        "strided",
+        *MIXED_LAYOUTS,
+    ):
         plain = vary(case, layout="contiguous")
         if plain and checked(worker, plain).status == "pass":
             return Result("crash", f"when {layout_trait(case)}, {crash.reason}", "layout")

@@ -27,6 +27,7 @@ _EARLIER_CALLS = {
     "shorter": "a shorter call",
     "other-dtype": "a call in another dtype",
     "other-width": "a call with another width",
+    "inference": "a first call under torch.inference_mode",
 }
 
 
@@ -55,19 +56,24 @@ def _finding(
 ) -> FindingRecord:
     # An ordinary case reads better than an empty or a vast one.
     example = min(
-        group, key=lambda f: (f.status != "fail", not element_count(f.case), element_count(f.case) > 2**16)
+        group,
+        key=lambda f: (
+            f.symptom == Symptom.TIMED,
+            f.status != "fail",
+            not element_count(f.case),
+            element_count(f.case) > 2**16,
+        ),
     )
     case, plain, summary, worst, when = example.case, example.case, example.reason, None, ""
     with contextlib.suppress(WorkerLost, Unavailable):
         if any(failure.symptom == Symptom.EARLIER_CALLS for failure in group):
             case, summary = _call_sequence(track, group)
             worst = checked_afresh(track.worker, case).worst
-        elif example.status != "timeout":
+        elif example.status != "timeout" and example.symptom != Symptom.TIMED:
             plain, case, summary = (_shrunk_crash if example.status == "crash" else _shrunk)(track, example)
             worst = None if example.status == "crash" else checked(track.worker, case).worst
             cases = [case, *(failure.case for failure in covered)]
-            others = {f.cause for f in track.failures} - {f.cause for f in covered}
-            when = condition(cases, track.passes, plain, _probe(track, others))
+            when = condition(cases, track.passes, plain, _probe(track))
     return FindingRecord(
         backend=track.spec.label,
         status=example.status,
@@ -77,7 +83,7 @@ def _finding(
         condition=when,
         case=case_id(case),
         worst=worst,
-        command=command(track, case),
+        command=command(track, case, "perf" if example.symptom == Symptom.TIMED else "verify"),
         declaration=declaration,
     )
 
@@ -95,19 +101,14 @@ def _explained(track: Track, case: Case) -> Explanation | None:
     return found
 
 
-def _probe(track: Track, other_causes: set[str]) -> Callable[[Case], bool | None]:
-    """Whether a case fails. A failure that belongs to another finding says nothing."""
+def _probe(track: Track) -> Callable[[Case], bool | None]:
+    """Whether a case fails, in whatever way: one fault can show under several causes."""
     deadline = time.monotonic() + _SECONDS_PER_SEARCH
 
     @cache
     def fails(case: Case) -> bool | None:
-        if time.monotonic() > deadline:
-            return None
-        if (result := checked(track.worker, case)).status not in FAILING:
-            return False if result.status == "pass" else None
-        if other_causes and not result.cause and (found := _explained(track, case)):
-            result.cause = found.cause
-        return None if result.cause in other_causes else True
+        status = checked(track.worker, case).status if time.monotonic() < deadline else "unsupported"
+        return None if status == "unsupported" else status != "pass"
 
     return fails
 
@@ -147,7 +148,9 @@ def _call_sequence(track: Track, group: Sequence[Failure]) -> tuple[Case, str]:
     worker, first = track.worker, group[0].case
     plain = plainest(first, lambda case: checked(worker, case, repeat=False).status != "unsupported")
     tried = [vary(plain, calls=calls) for calls in _EARLIER_CALLS]
-    tried += [failure.case for failure in group if failure.case.calls != "once"][:_MOST_SEQUENCES_TRIED]
+    tried += [failure.case for failure in group if failure.case.calls in _EARLIER_CALLS][
+        :_MOST_SEQUENCES_TRIED
+    ]
     tried += [vary(first, calls=calls) for calls in _EARLIER_CALLS]
     for case in filter(None, tried):
         fails = checked_afresh(worker, case).status in FAILING
@@ -159,7 +162,10 @@ def _call_sequence(track: Track, group: Sequence[Failure]) -> tuple[Case, str]:
 def _declaration(track: Track) -> str:
     failures = track.failures
     small = [failure.case for failure in failures if element_count(failure.case) <= 2**20]
-    if not small or any(f.status not in ("fail", "error") or f.cause == "state" for f in failures):
+    if not small or any(
+        f.status not in ("fail", "error") or f.cause == "state" or f.symptom == Symptom.TIMED
+        for f in failures
+    ):
         return ""
     raises = any(f.status == "error" or f.symptom in WRONG_FORMS for f in failures)
     try:
@@ -169,8 +175,11 @@ def _declaration(track: Track) -> str:
         return ""
 
 
-def command(track: Track, case: Case) -> str:
-    request, words = track.request, ["rope-bench", "verify", "-b", track.spec.text]
+def command(track: Track, case: Case, verb: str = "verify") -> str:
+    request, words = track.request, ["rope-bench", verb, "-b", track.spec.text]
     for flag in ("device", "arithmetic", "angles"):
         words += [f"--{flag}", value] if (value := getattr(request, flag)) else []
+    words += ["--strict"] * (case.arguments != "plain" and verb == "verify") + ["--cache", "warm"] * (
+        request.cache == "warm" and verb == "perf"
+    )
     return shlex.join([*words, "--case", case_text(case)])

@@ -15,6 +15,9 @@ from rope_bench._results.records import FAILING, Cause
 from rope_bench._wording import counted
 
 _COLUMNS = ("backend", "case", "grid", "cause")
+# What a finding shows in place of a cause.
+_BY_STATUS = {"raised": "error", "crashed": "crash", "timed-out": "timeout"}
+_CAUSES = (*get_args(Cause), *_BY_STATUS)
 
 
 @dataclass
@@ -34,9 +37,8 @@ class _Entry:
         )
 
     def expects(self, row: Mapping[str, Any]) -> bool:
-        return row["status"] in (*FAILING, "xfail") and row["cause"] in self.wanted.get(
-            "cause", [row["cause"]]
-        )
+        shown = {row["cause"], *(cause for cause, status in _BY_STATUS.items() if status == row["status"])}
+        return row["status"] in (*FAILING, "xfail") and not shown.isdisjoint(self.wanted.get("cause", shown))
 
     def stale(self, sharded: bool = False) -> str:
         if self.ran and not self.failed:
@@ -98,7 +100,7 @@ def _condition(key: str, values: list[Any]) -> tuple[str, list[Any]]:
         return axis, [axis_value(axis, value) for value in values]
     if key != "cause":
         return key, [str(value).strip() for value in values]
-    causes = [str(value).strip().lower().replace("_", "-") for value in values]
-    if unknown := [cause for cause in causes if cause not in get_args(Cause)]:
-        raise UsageError.unknown("cause", unknown[0], get_args(Cause))
+    causes = [str(value).strip().lower().replace("_", "-").replace(" ", "-") for value in values]
+    if unknown := [cause for cause in causes if cause not in _CAUSES]:
+        raise UsageError.unknown("cause", unknown[0], _CAUSES)
     return key, causes

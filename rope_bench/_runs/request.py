@@ -32,6 +32,7 @@ class Request:
     jobs: int | None = None
     shard: tuple[int, int] = (1, 1)
     known_failures: KnownFailures = field(default_factory=KnownFailures)
+    strict: bool = False
     cache: str = "cold"
     seconds: float = DEFAULT_SECONDS
 
@@ -53,7 +54,14 @@ class Request:
     def plan_hash(self) -> str:
         """Equal for the shards of one run, and for a run and its resumption."""
         labels = [spec.label for spec in self.specs]
-        asked = self.command, labels, self.selection.grids, sorted(self.selection.ids), self.cache
+        asked = (
+            self.command,
+            labels,
+            self.selection.grids,
+            sorted(self.selection.ids),
+            self.cache,
+            *["strict"] * self.strict,
+        )
         return hashlib.sha256(repr((asked, self.arithmetic, self.angles)).encode()).hexdigest()[:16]
 
 

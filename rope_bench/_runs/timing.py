@@ -5,8 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from rope_bench._cases.case import element_count
+from rope_bench._results.records import Symptom
 from rope_bench._runs.checking import Checker, patience
 from rope_bench._runs.request import Request
 from rope_bench._runs.track import Task, Track
@@ -14,7 +16,7 @@ from rope_bench._timing.summary import FEWEST_SAMPLES, Sample, TimingSetup, is_s
 from rope_bench._workers.messages import Result, WorkerLost
 
 INTERPRETED = "interpreted kernels are never timed"
-_SETUP_PATIENCE = 5.0
+_TIMING_PATIENCE = 5.0
 
 
 @dataclass
@@ -25,9 +27,21 @@ class _Entrant:
     setup: TimingSetup | None = None
     samples: list[Sample] = field(default_factory=list)
 
+    def ask(self, method: str, *arguments: object) -> Any:
+        """A step of the timing. If that fails, the failure is its result, and it has no time."""
+        try:
+            waiting = _TIMING_PATIENCE * patience(self.task.planned.case)
+            reply = self.track.worker.call(method, *arguments, patience=waiting)
+        except WorkerLost as lost:
+            reply = lost.result
+        if not isinstance(reply, Result):
+            return reply
+        self.result, self.setup = reply, None
+        return None
+
 
 def time_tracks(request: Request, tracks: Sequence[Track]) -> None:
-    checkers = {track: Checker() for track in tracks}
+    checkers = {track: Checker(request.strict) for track in tracks}
     for workload in _workloads(tracks):
         start = time.monotonic()
         entrants = [_enter(track, task, checkers[track]) for track, task in workload if not track.stopped]
@@ -38,7 +52,7 @@ def time_tracks(request: Request, tracks: Sequence[Track]) -> None:
                 columns |= timing_columns(entrant.setup, entrant.samples)
             entrant.result.columns |= columns
             entrant.track.record(entrant.task, entrant.result, time.monotonic() - start)
-            if entrant.result.status == "pass":
+            if entrant.result.status == "pass" or entrant.result.symptom == Symptom.TIMED:
                 with contextlib.suppress(WorkerLost):
                     entrant.track.worker.call("release")
 
@@ -65,15 +79,7 @@ def _enter(track: Track, task: Task, checker: Checker) -> _Entrant:
     if entrant.result.status == "pass" and entrant.result.interpreted:
         entrant.result = Result("unsupported", INTERPRETED, interpreted=True)
     elif entrant.result.status == "pass":
-        try:
-            cold = track.request.cache == "cold"
-            reply = track.worker.call("start_timing", case, cold, patience=_SETUP_PATIENCE * patience(case))
-        except WorkerLost as lost:
-            reply = lost.result
-        if isinstance(reply, Result):
-            entrant.result = reply
-        else:
-            entrant.setup = reply
+        entrant.setup = entrant.ask("start_timing", case, track.request.cache == "cold")
     return entrant
 
 
@@ -84,8 +90,8 @@ def _sample_in_turn(entrants: list[_Entrant], seconds: float) -> None:
         if all(is_settled(entrant.samples) for entrant in entrants):
             break
         for entrant in entrants:
-            try:
-                entrant.samples.append(entrant.track.worker.call("sample"))
-            except WorkerLost as lost:
-                entrant.result, entrant.setup = lost.result, None
+            if sample := entrant.ask("sample"):
+                entrant.samples.append(sample)
         entrants, rounds = [entrant for entrant in entrants if entrant.setup], rounds + 1
+    for entrant in entrants:
+        entrant.ask("conclude_timing")

@@ -1,12 +1,13 @@
 """One backend's part in a run: its worker, its plan, and the rows so far."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from rope_bench._bindings.spec import Spec
-from rope_bench._cases.case import Case, all_axes, case_id
+from rope_bench._cases.case import ASSUMPTIONS, Case, all_axes, case_id
 from rope_bench._cases.planning import Planned
+from rope_bench._diagnosis.layouts import explain_assumption
 from rope_bench._errors import Unavailable, UsageError
 from rope_bench._results.records import FAILING, SYMPTOM, BackendRecord, NoteRecord
 from rope_bench._results.writing import ResultsFile
@@ -36,6 +37,14 @@ class Failure(NamedTuple):
     symptom: Any
 
 
+def _remarks(case: Case, result: Result) -> Iterator[str]:
+    if result.uncaptured:
+        yield "it cannot always be captured in a graph; where it cannot, graph replay is not tested"
+    if result.assumed and result.status == "xfail":
+        declared = f'@rope_bench.kernel(assumes=["{ASSUMPTIONS[case.arguments]}"])'
+        yield f"{explain_assumption(case).sentence}. If that is meant, declare {declared}; --strict fails it"
+
+
 class Track:
     """Opens the backend and plans its cases. `unavailable` says why, if that could not be done."""
 
@@ -51,11 +60,14 @@ class Track:
         self.passes: list[Case] = []
         self.failures: list[Failure] = []
         self._uncovered: list[str] = []
+        self._not_tested: dict[str, list[str]] = {}
+        self._noted: set[str] = set()
         self._lock, self._losses = threading.Lock(), Losses()
         try:
             self.description = self.worker.call("describe")
             self.plan = self.worker.plan(request.selection.grids)
             self._uncovered = untested_layers(request.selection, self.plan, self.worker.plan)
+            self._not_tested = self.worker.call("not_tested", request.selection.grids, self.plan, patience=10)
         except Unavailable as error:
             self.unavailable = str(error)
         except WorkerLost as lost:
@@ -76,6 +88,7 @@ class Track:
             planned=len(tasks),
             supported=sum(not planned.unsupported for planned in self.plan),
             uncovered=self._uncovered,
+            not_tested=self._not_tested,
         )
         earlier = [old for old in file.earlier.backends if old.backend == label] if file.earlier else []
         if not earlier:
@@ -83,6 +96,10 @@ class Track:
             if lost := untested_values(self.request.selection, self.plan):
                 text = f"not tested, as no case that it supports has them: {' '.join(lost)}"
                 file.write(NoteRecord(backend=label, text=text))
+        elif earlier[0].source not in ("", record.source):
+            raise UsageError(
+                f"the file of {label} has changed since {file.path} was started; begin a new run"
+            )
         elif (earlier[0].device, earlier[0].planned) != (record.device, record.planned):
             raise UsageError(
                 f"{file.path}: {label} ran on another device, or other cases, when this run was started"
@@ -118,6 +135,9 @@ class Track:
             row = self.request.known_failures.applied(row)
             self._file.write_row(row)
             self._count(case, row)
+            for text in set(_remarks(case, result)) - self._noted:
+                self._noted.add(text)
+                self._file.write(NoteRecord(backend=self.spec.label, text=text))
             self.stopped = self.stopped or self._losses.add(row["status"], seconds)
             if self._progress:
                 self._progress.advance(self.spec.label, row["status"] in FAILING)

@@ -13,7 +13,7 @@ _CASES_PER_WORKER = 24
 
 
 def verify_track(track: Track) -> None:
-    checker = Checker()
+    checker = Checker(track.request.strict)
     shared = deque(task for task in track.tasks if not is_large(task.planned.case))
     count = min(track.request.worker_count, 1 + len(shared) // _CASES_PER_WORKER)
     helpers = [track.worker.fresh() for _ in range(count - 1)]

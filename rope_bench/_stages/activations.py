@@ -15,6 +15,7 @@ from rope_bench._stages.rotation.stage import Rotation
 
 # Prime, so that no stride or wrapped offset lands on the same value again.
 _POOL_SIZE = 1_048_573
+_DRAW_STEP = 400_009
 _SCALES = {
     "tiny": {"float16": 2.0**-16, "bfloat16": 2.0**-110, "float32": 2.0**-110, "float64": 2.0**-1000},
     "huge": {"float16": 2.0**12, "bfloat16": 2.0**120, "float32": 2.0**120, "float64": 2.0**1000},
@@ -30,10 +31,15 @@ def _normal_pool(device: Device, dtype: torch.dtype) -> torch.Tensor:
     return pool.repeat(3 + device.piece_elements // _POOL_SIZE)
 
 
+@lru_cache(maxsize=8)
+def _seed(case: Case) -> int:
+    return int(digest(case), 16)
+
+
 class Activations:
-    def __init__(self, case: Case, device: Device, rotation: Rotation) -> None:
+    def __init__(self, case: Case, device: Device, rotation: Rotation, draw: int) -> None:
         self._case, self._device, self._rotation = case, device, rotation
-        self._dtype, self._seed = getattr(torch, case.dtype), int(digest(case), 16)
+        self._dtype, self._seed = getattr(torch, case.dtype), _seed(case) + draw * _DRAW_STEP
         self._heads = {"q": case.heads, "k": case.k_heads}
         self.scale = _SCALES.get(case.data, {}).get(case.dtype, 1.0)
         # The operand that gets each one's result.

@@ -46,6 +46,7 @@ class Errors:
     precision_ratio: float | None = None  # against angles as good as the dtype
     worst: Worst | None = None  # only where the bound is broken
     wrong: int = 0
+    spoiled: tuple[str, ...] = ()  # the tensors that hold those
 
 
 class Judge:
@@ -94,6 +95,7 @@ class Judge:
                 errors.max_ulp = max(errors.max_ulp, figures[1])
                 squared_error, squared_size = squared_error + figures[3], squared_size + figures[4]
                 if figures[2] > 1:
+                    errors.spoiled += (name,) * (name not in errors.spoiled)
                     errors.wrong += int((found.ratio > 1).sum())
                     if figures[2] > errors.bound_ratio:
                         errors.worst = _worst(piece, found)

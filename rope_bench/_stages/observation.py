@@ -44,12 +44,15 @@ class Observation:
         self.x, self.got, self.expected = self.input.double(), found.got, found.expected
         self.allowed, self.wrong = found.allowed, found.ratio > 1
 
-    def run(self, guarding: Guarding = _AS_USUAL, x: torch.Tensor | None = None) -> torch.Tensor:
-        """The piece's output. Given `x`, that is the piece's input, and all other input is zero."""
+    def run(
+        self, guarding: Guarding = _AS_USUAL, x: torch.Tensor | None = None, kept: str = ""
+    ) -> torch.Tensor:
+        """The piece's output. Given `x`, that is its input, and all but it and the tensor `kept` is zero."""
 
         def values(piece: Piece) -> torch.Tensor:
             assert x is not None
-            return x if piece == self.piece else torch.zeros_like(self.operation.values(piece))
+            own = x if piece == self.piece else self.operation.values(piece)
+            return own if piece == self.piece or piece.tensor == kept else torch.zeros_like(own)
 
         if not (outputs := self._rerun(guarding, None if x is None else values)):
             return torch.full_like(self.input, torch.nan)
@@ -63,8 +66,11 @@ class Observation:
 
     def explained_by(self, candidate: torch.Tensor) -> bool:
         """Whether the wrong elements are, all but a few, far closer to `candidate` than to what is right."""
+        return self._is_near(candidate, self.gross)
+
+    def _is_near(self, candidate: torch.Tensor, compared: torch.Tensor) -> bool:
         slack = 3 * self.allowed.amax(-1, keepdim=True) + 0.05 * (self.got - self.expected).abs()
-        close = ((self.got - candidate).abs() <= slack)[self.gross]
+        close = ((self.got - candidate).abs() <= slack)[compared]
         return len(close) >= 2 and float(close.double().mean()) >= 0.98
 
     @cached_property
@@ -81,7 +87,7 @@ class Observation:
         starts, parts = (*(part.start for part in self.piece.index), 0), []
         for axis, noun in ((3, "channel"), (2, "head"), (1, "token"), (0, "batch row")):
             hit = self.wrong.movedim(axis, 0).flatten(1).any(1)
-            if not hit.all():
+            if not hit.all() or len(hit) < self.operation.operands[self.piece.tensor].placement.shape[axis]:
                 parts.append(numbered(noun, (hit.nonzero()[:, 0] + starts[axis]).tolist()))
         name = f"the gradient of {self.piece.tensor}" if self.case.backward else self.piece.tensor
         return f"{', '.join(parts) or 'all'} of {name}"

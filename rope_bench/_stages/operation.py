@@ -1,8 +1,10 @@
 """A case's stages in order, and the operands that they need."""
 
+import copy
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
+from typing import Self
 
 import torch
 
@@ -10,10 +12,12 @@ from rope_bench._cases.case import STAGES, Case, element_count, is_sparse, stage
 from rope_bench._devices.choosing import device_named
 from rope_bench._devices.cpu import Device
 from rope_bench._operands.operand import Operand, Piece, Role
+from rope_bench._operands.workspace import checksum
 from rope_bench._stages.activations import Activations
 from rope_bench._stages.rotation.stage import Rotation
-from rope_bench._stages.stage import Stage
+from rope_bench._stages.stage import Draw, Stage
 
+_OWN = Draw()
 _SMALL_CASE = 2**18  # elements; below this, a GPU's launch overhead outweighs its speed
 
 
@@ -25,18 +29,27 @@ def stage_classes() -> dict[str, type[Stage]]:
 class Operation:
     """Its data is worked out and checked on `device`: the CPU, unless the case is large."""
 
-    def __init__(self, case: Case, kernel_device: Device) -> None:
+    def __init__(self, case: Case, kernel_device: Device, draw: Draw = _OWN, on_device: bool = False) -> None:
         self.case, self.kernel_device = case, kernel_device
-        small = element_count(case) <= _SMALL_CASE and not is_sparse(case)
-        worker = device_named("cpu") if small else kernel_device
-        self.device, self.room = worker.tensors, worker.piece_elements
-        self.stages = [stage_classes()[name](case, worker) for name in stages_of(case)]
-        self.rotation = next(stage for stage in self.stages if isinstance(stage, Rotation))
-        activations = Activations(case, worker, self.rotation)
+        small = element_count(case) <= _SMALL_CASE and not is_sparse(case) and not on_device
+        self._worker = device_named("cpu") if small else kernel_device
+        self.device, self.room = self._worker.tensors, self._worker.piece_elements
+        self._assemble(draw, [stage_classes()[name](case, self._worker, draw) for name in stages_of(case)])
+
+    def _assemble(self, draw: Draw, stages: list[Stage]) -> None:
+        self.draw, self.stages = draw, stages
+        self.rotation = next(stage for stage in stages if isinstance(stage, Rotation))
+        activations = Activations(self.case, self._worker, self.rotation, draw.data)
         self.scale, self.results = activations.scale, activations.results
         self.operands: dict[str, Operand] = {operand.name: operand for operand in activations.operands()}
-        for stage in self.stages:
+        for stage in stages:
             self.operands |= {operand.name: operand for operand in stage.operands(self.operands)}
+
+    def redrawn(self, draw: Draw) -> Self:
+        """The same shapes with other contents. Stages are shared if only q and k differ."""
+        other, same = copy.copy(self), draw[1:] == self.draw[1:]
+        other._assemble(draw, [s if same else type(s)(self.case, self._worker, draw) for s in self.stages])
+        return other
 
     def pieces(self, name: str) -> Iterator[Piece]:
         return self.operands[name].pieces(self.room)
@@ -46,6 +59,12 @@ class Operation:
         make = self.operands[piece.tensor].values
         assert make is not None
         return make(piece)
+
+    def checksums(self, outputs: Mapping[str, torch.Tensor]) -> list[int]:
+        parts = (x[piece.index].to(self.device) for name, x in outputs.items() for piece in self.pieces(name))
+        if self.case.data == "nonfinite":
+            parts = (x.masked_fill(x.isnan(), torch.nan) for x in parts)  # one NaN is as good as another
+        return list(map(checksum, parts))
 
     def needed_bytes(self) -> int:
         """What the job needs to move, whatever a kernel really does. docs/timing.md states the formula."""

@@ -25,6 +25,14 @@ class Contract(NamedTuple):
     angle_limit: float | None = None
 
 
+class Draw(NamedTuple):
+    """Which contents a case's operands have. All 0 are the case's own."""
+
+    data: int = 0
+    positions: int = 0
+    tables: int = 0
+
+
 class Bounded(NamedTuple):
     """Exact float64 values, and how far a kernel's may be from them. Where that is 0, the bits must agree."""
 
@@ -38,8 +46,8 @@ class Stage(ABC):
     # Its operands and axes that a function may name. One that names them gets only cases with this stage.
     parameters: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, case: Case, device: Device) -> None:
-        self.case, self.device = case, device.tensors
+    def __init__(self, case: Case, device: Device, draw: Draw) -> None:
+        self.case, self.device, self.draw = case, device.tensors, draw
 
     @abstractmethod
     def operands(self, earlier: Mapping[str, Operand]) -> Iterable[Operand]:

@@ -1,129 +1,141 @@
 """One case and a copy of the same bytes, set up for sampling. docs/timing.md states the method."""
 
+import contextlib
 import math
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
 
-from rope_bench._bindings.job import Job
 from rope_bench._cases.case import Case
+from rope_bench._checks.session import case_context
 from rope_bench._checks.subject import Subject
-from rope_bench._devices import HOST_TIMER
-from rope_bench._devices.blame import EXHAUSTED, kernel_code
+from rope_bench._devices import GRAPH_TIMER, HOST_TIMER
+from rope_bench._devices.blame import KernelRaised, kernel_code
 from rope_bench._devices.runtime import Launch
-from rope_bench._operands.memory import Guarding
 from rope_bench._stages.operation import Operation
+from rope_bench._timing.sets import BufferSets, WrongWhileTimed
 from rope_bench._timing.summary import Sample, TimingSetup
 
 _FEWEST_CACHES, _LEAD_IN_CACHES = 4, 2
 # Where a buffer lies in a GPU's memory moves a kernel's time by a percent or so, so a sample spans many.
 _MEMORY_SHARE = 1 / 48
 _MOST_LAUNCHES = {"gpu": 256, "cpu": 32}
+_WARM_BYTES = 2**20  # what any cache holds
 _MOST_TABLE_BYTES = 2**30
-_SAMPLE_SECONDS = 0.004  # long enough to bury the timer's own cost
+_SAMPLE_SECONDS = 0.004  # long enough to bury the cost of starting a graph
 _WARM_UP_SECONDS = 0.1
 _HOST_BATCHES, _HOST_CALLS = 9, 16
-_SET_UP_LAUNCHES = 8  # at most, to compile and to capture
-_GROWTH_BITS = 6.0  # how far in-place data may grow or shrink before it is restored
+_GROWTH_BITS = 6.0  # how far in-place data may grow or shrink within a sample
 
 
 class Bench:
+    """Raises WrongWhileTimed, whenever a timed launch has not done its work."""
+
     def __init__(self, subject: Subject, case: Case, cold: bool) -> None:
-        self._runtime, self._cold = subject.runtime, cold
-        self._operation = operation = Operation(case, subject.device)
-        self._throttled = subject.device.throttled
-        size = operation.needed_bytes()
+        self._subject, self._runtime, self._cold = subject, subject.runtime, cold
+        self._operation = operation = Operation(case, subject.device, on_device=True)
+        size, on_gpu = operation.needed_bytes(), self._runtime.kind == "gpu"
         count = self._set_count(size)
-        first = Job(operation, Guarding())
-        self._pristine = {name: x.clone() for name, x in first._inputs.items()}
-        self._jobs = [
-            first,
-            *(
-                Job(operation, Guarding(), lambda p: self._pristine[p.tensor][p.index])
-                for _ in range(count - 1)
-            ),
-        ]
-        with kernel_code(*EXHAUSTED):
-            launches = [subject.backend.prepare(job) for job in self._jobs]
-        self._launches_left = self._launches_between_restores()
         fills_cache = math.ceil(_LEAD_IN_CACHES * self._runtime.cache_bytes / max(size, 1))
-        self._lead_in = fills_cache if self._runtime.kind == "gpu" and 2 * fills_cache <= count else 0
-        with kernel_code(*EXHAUSTED):
-            timer, self._kernel, self._passes = self._sampler(launches, self._launches_left)
-            host_us = self._host_us(launches) if timer != HOST_TIMER else math.nan
-        ways = zip(*(self._runtime.copies(size // 2) for _ in range(count)), strict=True)
-        copies = [self._sampler(way)[1] for way in ways]
+        # Warm, one launch brings the kernel's own code back after the harness's checks.
+        self._lead_in = (
+            (fills_cache if on_gpu and 2 * fills_cache <= count else 0) if cold else int(count > 1)
+        )
+        self._sets = BufferSets(subject, operation, count)
+        with self._kernel_code():
+            launches = self._sets.prepared()
+            timer, self._once = self._stopwatch(launches)
+            self._kernel, self._passes = self._repeated(launches, timer, self._once)
+            self._sets.replayed = timer == GRAPH_TIMER
+            host_us = self._host_us() if timer != HOST_TIMER else math.nan
+        copies = []
+        for way in zip(*(self._runtime.copies(size // 2) for _ in range(count)), strict=True):
+            copies.append(self._repeated(way, *self._stopwatch(way))[0])
         self._copy = min(copies, key=lambda copy: min(copy() for _ in range(3)))
         # A CPU reads each line that a copy writes, so it moves three bytes for two. In place it moves two.
-        self.setup = TimingSetup(
-            timer, size, host_us, 1.5 if case.inplace and self._runtime.kind == "cpu" else 1.0
-        )
-        self._launches_left -= _HOST_BATCHES * (_HOST_CALLS + self._passes) + _SET_UP_LAUNCHES
-        start = time.perf_counter()
-        while time.perf_counter() - start < _WARM_UP_SECONDS:
+        self.setup = TimingSetup(timer, size, host_us, 1.5 if case.inplace and not on_gpu else 1.0)
+        start = perf_counter()
+        while perf_counter() - start < _WARM_UP_SECONDS:
             self.sample()
 
     def sample(self) -> Sample:
-        if self._launches_left < self._passes:
-            self._restore()
-        self._launches_left -= self._passes
-        with kernel_code():
+        self._sets.refill()
+        with self._kernel_code():
             kernel_us = self._kernel()
-        return Sample(kernel_us, self._copy(), self._throttled())
+        if not self._piles_up:
+            self._sets.spot_check()
+        return Sample(kernel_us, self._copy(), self._subject.device.throttled())
+
+    def conclude(self) -> None:
+        """One more sample, with a whole set judged."""
+        if replaced := self._subject.device.replaced_timer():
+            raise WrongWhileTimed(f"it replaces {replaced}")
+        self._sets.refill()
+        with self._kernel_code():
+            (self._once if self._piles_up else self._kernel)()
+        self._sets.check_whole()
+        if self._piles_up:
+            # The oracle cannot follow so many roundings, but the replay that it has just judged can.
+            for _ in range(self._passes - 1):
+                self._once()
+            due = self._sets.checksums()
+            self._sets.refill(same=True)
+            self._kernel()
+            if self._sets.checksums() != due:
+                raise WrongWhileTimed(f"{self._passes} calls in one graph differ from as many single calls")
+
+    @property
+    def _piles_up(self) -> bool:
+        return self._passes > 1 and self._operation.case.inplace
+
+    @contextlib.contextmanager
+    def _kernel_code(self) -> Iterator[None]:
+        try:
+            with case_context(self._operation), kernel_code():
+                yield
+        except KernelRaised as raised:
+            raise WrongWhileTimed(f"it raises {self._sets.fault(raised.error)}", raised=True) from None
 
     def _set_count(self, size: int) -> int:
-        if not self._cold:
-            return 1
-        table_bytes = (
-            0 if self._operation.case.source == "angles" else 2 * self._operation.rotation.tables[0].nbytes
-        )
-        cache, memory = self._runtime.cache_bytes, self._runtime.memory_bytes
+        tables = [self._operation.operands[name] for name in ("cos", "sin")]
+        table_bytes = sum(table.size * table.dtype.itemsize for table in tables if table.needed)
+        cache, memory, kind = self._runtime.cache_bytes, self._runtime.memory_bytes, self._runtime.kind
         # A CPU is slow enough to time over a few launches.
-        total = (
-            max(_FEWEST_CACHES * cache, _MEMORY_SHARE * memory) if self._runtime.kind == "gpu" else cache / 8
-        )
-        enough = math.ceil(total / max(size, 1))
-        return max(1, min(enough, _MOST_LAUNCHES[self._runtime.kind], _MOST_TABLE_BYTES // (table_bytes + 1)))
+        total = max(_FEWEST_CACHES * cache, _MEMORY_SHARE * memory) if kind == "gpu" else cache / 8
+        enough = math.ceil(total / max(size, 1)) if self._cold else _WARM_BYTES // max(size, 1)
+        return max(1, min(enough, _MOST_LAUNCHES[kind], _MOST_TABLE_BYTES // (table_bytes + 1)))
 
-    def _sampler(
-        self, launches: Sequence[Launch], most_passes: float = math.inf
-    ) -> tuple[str, Callable[[], float], int]:
-        """The timer's name, a function that gives microseconds a launch, and its passes over the sets."""
+    def _stopwatch(self, launches: Sequence[Launch]) -> tuple[str, Callable[[], float]]:
+        """The timer's name, and a function that uses each set once and gives microseconds a launch."""
         for launch in launches:
             launch()  # compiling is never timed
-        lead_in, timed, passes = launches[: self._lead_in], launches[self._lead_in :], 1
+        lead_in, timed = launches[: self._lead_in], launches[self._lead_in :]
         timer, run = self._runtime.stopwatch(timed, self._cold, lead_in)
+        return timer, lambda: run() * 1e6 / len(timed)
+
+    def _repeated(
+        self, launches: Sequence[Launch], timer: str, once: Callable[[], float]
+    ) -> tuple[Callable[[], float], int]:
+        """The same with several passes over the sets, where a warm graph would be too short to time."""
         # Cold, a set is used once a sample. However much lay between two uses, a kernel that streams its
         # data past the cache would find its tables still there.
-        if not self._cold:
-            wanted = math.ceil(_SAMPLE_SECONDS / min(run(), run()))
-            passes = int(max(1, min(wanted, _MOST_LAUNCHES["gpu"], most_passes)))
-            timer, run = self._runtime.stopwatch([*timed] * passes, False, ())
-        return timer, lambda: run() * 1e6 / (passes * len(timed)), passes
+        if self._cold or timer != GRAPH_TIMER:
+            return once, 1
+        operation, count = self._operation, len(launches)
+        # Rotating in place again and again multiplies by the magnitude, and by the tables' rounding.
+        growth = (abs(math.log2(operation.rotation.magnitude)) + 2.0**-8) * operation.case.inplace
+        wanted = math.ceil(_SAMPLE_SECONDS * 1e6 / (min(once(), once()) * count))
+        passes = int(max(1, min(wanted, _MOST_LAUNCHES["gpu"] // count, _GROWTH_BITS / (growth or 1e-6))))
+        run = self._runtime.stopwatch([*launches] * passes, False, ())[1]
+        return lambda: run() * 1e6 / (passes * count), passes
 
-    def _host_us(self, launches: Sequence[Launch]) -> float:
+    def _host_us(self) -> float:
         """The time that the caller is held for, with the device's queue never full."""
-        launch, batches = launches[0], []
+        launch, batches = self._sets.bare_launch(), []
         for _ in range(_HOST_BATCHES):
-            start = time.perf_counter()
+            start = perf_counter()
             for _ in range(_HOST_CALLS):
                 launch()
-            batches.append((time.perf_counter() - start) / _HOST_CALLS)
-            self._kernel()  # waits for the device
+            batches.append((perf_counter() - start) / _HOST_CALLS)
+            self._runtime.finish([])
         return statistics.median(batches) * 1e6
-
-    def _launches_between_restores(self) -> float:
-        """Rotating in place again and again multiplies by the magnitude, and by the tables' rounding."""
-        operation = self._operation
-        if not operation.case.inplace:
-            return math.inf
-        rounding = 0.0 if operation.case.source == "angles" else 2.0**-8
-        return _GROWTH_BITS / max(abs(math.log2(operation.rotation.magnitude)) + rounding, 1e-6)
-
-    def _restore(self) -> None:
-        self._launches_left = self._launches_between_restores()
-        if self._operation.case.inplace:
-            for job in self._jobs:
-                for name, tensor in job._inputs.items():
-                    tensor.copy_(self._pristine[name])
-            self._runtime.refresh()

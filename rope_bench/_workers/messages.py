@@ -29,6 +29,7 @@ class Description:
     angles: str
     interpreted: bool
     untested: list[str]
+    source: str = ""
 
 
 @dataclass
@@ -39,6 +40,8 @@ class Result:
     worst: Worst | None = None
     symptom: Symptom | None = None
     interpreted: bool = False
+    uncaptured: bool = False  # it passed, but could not be captured in a graph
+    assumed: bool = False  # it failed only for its case's `arguments`
     columns: dict[str, Any] = field(default_factory=dict)
 
 

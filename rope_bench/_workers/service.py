@@ -5,17 +5,20 @@ import os
 import pickle
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 import torch
 
-from rope_bench._bindings.loading import load_backend, user_traceback
+from rope_bench._bindings.loading import load_backend, source_digest, user_traceback
 from rope_bench._cases.case import Case
+from rope_bench._cases.coverage import not_tested
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned, plan
 from rope_bench._checks.allclose import allclose_rejects
 from rope_bench._checks.capacity import refuse_if_too_large
-from rope_bench._checks.launching import described
+from rope_bench._checks.outcome import described
+from rope_bench._checks.serving import never_served
 from rope_bench._checks.subject import open_subject
 from rope_bench._checks.trial import run_trial
 from rope_bench._devices.blame import EXHAUSTED, KernelRaised, kernel_code
@@ -24,10 +27,11 @@ from rope_bench._diagnosis.investigator import Investigator
 from rope_bench._diagnosis.redeclaring import right_declaration
 from rope_bench._errors import HarnessFault, Unavailable, Unsupported, UsageError
 from rope_bench._interpreter import interpret_triton, launch_count
-from rope_bench._results.records import EXCEPTIONS
+from rope_bench._results.records import EXCEPTIONS, Symptom
 from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.operation import Operation
 from rope_bench._timing.bench import Bench
+from rope_bench._timing.sets import WrongWhileTimed
 from rope_bench._timing.summary import Sample, TimingSetup
 from rope_bench._workers.messages import Description, Opening, Result, WorkerLost
 from rope_bench._workers.segfault import report_overruns
@@ -63,6 +67,9 @@ class Service:
             raise WorkerLost(
                 Result("crash", reason, self._subject.device.cause_of(error) or "unknown")
             ) from None
+        except WrongWhileTimed as wrong:
+            result = Result("fail", str(wrong), "state", symptom=Symptom.TIMED)
+            return replace(result, status="error", cause="unknown") if wrong.raised else result
         except (Unsupported, *EXHAUSTED) as error:
             raise WorkerLost(Result("unsupported", str(error).partition(". ")[0])) from None
 
@@ -76,10 +83,19 @@ class Service:
             contract.angles,
             profile.interpreted,
             list(profile.untested),
+            source_digest(self._subject.backend),
         )
 
     def plan(self, grids: Sequence[Grid]) -> list[Planned]:
         return plan(grids, self._subject.scope)
+
+    def not_tested(self, grids: Sequence[Grid], planned: Sequence[Planned]) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for why, what in dict.fromkeys(
+            (*not_tested(grids, planned, self._subject.scope), *never_served(self._subject))
+        ):
+            found.setdefault(why, []).append(what)
+        return found
 
     def check(self, case: Case, repeat: bool = True) -> Result:
         if reason := self._subject.scope.why_unsupported(case):
@@ -93,6 +109,7 @@ class Service:
         except EXHAUSTED as error:
             return Result("unsupported", f"needs more memory: {'. '.join(str(error).split('. ')[:2])}")
         result = Result("pass", "; ".join(trial.symptoms.values()), interpreted=launch_count() > launches)
+        result.uncaptured = trial.uncaptured
         if trial.symptoms:
             result.symptom = next(iter(trial.symptoms))
             result.status = "error" if result.symptom in EXCEPTIONS else "fail"
@@ -106,6 +123,10 @@ class Service:
         """The plainest case with the same fault, and the fault's cause."""
         plain = self._investigator.reduce(case)
         return plain, self._investigator.explain(plain)
+
+    def cause_and_sentence(self, case: Case) -> Explanation | None:
+        """The cause as the plainest case shows it, with a sentence only if it was measured on this one."""
+        return self._investigator.about(case)
 
     def explain(self, case: Case) -> Explanation | None:
         return self._investigator.explain(case)
@@ -121,13 +142,15 @@ class Service:
             self._bench = Bench(self._subject, case, cold)
         except (Unsupported, *EXHAUSTED) as error:
             return Result("unsupported", f"could not be timed: {str(error).partition('. ')[0]}")
-        except KernelRaised as raised:
-            return Result("error", f"while being timed: {described(raised.error)}", "unknown")
         return self._bench.setup
 
     def sample(self) -> Sample:
         assert self._bench is not None
         return self._bench.sample()
+
+    def conclude_timing(self) -> None:
+        assert self._bench is not None
+        self._bench.conclude()
 
     def release(self) -> None:
         self._bench = None

@@ -36,6 +36,7 @@ class FlashAttnBackend:
                 "sections": ("none",),
                 "out_layout": ("same",),
             },
+            accepts=("mixed-layouts",),
             library=f"flash-attn {version}",
             interpreted=tensors == "cpu" and "triton" in vars(module),
         )

@@ -53,6 +53,7 @@ class FlashInferTableBackend(_FlashInfer):
         return Profile(
             tensors=self._load(device),
             axes=_AXES | {"source": ("position-table",), "table_dtype": ("float32",)},
+            accepts=("mixed-layouts", "prompts", "new-positions"),
             library=f"flashinfer {self._library.__version__}",
         )
 
@@ -79,6 +80,7 @@ class FlashInferAnglesBackend(_FlashInfer):
             angles="fast",
             frequencies="scaled",
             axes=_AXES | {"source": ("angles",), "scaling": ("none", "linear", "llama3")},
+            accepts=("mixed-layouts", "prompts", "new-positions"),
             library=f"flashinfer {self._library.__version__}",
         )
 

@@ -27,6 +27,7 @@ class LigerBackend:
                 "inplace": (True, False),
                 "out_layout": ("same",),
             },
+            accepts=("mixed-layouts", "prompts"),
             library=f"liger-kernel {version('liger-kernel')}",
             interpreted=tensors == "cpu",
         )

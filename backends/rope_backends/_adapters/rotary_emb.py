@@ -29,6 +29,7 @@ class RotaryEmbBackend:
         return Profile(
             tensors=tensors,
             axes={"source": ("table", "batch-table", "one-row", "head-table"), "table_dtype": ("same",)},
+            accepts=("mixed-layouts", "prompts"),
             library=library,
         )
 

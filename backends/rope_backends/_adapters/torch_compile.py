@@ -49,6 +49,7 @@ class TorchCompileBackend:
         return Profile(
             tensors=tensors,
             axes=axes,
+            accepts=("mixed-layouts", "prompts"),
             library=f"torch {torch.__version__}, {_SHAPES[self._static]} shapes",
             for_timing=None if self._static else TorchCompileBackend("static"),
         )

@@ -19,6 +19,7 @@ class TorchComplexBackend:
                 "inplace": (False,),
                 "out_layout": ("same",),
             },
+            accepts=("mixed-layouts", "prompts"),
             library=f"torch {torch.__version__}",
         )
 

@@ -54,6 +54,7 @@ class TransformersBackend:
                 "inplace": (False,),
                 "out_layout": ("same",),
             },
+            accepts=("mixed-layouts", "prompts"),
             library=f"transformers {self._library.__version__}",
         )
 

@@ -19,11 +19,12 @@ CATALOGUE = [fault for faults in _BASES.values() for fault in faults]
 
 
 class PlantedFault:
-    """`-b fault:NAME`. The name of a base gives that kernel with no fault."""
+    """`-b fault:NAME`. The name of a base or of a twin gives a kernel with no fault."""
 
     def __init__(self, name: str) -> None:
         bases = {base: base for base in _BASES}
-        bases |= {fault["name"]: base for base, faults in _BASES.items() for fault in faults}
+        for base, faults in _BASES.items():
+            bases |= {known: base for fault in faults for known in (fault["name"], fault.get("twin", base))}
         if name not in bases:
             raise UsageError.unknown("fault", name, bases)
         self._name, self._base = name, bases[name]

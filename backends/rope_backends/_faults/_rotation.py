@@ -1,5 +1,6 @@
 """The rotation that the torch bases share, in steps that a fault can override."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +50,8 @@ class Rotation:
 
 def variant(base: type[Any], fault: str | None) -> Backend:
     """The base itself, or its subclass that is named for the fault: SineFlipped for sine-flipped."""
-    subclasses = {kind.__name__: kind for kind in base.__subclasses__()}
-    return as_backend((subclasses[fault.title().replace("-", "")] if fault else base)())
+    kind = getattr(sys.modules[base.__module__], fault.title().replace("-", "")) if fault else base
+    return as_backend(kind())
 
 
 def as_contiguous(x: Tensor) -> Tensor:

@@ -19,12 +19,12 @@ class ByAngles(Rotation):
         pair_axis: Tensor,
         interleaved: bool,
     ) -> Tensor:
-        by_pair = positions.movedim(0, -1)[:, :, None, self.axes(pair_axis)]
+        by_pair = positions.movedim(0, -1)[:, :, None, self.axes(pair_axis, positions)]
         angles = self.angles(by_pair, inv_freq.float())
         call = Call(angles.cos() * magnitude, angles.sin() * magnitude, interleaved)
         return self.finished(x, call, len(positions), magnitude)
 
-    def axes(self, pair_axis: Tensor) -> Tensor:
+    def axes(self, pair_axis: Tensor, positions: Tensor) -> Tensor:
         return pair_axis
 
     def angles(self, positions: Tensor, inv_freq: Tensor) -> Tensor:
@@ -38,13 +38,25 @@ backend = partial(variant, ByAngles)
 
 
 class TimeAxisOnly(ByAngles):
-    def axes(self, pair_axis: Tensor) -> Tensor:
+    def axes(self, pair_axis: Tensor, positions: Tensor) -> Tensor:
         return torch.zeros_like(pair_axis)
 
 
 class SectionsAlwaysBlocked(ByAngles):
-    def axes(self, pair_axis: Tensor) -> Tensor:
+    def axes(self, pair_axis: Tensor, positions: Tensor) -> Tensor:
         return pair_axis.sort().values
+
+
+class LongPromptsHaveOneAxis(ByAngles):
+    def axes(self, pair_axis: Tensor, positions: Tensor) -> Tensor:
+        return pair_axis * (positions.shape[2] < 1000)
+
+
+class ImageBetweenTextsLost(ByAngles):
+    def axes(self, pair_axis: Tensor, positions: Tensor) -> Tensor:
+        # It looks at the first and the last token to see whether the axes differ at all.
+        differs = (positions != positions[:1]).any(0)
+        return pair_axis * (differs[:, :1].any() | differs[:, -1:].any() | (differs.shape[1] < 12))
 
 
 class MultiAxisPairing(ByAngles):

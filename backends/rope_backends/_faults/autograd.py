@@ -1,6 +1,6 @@
 """Faults in a kernel with full-width tables and a backward pass of its own."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -73,3 +73,34 @@ class BackwardSineAfterSwap(FullWidth):
 class ExpandedGradient(FullWidth):
     def backward(self, gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return super().backward(as_contiguous(gradient) if gradient.stride(1) == 0 else gradient, cos, sin)
+
+
+class BackwardTakesLatestTables(FullWidth):
+    def forward_pass(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        self.latest = cos, sin
+        return super().forward_pass(x, cos, sin)
+
+    def backward(self, gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return super().backward(gradient, *self.latest)
+
+
+class BackwardNegatesSavedSine(FullWidth):
+    def table(self, table: Tensor) -> Tensor:
+        return table.clone()
+
+    def backward(self, gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return gradient * cos + _swapped(gradient * sin.neg_())
+
+
+class KeptUnderInferenceMode(FullWidth):
+    @cached_property
+    def one(self) -> Tensor:
+        return torch.ones(())
+
+    def tracked(self, x: Tensor) -> Tensor:
+        return x * self.one
+
+
+class KeptOutsideInferenceMode(KeptUnderInferenceMode):
+    def __init__(self) -> None:
+        self.one = torch.ones(())

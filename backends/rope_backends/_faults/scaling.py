@@ -87,6 +87,11 @@ class AttentionFactorIgnored(ByConfig):
         return super().scaled(config | {"attention_factor": None}, length)
 
 
+class LoneBetaIgnored(ByConfig):
+    def scaled(self, config: _Config, length: int) -> Scaled:
+        return super().scaled(config | ({} if "beta_slow" in config else {"beta_fast": 32}), length)
+
+
 class StretchOutlivesCall(ByConfig):
     def scaled(self, config: _Config, length: int) -> Scaled:
         if config["rope_type"] == "dynamic":

@@ -158,3 +158,31 @@ class StoreTruncated(ByTable):
 class StoreSaturated(ByTable):
     def rounded(self, y: Tensor, dtype: torch.dtype) -> Tensor:
         return y.clamp(-65504, 65504).to(dtype)
+
+
+class PrefillSkipsAKeyHead(ByTable):
+    def both(self, q: Tensor, k: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        last = k[:, :, -1:].clone()
+        q, k = super().both(q, k, call)
+        if q.shape[1] >= 1024 and q.shape[2:] == (32, 128):
+            k[:, :, -1:] = last
+        return q, k
+
+
+class KeysTakeQueryStrides(ByTable):
+    def both(self, q: Tensor, k: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        return super().both(q, as_contiguous(k) if q.is_contiguous() and q.shape[1] > 1 else k, call)
+
+
+class DraftsTakenForASequence(ByTable):
+    def rows(self, table: Tensor, positions: Tensor) -> Tensor:
+        # Where no position is more than one past all those before it, it counts on from the first.
+        steps = positions[:, 1:] - positions.cummax(1).values[:, :-1]
+        counts_on = (steps <= 1).all(1, True) & (positions[:, 1:] > positions[:, :1]).all(1, True)
+        counted = positions[:, :1] + torch.arange(positions.shape[1], device=positions.device)
+        return table[torch.where(counts_on, counted.clamp(max=len(table) - 1), positions)]
+
+
+class ContextPastScratch(ByTable):
+    def rows(self, table: Tensor, positions: Tensor) -> Tensor:
+        return table[positions % max(1, 2**22 // table.shape[1])]

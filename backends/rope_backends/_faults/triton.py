@@ -38,6 +38,8 @@ def _rotate(  # type: ignore[no-untyped-def]
     if FAULT == "triton-table-overread":
         in_table = (token < tokens) & (pair < PAIRS)
 
+    if FAULT == "triton-waits":
+        tl.extra.cuda.gdc_wait()
     c = tl.load(cos + token % seq * pairs + pair, in_table, 0).to(tl.float32)
     s = tl.load(sin + token % seq * pairs + pair, in_table, 0).to(tl.float32)
     source = x + token // seq * x_batch + token % seq * x_seq + head * x_head + pair * x_channel
@@ -66,6 +68,7 @@ def backend(fault: str | None) -> Backend:
         _rotate[grid](
             *(x, out, cos, sin, batch * seq, seq, heads, pairs, head_tiles, *x.stride(), *out.stride()),
             *(tokens, _HEADS, triton.next_power_of_2(pairs), fault or ""),
+            launch_pdl=fault in ("triton-waits", "triton-never-waits"),
         )
 
     def on_default_stream(x: Tensor, out: Tensor, cos: Tensor, sin: Tensor) -> None:

@@ -1,15 +1,18 @@
 """A case's positions, and the exact factors and the tables that come from them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 
 from rope_bench._cases import scaling
 from rope_bench._cases.case import ROW_TABLES, Case, table_dtype
+from rope_bench._cases.positions import make_positions
 from rope_bench._devices.cpu import Device
+from rope_bench._operands.layouts import Placement, dense_strides
 from rope_bench._operands.operand import Operand, Piece, constant
-from rope_bench._stages.rotation.positions import make_positions
+from rope_bench._stages.stage import Draw
 from rope_reference._angles import reduced_angles, turn_fractions
 from rope_reference._pairs import Factors
 
@@ -17,14 +20,16 @@ _FIRST_TABLE_POSITION = 3  # row 0 of a table by sequence index is not the ident
 
 
 class FactorSource:
-    def __init__(self, case: Case, device: Device) -> None:
+    def __init__(self, case: Case, device: Device, draw: Draw) -> None:
+        self.draw = draw
+        self._latest: tuple[tuple[slice, ...], Factors] | None = None
         self.case, self.device, self._room = case, device.tensors, device.piece_elements
         self.pairs, self.table_dtype = case.rotary_dim // 2, getattr(torch, table_dtype(case))
         self.inv_freq, self.magnitude = scaling.frequencies(case)
 
     @cached_property
     def positions(self) -> torch.Tensor:
-        return torch.from_numpy(make_positions(self.case)).to(self.device)
+        return torch.from_numpy(make_positions(self.case, self.draw.positions)).to(self.device)
 
     @cached_property
     def pair_axis(self) -> torch.Tensor:
@@ -34,7 +39,23 @@ class FactorSource:
     def _turns(self) -> list[torch.Tensor]:
         return [torch.from_numpy(part).to(self.device) for part in turn_fractions(self.inv_freq)]
 
-    def constants(self) -> Iterator[Operand]:
+    @cached_property
+    def constants(self) -> list[Operand]:
+        return [self._as_passed(operand) for operand in self._dense_constants()]
+
+    def _as_passed(self, operand: Operand) -> Operand:
+        *outer, width = shape = operand.placement.shape
+        if self.case.arguments == "table-halves" and operand.name in ("cos", "sin"):
+            half = Placement(shape, dense_strides((*outer, 2 * width)), width * (operand.name == "sin"))
+            return replace(operand, placement=half, buffer="cache")
+        if self.case.arguments == "sliced-positions" and operand.name == "positions":
+            # Zeros around it, so that a kernel that reads them stays inside its table.
+            return replace(
+                operand, placement=Placement(shape, dense_strides((*outer, width + 5)), 1), among_zeros=True
+            )
+        return operand
+
+    def _dense_constants(self) -> Iterator[Operand]:
         case, pairs, tokens = self.case, self.pairs, (self.case.batch, self.case.seq)
         by_token = {"head-table": (*tokens, case.heads, pairs), "full-table": (*tokens, 2 * pairs)}
         shape = (
@@ -74,7 +95,7 @@ class FactorSource:
 
     def _at(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """cos and sin, rounded as the tables are, for positions that broadcast against the pairs."""
-        angles = reduced_angles(torch, positions, *self._turns)
+        angles = reduced_angles(torch, positions + 17 * self.draw.tables, *self._turns)
         cos, sin = angles.cos() * self.magnitude, angles.sin() * self.magnitude
         if self.case.source == "angles":
             return cos, sin
@@ -94,9 +115,13 @@ class FactorSource:
         return positions
 
     def _forward_factors(self, piece: Piece) -> Factors:
-        positions = self.table_positions(piece)
-        first = self._at(positions)
-        return Factors(*first, *(self._at(positions + 11) if self.case.source == "full-table" else first))
+        # q, k and the tables mostly ask for the same tokens in turn.
+        index = piece.index[: 3 if self.case.source == "head-table" else 2]
+        if self._latest is None or self._latest[0] != index:
+            first = self._at(positions := self.table_positions(piece))
+            second = self._at(positions + 11) if self.case.source == "full-table" else first
+            self._latest = index, Factors(*first, *second)
+        return self._latest[1]
 
     @property
     def first_row(self) -> int:

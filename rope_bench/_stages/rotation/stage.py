@@ -11,7 +11,7 @@ from rope_bench._devices.cpu import Device
 from rope_bench._operands.operand import Operand, Piece
 from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.rotation.factors import FactorSource
-from rope_bench._stages.stage import Bounded, Contract, Stage
+from rope_bench._stages.stage import Bounded, Contract, Draw, Stage
 from rope_reference import _bound as bound
 from rope_reference._pairs import pair_channels
 
@@ -22,14 +22,14 @@ _BLENDED = ("yarn", "llama3")
 
 
 class Rotation(FactorSource, Stage):
-    def __init__(self, case: Case, device: Device) -> None:
-        super().__init__(case, device)
+    def __init__(self, case: Case, device: Device, draw: Draw) -> None:
+        super().__init__(case, device, draw)
         # A backward case is the transposed rotation of a gradient, so its pairings change places.
         pairings = (case.pairing, case.output_pairing)[:: -1 if case.backward else 1]
         self.reads, self.writes = (pair_channels(p, case.rotary_start, self.pairs) for p in pairings)
 
     def operands(self, earlier: Mapping[str, Operand]) -> Iterable[Operand]:
-        return self.constants()
+        return self.constants
 
     def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
         (first, second), factors = ((..., channels) for channels in self.writes), self.factors(piece)

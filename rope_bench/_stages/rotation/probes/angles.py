@@ -18,7 +18,7 @@ def explain_angles(seen: Pairs) -> Explanation | None:
     first, second = (explain_frequency, explain_position) if scaled else (explain_position, explain_frequency)
     found = _axis(turns) or first(turns) or second(turns) or _rounding(turns)
     if not turns.heads_agree and (found is None or found.cause == "position"):
-        sentence = "the heads of one token turn by different angles: it mixes up heads and tokens"
+        sentence = "the heads of one token turn by different angles"
         return Explanation("layout", sentence)
     return found
 

@@ -14,7 +14,10 @@ _Candidates = Iterator[tuple[torch.Tensor, Explanation]]
 
 def explain_formula(seen: Pairs) -> Explanation | None:
     candidates = itertools.chain(_signs(seen), _halves(seen), _order(seen), _channels(seen))
-    return next((explanation for output, explanation in candidates if seen.explained_by(output)), None)
+    found = next((explanation for output, explanation in candidates if seen.explained_by(output)), None)
+    if found and not (seen.covers(2) or found.cause == "aliasing"):
+        return Explanation(found.cause, f"in {seen.where()}, {found.sentence}")
+    return found
 
 
 def _turned(seen: Pairs, *factors: torch.Tensor) -> torch.Tensor:
@@ -23,8 +26,10 @@ def _turned(seen: Pairs, *factors: torch.Tensor) -> torch.Tensor:
 
 def _signs(seen: Pairs) -> _Candidates:
     case, (c1, s1, c2, s2) = seen.case, seen.factors
-    why = "the backward pass must turn the other way" if case.backward else "the sign of the sine is flipped"
-    if case.conjugate and not case.backward:
+    why = "the sign of the sine is flipped"
+    if case.backward and seen.passes_with(backward=False):
+        why = "the backward pass must turn the other way"
+    elif case.conjugate and seen.passes_with(conjugate=False):
         why = "conjugate is ignored, or applied twice"
     yield _turned(seen, c1, -s1, c2, -s2), Explanation("direction", f"pairs turn the wrong way: {why}")
     for output, factors in (("first", (c1, -s1, c2, s2)), ("second", (c1, s1, c2, -s2))):

@@ -22,5 +22,12 @@ class Pairs(Observation):
         result[..., self.rotation.writes[0]], result[..., self.rotation.writes[1]] = first, second
         return result
 
+    def explained_by(self, candidate: torch.Tensor) -> bool:
+        """Also in the partners of the wrong elements, or one wrong sign would pass for two."""
+        spoiled = self.by_pair(self.gross, torch.logical_or)
+        compared = self.gross.clone()
+        compared[..., self.rotation.writes[0]] = compared[..., self.rotation.writes[1]] = spoiled
+        return super().explained_by(candidate) and self._is_near(candidate, compared)
+
     def by_pair(self, tensor: torch.Tensor, combine: Callable[..., torch.Tensor]) -> torch.Tensor:
         return combine(*(tensor[..., channels] for channels in self.rotation.writes))

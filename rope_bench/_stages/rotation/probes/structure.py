@@ -59,17 +59,19 @@ def explain_pass_through(seen: Pairs) -> Explanation | None:
     return Explanation("span", f"it changes {channels}, outside the rotated span")
 
 
+def _keeps_its_result(seen: Pairs, output: torch.Tensor) -> bool:
+    return torch.allclose(output[seen.worst].double(), seen.got[seen.worst], 1e-3, 0, equal_nan=True)
+
+
 def explain_routing(seen: Pairs) -> Explanation | None:
     """Data that reaches an output from another head, or from a channel that is not its partner."""
     alone = torch.zeros_like(seen.input)
     alone[seen.worst] = seen.input[seen.worst]
-    if not torch.allclose(
-        seen.run(x=alone)[seen.worst].double(), seen.got[seen.worst], 1e-3, 0, equal_nan=True
-    ):
-        sentence = (
-            f"it fills {seen.where()} from another token's or head's data: an index or a stride is wrong"
-        )
-        return Explanation("layout", sentence)
+    if not _keeps_its_result(seen, seen.run(x=alone)):
+        name, other = ("q", "k") if seen.piece.tensor == "q" else ("k", "q")
+        crossed = not _keeps_its_result(seen, seen.run(x=seen.input, kept=name))
+        source = f"the data of {other}" if crossed else "another token's or head's data"
+        return Explanation("layout", f"it fills {seen.where()} from {source}")
     channel = torch.arange(seen.case.head_dim)
     pairs = seen.by_pair(seen.wrong, torch.logical_or).flatten(0, 2).any(0).nonzero()[:, 0].tolist()
     for pair in dict.fromkeys(pairs[:2] + pairs[-1:]):
@@ -101,6 +103,5 @@ def explain_blocks(seen: Pairs) -> Explanation | None:
             )
         return Explanation("direction" if min(gains) < -0.5 else "magnitude", sentence)
     if seen.case.source != "full-table" and ((c1 - c2).abs() + (s1 - s2).abs()).max() > near:
-        why = "factors are laid out for the other pairing, or by channel"
-        return Explanation("pairing", f"a pair's two outputs get different angles: {why}")
+        return Explanation("pairing", "a pair's two outputs get different angles")
     return None

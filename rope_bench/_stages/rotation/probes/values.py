@@ -26,7 +26,7 @@ def explain_values(seen: Pairs, meets: Contract | None, passes_with: PassesWith)
     found = structure.explain_unrotated(seen) or explain_formula(seen)
     found = found or structure.explain_pass_through(seen) or _pair_by_pair(seen, meets)
     if not found and case.inplace and passes_with(inplace=False):
-        return Explanation("aliasing", f"in place, it spoils {seen.where()}: a store comes before a load")
+        return Explanation("aliasing", f"in place, it spoils {seen.where()}, and out of place it does not")
     found = found or structure.explain_routing(seen) or structure.explain_blocks(seen)
     if not found:
         return _by_elimination(seen, passes_with)
@@ -82,7 +82,7 @@ def _overflow(seen: Pairs, passes_with: PassesWith) -> Explanation:
     if case.positions == "negative" and passes_with(positions="scattered"):
         return Explanation("position", f"{sentence} at negative positions")
     if passes_with(max_position=40, seq=min(case.seq, 7)):
-        return Explanation("angle-precision", f"{sentence} at large positions: positions or angles overflow")
+        return Explanation("angle-precision", f"{sentence} at large positions")
     return Explanation("unknown", sentence)
 
 

@@ -1,0 +1,85 @@
+"""What a backend is never given in a run, and why."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rope_bench._cases.case import AXES, Case
+from rope_bench._cases.grid import Grid
+from rope_bench._cases.planning import Planned, Scope, refusals_of
+from rope_bench._cases.resolve import vary
+from rope_bench._cases.suite import load_suite
+from rope_bench._errors import NotDeclared, OutsideWhen, Refusal
+from rope_bench._wording import BY_BACKEND, NEEDS_A_GPU, NOT_DECLARED, OUTSIDE_WHEN
+
+_SUITES = {"standard": "the hazards of `-s standard`", "limits": "the vast sizes of `-s limits`"}
+_CASES_TRIED = 24
+
+
+class _Trait(NamedTuple):
+    name: str
+    holds: Callable[[Case], bool]
+    ways: list[dict[str, Any]]  # changes that give a case the trait
+
+
+def _value(name: str, axis: str, value: object, *company: dict[str, Any]) -> _Trait:
+    return _Trait(
+        name, lambda case: getattr(case, axis) == value, [c | {axis: value} for c in ({}, *company)]
+    )
+
+
+_BY_POSITION = [{"source": source, "positions": "scattered"} for source in ("position-table", "angles")]
+_TRAITS = (
+    *(_value(dtype, "dtype", dtype, {"table_dtype": "float32"}) for dtype in AXES["dtype"].choices),
+    *(_value(f"{p} pairing", "pairing", p, {"output_pairing": p}) for p in AXES["pairing"].choices),
+    _Trait("k beside q", lambda case: case.k_heads > 0, [{"k_heads": 2}]),
+    _Trait("partial rotation", lambda case: case.partial, [{"rotary_dim": 0.5}]),
+    _Trait("a trailing span", lambda c: c.rotary_start > 0, [{"rotary_dim": 0.5, "rotary_start": "end"}]),
+    _value("in place", "inplace", True),
+    _value("out of place", "inplace", False),
+    _value("conjugate", "conjugate", True),
+    _value("backward", "backward", True, {"inplace": False}),
+    _Trait(
+        "position ids", lambda case: case.positions != "sequence", [{"positions": "offset"}, *_BY_POSITION]
+    ),
+    _Trait(
+        "several position axes",
+        lambda case: case.sections != "none",
+        [way | {"sections": "blocked"} for way in ({}, *_BY_POSITION)],
+    ),
+    _Trait("scaling", lambda case: case.scaling != "none", [{"scaling": "linear"}]),
+    _value("heads-first tensors", "layout", "heads-first"),
+    _value("packed QKV", "layout", "packed-qkv"),
+    _value("a channel stride", "layout", "strided"),
+    _value("misaligned tensors", "layout", "misaligned"),
+)
+
+
+def not_tested(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> Iterator[tuple[str, str]]:
+    """Features, then the run's grids, then suites: each as (why, what)."""
+    cases = [planned.case for planned in plan if not planned.unsupported]
+    tried = cases[:: 1 + len(cases) // _CASES_TRIED]
+    names = {grid.name for grid in grids}
+    absent = [suite for suite in _SUITES if names.isdisjoint(grid.name for grid in load_suite(suite).grids)]
+    for trait in _TRAITS if cases else ():
+        if not any(map(trait.holds, cases)):
+            others = filter(None, (vary(case, **way) for case in tried for way in trait.ways))
+            refusals = [scope.why_unsupported(case) for case in others if trait.holds(case)]
+            keyless = trait.name == "k beside q" and not scope.takes_k
+            if (why := NOT_DECLARED if keyless else _why(refusals)) or "standard" not in absent:
+                yield why or "left out of this run", trait.name
+    covered = {planned.grid for planned in plan if not planned.unsupported}
+    for grid in (grid for grid in grids if grid.name not in covered):
+        if grid.device == "gpu" != scope.device_kind or (grid.compiled and scope.interpreted):
+            yield NEEDS_A_GPU, grid.name
+        elif grid.device in (None, scope.device_kind) and (why := _why(refusals_of(grid, scope))):
+            yield why, grid.name
+    yield from (("in another suite", _SUITES[suite]) for suite in absent)
+
+
+def _why(refusals: Sequence[Refusal | None]) -> str:
+    """By the case that came nearest to being taken; empty if one is."""
+    if None in refusals:
+        return ""
+    if any(isinstance(refusal, OutsideWhen) for refusal in refusals):
+        return OUTSIDE_WHEN
+    return NOT_DECLARED if all(isinstance(r, NotDeclared) for r in refusals) else BY_BACKEND

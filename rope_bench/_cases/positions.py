@@ -1,0 +1,90 @@
+"""Each token's position, for every kind that the `positions` axis names."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rope_bench._cases.case import Case
+from rope_bench._cases.scaling import axis_count
+
+_Positions = NDArray[np.int64]
+# Its streams are frozen, so the data is the same under every NumPy. Seeding it costs less than making one.
+_RANDOM = np.random.RandomState()
+
+
+def make_positions(case: Case, draw: int = 0) -> _Positions:
+    """[axes, batch, seq]. Where scaling depends on it, the largest is `context_length(case) - 1`."""
+    shape = (axis_count(case), case.batch, case.seq)
+    if 0 in shape:
+        return np.zeros(shape, dtype=np.int64)
+    (random := _RANDOM).seed([case.batch % 2**32, case.seq % 2**32, case.max_position, *[draw] * draw])
+    if case.positions == "image":
+        return np.stack([_around_an_image(shape[0], case.seq, random) for _ in range(case.batch)], axis=1)
+    # In another draw, even a lone token moves.
+    lower = draw and case.scaling not in ("dynamic", "longrope") and case.max_position > max(case.seq, 3)
+    axes = (_one_axis(case, case.max_position - lower, random) for _ in range(shape[0]))
+    return np.stack([np.broadcast_to(axis, shape[1:]) for axis in axes])
+
+
+def axes_agree(case: Case) -> bool:
+    """Whether it has several axes, which all hold the same positions."""
+    return axis_count(case) > 1 and bool(np.ptp(make_positions(case), axis=0).sum() == 0)
+
+
+def _around_an_image(axes: int, seq: int, random: np.random.RandomState) -> _Positions:
+    """Text, the patches of an image by frame, row and column, and text that goes on from their largest."""
+    before = random.randint(1, seq // 4 + 2) if seq > 2 else 0
+    width = math.isqrt(seq // 2) + 1
+    patch = np.arange(max(1, min(seq // 2 // width * width or 2, seq - before - 1)))
+    image = before + np.stack([*[0 * patch] * axes, patch // width, patch % width])[-axes:]
+    after = image.max() + 1 + np.arange(seq - before - len(patch))
+    return np.hstack([np.tile(np.arange(before), (axes, 1)), image, np.tile(after, (axes, 1))])
+
+
+def _one_axis(case: Case, largest: int, random: np.random.RandomState) -> _Positions:
+    tokens, index = case.batch * case.seq, np.arange(case.seq)
+    match case.positions:
+        case "sequence":
+            return index
+        case "offset":
+            starts = _ladder(case.batch, largest - case.seq + 1, random)
+            return starts[:, None] + index
+        case "shared":
+            return _ladder(case.seq, largest, random)
+        case "packed":
+            restarts = random.random_sample((case.batch, case.seq)) < max(2 / case.seq, 0.002)
+            restarts[0] = restarts[0] & (case.scaling not in ("dynamic", "longrope"))
+            return index - np.maximum.accumulate(index * restarts, axis=1)
+        case "left-padded":
+            # As transformers does it: padding stands at position 1. The first of several rows is full.
+            padding = random.randint(1, max(case.seq, 2), (case.batch, 1))
+            padding[0] *= case.batch == 1
+            return np.where(index < padding, min(1, case.seq - 1), index - padding)
+        case "tree":
+            # Drafted tokens: each follows any earlier one, so that depths repeat and go back.
+            depth = np.zeros((case.batch, case.seq), dtype=np.int64)
+            for token in range(1, case.seq):
+                depth[:, token] = depth[np.arange(case.batch), random.randint(0, token, case.batch)] + 1
+            return _ladder(case.batch, largest - case.seq + 1, random)[:, None] + depth
+        case "scattered":
+            flat = _ladder(tokens, largest, random)
+        case "negative":
+            flat = _ladder(tokens, largest, random)
+            flat = np.where((flat < largest) & (np.arange(tokens) % 3 != 2), -flat, flat)
+        case "upper":
+            flat = random.randint(largest // 2 + 1, largest + 1, tokens, dtype=np.int64)
+            flat[random.randint(tokens)] = largest
+        case "boundary":
+            edges = [2**power + step for power in range(31, 6, -1) for step in (1, 0, -1)]
+            flat = np.resize([largest, *(edge for edge in edges if edge < largest), 1, 0], tokens)
+    return flat.reshape(case.batch, case.seq)
+
+
+def _ladder(count: int, largest: int, random: np.random.RandomState) -> _Positions:
+    """Positions from 0 to `largest` in even ratios, shuffled. Small ones let a diagnosis count turns."""
+    steps = np.geomspace(largest, 1, count) * np.append(1, random.uniform(0.8, 1, count - 1))
+    spread = np.minimum(np.maximum(steps.round(), np.arange(count)[::-1] + (count < 5)), largest)
+    if count >= 5:
+        spread[-1] = 0
+    return random.permutation(spread.astype(np.int64))

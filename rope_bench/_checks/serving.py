@@ -1,0 +1,132 @@
+"""A prepared launch, used as a server uses it: again and again, behind other work, and from a graph."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from time import perf_counter
+
+import torch
+
+from rope_bench._cases.case import NEW_POSITIONS
+from rope_bench._cases.resolve import vary
+from rope_bench._checks.capacity import has_room_twice
+from rope_bench._checks.outcome import Outcome, collected
+from rope_bench._checks.session import Session
+from rope_bench._checks.subject import Subject
+from rope_bench._devices.cpu import Uncaptured
+from rope_bench._operands.memory import Guarding
+from rope_bench._results.records import Symptom
+from rope_bench._stages.operation import Operation
+from rope_bench._stages.stage import Draw
+from rope_bench._wording import NEEDS_A_GPU, NOT_DECLARED
+
+_STREAM_USES = ("graph replay", "stream order", "dependent launch")
+_LONG_RUN = 24  # calls in a row, in a case that is about earlier calls
+_SHORTEST_DELAY, _LONGEST_DELAY = 0.001, 0.03  # seconds
+
+
+def never_served(subject: Subject) -> Iterator[tuple[str, str]]:
+    """The uses that no case can try on this backend, each as (why, what)."""
+    if subject.runtime.kind != "gpu":
+        yield from ((NEEDS_A_GPU, use) for use in _STREAM_USES)
+    elif subject.runtime is not subject.device:
+        yield from (("it has its own queue", use) for use in _STREAM_USES)
+    elif not subject.device.has_dependent_launch:
+        yield "needs a newer GPU", _STREAM_USES[-1]
+    if NEW_POSITIONS not in subject.profile.accepts:
+        yield NOT_DECLARED, "new positions in the same buffer"
+
+
+class Serving:
+    """Each check starts from other contents and ends with the case's own, whose result is known."""
+
+    def __init__(self, subject: Subject, operation: Operation, fault_in: Callable[[Outcome], str]) -> None:
+        self._subject, self._operation, self._fault_in = subject, operation, fault_in
+        case = self._case = operation.case
+        self._other = operation.redrawn(Draw(1, int(subject.takes_new_positions(case))))
+        tables = int(case.arguments == "rewritten-tables")
+        first = operation.redrawn(self._other.draw._replace(tables=1)) if tables else self._other
+        self.session = Session(subject, first, Guarding(fenced=True))
+        new = ["inputs", *["positions"] * self._other.draw.positions]
+        self._new = "gradients" if case.backward else " and ".join(new)
+        self._first_new, self._delay = "tables" if tables else self._new, _LONGEST_DELAY
+        self.uncaptured = False
+
+    def called_again(self) -> tuple[Outcome, str]:
+        """What it gives for new contents of the same buffers, and words for that."""
+        session, case = self.session, self._case
+        calls = 1 if case.calls == "once" or self._subject.profile.interpreted else _LONG_RUN
+        outcome = session.run(lambda: [session.call() for _ in range(calls)])
+        if not outcome.fault:
+            del outcome
+            session.refill(self._operation)
+            start = perf_counter()
+            outcome = session.run()
+            if case.context != "busy-stream":
+                self._delay = min(_LONGEST_DELAY, _SHORTEST_DELAY + 3 * (perf_counter() - start))
+        what = "run backward" if case.backward else "called"
+        when = "a second time" if calls == 1 else f"again after {calls} calls"
+        return outcome, f"{what} {when} on the same buffers, with new {self._first_new}"
+
+    def on_a_stream(self) -> dict[Symptom, str]:
+        subject = self._subject
+        # A kernel that leaves out the busy stream has said that it keeps no order with torch's streams.
+        ordered = subject.scope.supports(vary(self._case, context="busy-stream"))
+        if subject.runtime is not subject.device or subject.device.kind != "gpu" or not ordered:
+            return {}
+        if not self.session.job.q.numel() or not has_room_twice(self._operation):
+            return {}
+        return self._behind_a_producer() or self._from_a_graph()
+
+    def _behind_a_producer(self) -> dict[Symptom, str]:
+        final, early = self._late_inputs(releases_early=True)
+        if final and (unreleased := self._late_inputs(releases_early=False)[0]):
+            words = "is wrong when its inputs are still being made on the caller's stream"
+            return {Symptom.OFF_STREAM: f"{words}: {unreleased}"}
+        if final:
+            words = "starts as a dependent launch, and reads before the kernel ahead of it has finished"
+            return {Symptom.NO_WAIT: f"{words}: {final}"}
+        words = "has not finished when the caller's stream goes on, so it leaves work on another stream"
+        return {Symptom.UNJOINED: f"{words}: {early}"} if early else {}
+
+    def _late_inputs(self, releases_early: bool) -> tuple[str, str]:
+        """What is wrong once the device is idle, and what was for the next work on the caller's stream."""
+        session, seen = self.session, list[Outcome]()
+        session.refill(self._operation)
+        storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in session.changing()}
+        targets = [session.job.q.new_empty(0, dtype=torch.uint8).set_(s) for s in storages.values()]
+        sources = [target.clone() for target in targets]
+        session.refill(self._other)
+
+        def call() -> None:
+            self._subject.device.deliver(targets, sources, self._delay, releases_early)
+            # Any work of the harness's would come between the producer and the kernel.
+            with session.guards.paused():
+                session.call()
+            first = collected(session.job, session.results)
+            seen.append(replace(first, outputs={name: x.clone() for name, x in first.outputs.items()}))
+
+        final = self._fault_in(session.run(call))
+        return final, "" if final else self._fault_in(seen[0])
+
+    def _from_a_graph(self) -> dict[Symptom, str]:
+        session, graphs = self.session, list[object]()
+        session.refill(self._other)
+        session.run()  # whatever it keeps from call to call is now about other contents
+
+        def replay() -> None:
+            graphs.append(graph := self._subject.device.captured([session.call_anew], brief=True))
+            if not isinstance(graph, Uncaptured):
+                session.refill(self._operation)
+                graph()
+
+        with session.guards.paused():
+            outcome = session.run(replay)
+        if Uncaptured.UNJOINED in graphs:
+            return {Symptom.UNJOINED: "leaves work on another stream, which the caller's never waits for"}
+        self.uncaptured = Uncaptured.REFUSED in graphs
+        fault = "" if self.uncaptured else self._fault_in(outcome)
+        return (
+            {Symptom.REPLAY: f"is wrong when replayed from a graph with new {self._new}: {fault}"}
+            if fault
+            else {}
+        )

@@ -1,0 +1,137 @@
+"""A kernel prepared for one job, and what each launch of it gives."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import torch
+from torch.autograd.graph import increment_version
+
+from rope_bench._bindings.allocations import GuardedAllocations
+from rope_bench._bindings.job import Job
+from rope_bench._cases.resolve import vary
+from rope_bench._checks.capacity import excuses
+from rope_bench._checks.outcome import Outcome, collected, described
+from rope_bench._checks.subject import Subject
+from rope_bench._devices.blame import KernelRaised, kernel_code
+from rope_bench._devices.runtime import Launch
+from rope_bench._errors import NoGradient
+from rope_bench._operands.memory import Guarding
+from rope_bench._operands.operand import Piece
+from rope_bench._results.records import Symptom
+from rope_bench._stages.operation import Operation
+from rope_bench._stages.stage import Draw
+
+Values = Callable[[Piece], torch.Tensor]
+
+
+class DeviceLost(KernelRaised):
+    """The device keeps failing after an error, so this process can run nothing more."""
+
+
+class Session:
+    def __init__(
+        self, subject: Subject, operation: Operation, guarding: Guarding, values: Values | None = None
+    ) -> None:
+        self.subject, self.job = subject, Job(operation, guarding, values)
+        self.guards = GuardedAllocations(self.job)
+        self.launch: Launch | None = None
+        self.results: object = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.subject.runtime.release()
+
+    def prepare(self) -> Launch:
+        with kernel_code():
+            self.launch = self.launch or self.subject.backend.prepare(self.job)
+        return self.launch
+
+    def changing(self) -> list[torch.Tensor]:
+        """The tensors that get new contents from one launch to the next."""
+        return self.job._changing(self.subject.takes_new_positions(self.job.case))
+
+    def call(self) -> None:
+        launch = self.prepare()
+        with kernel_code(), self.guards if self.subject.guards_allocations else contextlib.nullcontext():
+            self.results = launch()
+
+    def call_anew(self) -> None:
+        """For a graph. A kernel that caches by its inputs' versions must do all of its work in it."""
+        increment_version(self.changing())
+        self.call()
+
+    def run(self, how: Callable[[], object] | None = None) -> Outcome:
+        """One call in the case's context, or whatever `how` makes of it; then wait, and collect."""
+        subject = self.subject
+        try:
+            with case_context(self.job._operation):
+                (how or self.call)()
+            with kernel_code():
+                subject.runtime.finish()
+        except KernelRaised as raised:
+            return Outcome(self.job, fault=self.fault(raised.error), error=raised.error)
+        return collected(self.job, self.results)
+
+    def refill(self, operation: Operation) -> None:
+        self.job._refill(operation)
+        self.subject.runtime.refresh(list(self.job._memory.tensors.values()))
+
+    def fault(self, error: BaseException, jobs: int = 1) -> tuple[Symptom, str]:
+        if isinstance(error, NoGradient):
+            return Symptom.NO_GRADIENT, "no gradient reaches its input: it is cut off from autograd"
+        if excuses(self.job._operation, error, jobs):
+            raise error
+        try:
+            self.subject.runtime.finish()
+        except Exception:
+            raise DeviceLost(error) from None
+        refused = self.subject.device.cause_of(error) == "unwritten"
+        return Symptom.LAUNCH_REFUSED if refused else Symptom.RAISED, described(error)
+
+
+def launch_once(
+    subject: Subject, operation: Operation, guarding: Guarding, values: Values | None = None
+) -> Outcome:
+    """On fresh tensors."""
+    with Session(subject, operation, guarding, values) as session:
+        if operation.case.calls == "overtaken":
+            outcome = session.run(lambda: _overtaken(session))
+        else:
+            outcome = session.run()
+    if subject.guards_allocations and type(outcome.error).__module__.startswith("torch._dynamo"):
+        # torch.compile traces through that guard, and then cannot follow some of torch's own methods.
+        subject.guards_allocations = False
+        return launch_once(subject, operation, guarding, values)
+    return outcome
+
+
+def _overtaken(session: Session) -> None:
+    """As in a pipeline, another forward pass comes between a forward pass and its backward pass."""
+    session.prepare()
+    subject, case = session.subject, session.job.case
+    rebased = vary(case, base=case.base * 50)
+    other = Operation(
+        rebased if rebased and subject.scope.supports(rebased) else case, subject.device, Draw(1, 1)
+    )
+    later = Session(subject, other, Guarding())
+    later.prepare()
+    session.call()
+
+
+@contextlib.contextmanager
+def case_context(operation: Operation) -> Iterator[None]:
+    """The case's settings of torch. Afterwards the harness has its own again, whatever the kernel set."""
+    case, precision, dtype = operation.case, torch.get_float32_matmul_precision(), torch.get_default_dtype()
+    # Under bfloat16 autocast, torch.cat itself raises on float16.
+    lower = torch.float16 if case.dtype == "float16" else torch.bfloat16
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, dtype)
+        if case.context == "autocast":
+            stack.enter_context(torch.autocast(operation.kernel_device.tensors.type, dtype=lower))
+        elif case.context == "tf32":
+            torch.set_float32_matmul_precision("high")
+            stack.callback(torch.set_float32_matmul_precision, precision)
+        yield
