@@ -106,6 +106,7 @@ class Serving:
             seen.append(replace(first, outputs={name: x.clone() for name, x in first.outputs.items()}))
 
         final = self._fault_in(session.run(call))
+        session.refill(self._operation)  # the producer has changed what the job knows itself to hold
         return final, "" if final else self._fault_in(seen[0])
 
     def _from_a_graph(self) -> dict[Symptom, str]:

@@ -89,8 +89,8 @@ def _reused(subject: Subject, operation: Operation, checksums: list[int], trial:
 def _inspected(subject: Subject, operation: Operation, outcome: Outcome, at_first: list[int]) -> Trial:
     judge = Judge(operation, subject.contract)
     trial = Trial(errors=(errors := judge.errors(outcome.outputs)))
-    if threading.active_count() > 1:
-        time.sleep(_THREAD_SECONDS * bool(errors.worst))
+    if errors.worst:
+        time.sleep(_THREAD_SECONDS * (threading.active_count() > 1))
         if operation.checksums(outcome.outputs) != at_first:
             return Trial({Symptom.LATE: "is still writing its result after it has returned"})
     if outcome.returned:
