@@ -6,10 +6,10 @@ from typing import Any
 
 from rope_reference._arguments import even, positive, whole
 from rope_reference._families import Family, families
+from rope_reference._layer import Layer
 from rope_reference._layer_types import split_by_layer_type
 from rope_reference._pairs import Pairing
 from rope_reference._rope_block import normalised_block
-from rope_reference._scaling import scaled_frequencies
 from rope_reference._sections import SectionLayout, pair_axes
 from rope_reference._spellings import Settings, text_model
 
@@ -17,26 +17,11 @@ _ASSUMED_CONTEXT = 2048
 
 
 @dataclass(frozen=True)
-class Layer:
-    heads: int
-    k_heads: int
-    head_dim: int
-    rotary_start: int
-    rotary_dim: int
-    pairing: Pairing
-    output_pairing: Pairing
-    conjugate: bool
-    max_position_embeddings: int
-    rope_parameters: dict[str, Any]  # as `scaled_frequencies` takes them
-    section_layout: SectionLayout | None
-    sections: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Model:
     model_type: str  # empty if the config names none
     assumptions: tuple[str, ...]
     layers: dict[str | None, Layer]  # the one key is None where the layer types share their settings
+    guessed_pairing: bool  # the model_type is unknown, and no key gives the pairing
 
     def layer(self, layer_type: str | None) -> Layer:
         first, *others = self.layers.values()
@@ -53,13 +38,14 @@ def read_model(config: Mapping[str, Any]) -> Model:
         raise ValueError(f"a config must be a mapping, as in config.json, not {type(config).__name__}")
     model_type, settings = text_model(config)
     family, notes = families().get(model_type), list[str]()
+    guessed = family is None and bool(model_type) and "rope_interleave" not in settings
     if family is None:
         family = _assumed_family(model_type, settings, notes)
     layers = {
         name: _layer(model_type, family, layer_settings, name, notes)
         for name, layer_settings in split_by_layer_type(model_type, settings, family.default_block).items()
     }
-    return Model(str(config.get("model_type") or model_type), tuple(dict.fromkeys(notes)), layers)
+    return Model(str(config.get("model_type") or model_type), tuple(dict.fromkeys(notes)), layers, guessed)
 
 
 def _assumed_family(model_type: str, settings: Settings, notes: list[str]) -> Family:
@@ -81,9 +67,6 @@ def _layer(model_type: str, family: Family, settings: Settings, name: str | None
     heads = whole("num_attention_heads", settings.get("num_attention_heads", 1))
     head_dim, start, width = _span(model_type, family, settings, notes)
     parameters = normalised_block(model_type, settings, width, context, by_layer=bool(name), notes=notes)
-    scaled_frequencies(
-        width, parameters, max_position_embeddings=context, seq_len=None
-    )  # refuses a bad block
     layout, sections = _sections(family, settings["rope_parameters"], parameters["rope_type"], width, notes)
     plain_halves = family.output_pairing == "half" and settings.get("rope_interleave") is False
     return Layer(

@@ -1,8 +1,11 @@
 """A rotation that makes its own angles."""
 
 import math
+import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -10,11 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from rope_reference._angles import reduced_angles, turn_fractions
 from rope_reference._arguments import divisors, even, finite, positive, reals, whole
+from rope_reference._formats.files import read_path
 from rope_reference._ggml import Mode, axes_and_rungs, yarn_ramp
+from rope_reference._layer import Layer
 from rope_reference._model_config import read_model
 from rope_reference._pairs import Pairing, pair_channels
-from rope_reference._scaling import scaled_frequencies
-from rope_reference._sections import pair_axes
 from rope_reference._tables import head_vectors, rotate, rotate_transpose
 
 
@@ -82,21 +85,26 @@ class Rope:
         cls, config: Mapping[str, Any], *, layer_type: str | None = None, seq_len: int | None = None
     ) -> Self:
         """From a config.json. `seq_len` is the largest position plus one; None means a short sequence."""
-        layer = read_model(config).layer(layer_type)
-        inv_freq, magnitude = scaled_frequencies(
-            layer.rotary_dim,
-            layer.rope_parameters,
-            max_position_embeddings=layer.max_position_embeddings,
-            seq_len=seq_len,
-        )
-        layout = layer.section_layout
+        return cls._from_layer(read_model(config).layer(layer_type), seq_len)
+
+    @classmethod
+    def all_from(cls, path: str | os.PathLike[str], *, seq_len: int | None = None) -> dict[str, Self]:
+        """Every RoPE in a model's file or folder, by name. Warns of whatever it left unread."""
+        reading = read_path(Path(path).expanduser())
+        for sentence in reading.gaps:
+            warnings.warn(f"{path}: {sentence}", stacklevel=2)
+        return {name: cls._from_layer(layer, seq_len) for name, layer in reading.layers.items()}
+
+    @classmethod
+    def _from_layer(cls, layer: Layer, seq_len: int | None) -> Self:
+        inv_freq, magnitude = layer.frequencies(seq_len)
         return cls(
             layer.head_dim,
             inv_freq=inv_freq,
             rotary_start=layer.rotary_start,
             pairing=layer.pairing,
             output_pairing=layer.output_pairing,
-            pair_axis=pair_axes(layout, layer.sections, inv_freq.size) if layout else None,
+            pair_axis=layer.pair_axis(),
             magnitude=magnitude,
             conjugate=layer.conjugate,
         )

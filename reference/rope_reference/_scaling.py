@@ -1,4 +1,4 @@
-"""Frequencies and magnitude for each of transformers' rope types."""
+"""Frequencies and magnitude for each of transformers' rope types, and for two of our own."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -143,6 +143,32 @@ def _axial(request: _Request) -> Scaled:
     return np.tile(ladder(request.number("rope_theta"), request.width // 2), 2), 1.0
 
 
+def _per_axis(request: _Request) -> Scaled:
+    """Each axis descends a ladder of its own, over its own count of channels."""
+    widths = [even("each of axis_dims", width) for width in request.required("axis_dims")]
+    if sum(widths) != request.width:
+        raise ValueError(f"axis_dims {widths} must add up to the {request.width} rotated channels")
+    bases = request.parameters.get("axis_bases", [request.number("rope_theta")] * len(widths))
+    factors = request.parameters.get("axis_factors", [1] * len(widths))
+    if not len(bases) == len(factors) == len(widths):
+        raise ValueError(f"axis_bases and axis_factors must hold a number for each of the {len(widths)} axes")
+    ladders = [
+        ladder(base, width) / positive("each of axis_factors", factor)
+        for base, width, factor in zip(bases, widths, factors, strict=True)
+    ]
+    if not request.parameters.get("axes_alternate"):
+        return np.concatenate(ladders), 1.0
+    if len(set(widths)) > 1:
+        raise ValueError(f"axes that alternate must be equally wide, not {widths}")
+    return np.stack(ladders, axis=1).ravel(), 1.0
+
+
+def _factors(request: _Request) -> Scaled:
+    """As ggml's freq_factors: a divisor for each pair."""
+    factors = divisors("freq_factors", request.required("freq_factors"), request.width // 2)
+    return request.unscaled / factors, request.number("attention_factor", 1)
+
+
 _ROPE_TYPES: dict[str, Callable[[_Request], Scaled]] = {
     "default": _default,
     "linear": _linear,
@@ -152,4 +178,6 @@ _ROPE_TYPES: dict[str, Callable[[_Request], Scaled]] = {
     "llama3": _llama3,
     "proportional": _proportional,
     "axial": _axial,
+    "per-axis": _per_axis,
+    "factors": _factors,
 }

@@ -1,4 +1,4 @@
-"""Which of a token's position coordinates drives each pair, by transformers' rules."""
+"""Which of a token's position coordinates drives each pair."""
 
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 
 from rope_reference._arguments import whole
 
-SectionLayout: TypeAlias = Literal["blocked", "alternating"]
+SectionLayout: TypeAlias = Literal["blocked", "alternating", "imrope"]
 
 
 def pair_axes(layout: SectionLayout, sections: Sequence[int], pairs: int) -> NDArray[np.int64]:
     """The axis of every pair, for sections counted in pairs.
 
     Blocked sections are consecutive runs that cover every pair. Alternating axes take turns, and
-    axis 0 takes over the turns of an axis whose section is used up.
+    axis 0 takes over the turns of an axis whose section is used up. In ggml's imrope, the first three
+    take turns, and the fourth takes over.
     """
     counts = np.array([whole("a section", count, least=0) for count in sections], dtype=np.int64)
     if not counts.size:
@@ -27,4 +28,7 @@ def pair_axes(layout: SectionLayout, sections: Sequence[int], pairs: int) -> NDA
     if layout == "alternating":
         turn, axis = np.divmod(np.arange(pairs, dtype=np.int64), counts.size)
         return np.where(turn < counts[axis], axis, 0)
-    raise ValueError(f"the section layout must be 'blocked' or 'alternating', not {layout!r}")
+    if layout == "imrope":
+        turn, axis = np.divmod(np.arange(pairs, dtype=np.int64), 3)
+        return np.where(turn < counts[axis], axis, 3)
+    raise ValueError(f"the section layout must be 'blocked', 'alternating' or 'imrope', not {layout!r}")

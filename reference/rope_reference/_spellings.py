@@ -24,6 +24,10 @@ _ROPE_SPELLINGS = {
 }
 
 
+class NoRope(ValueError):
+    """The model does not rotate at all, which is no fault in one part of a larger model."""
+
+
 def text_model(config: Mapping[str, Any]) -> tuple[str, Settings]:
     """The text model's type and its settings, class defaults included. Refuses what has no usable RoPE."""
     types = [config.get("model_type")]
@@ -38,7 +42,7 @@ def text_model(config: Mapping[str, Any]) -> tuple[str, Settings]:
         raise ValueError(f"{label} has a rotary layout of its own, which is not supported")
     settings = {key: value for key, value in config.items() if value is not None}
     if not _has_rope(model_type, config):
-        raise ValueError(f"{label} has no rotary position embedding")
+        raise NoRope(f"{label} has no rotary position embedding")
     if model_type == "dbrx":
         settings = {**settings.get("attn_config", {}), **settings}
     _rename(settings, _SIZE_SPELLINGS)
@@ -104,6 +108,11 @@ def _respell_family(model_type: str, settings: Settings, defaults: Settings) -> 
             settings["num_attention_heads"] = whole("num_key_value_heads", groups) * experts
         case "zamba2":  # its attention reads the hidden state and the embeddings side by side
             settings["hidden_size"] = 2 * whole("hidden_size", (defaults | settings)["hidden_size"])
+        case "step3p5":
+            _rename(settings, {"num_key_value_heads": ("num_attention_groups",)})
+            other = settings.get("attention_other_setting")
+            if isinstance(other, Mapping) and "num_attention_heads" in other:
+                settings.setdefault("num_sliding_attention_heads", other["num_attention_heads"])
         case "bamba":
             settings.pop("partial_rotary_factor", None)
         case "qwen2_vl_vision":  # hidden_size is the width that it hands to the text model

@@ -1,0 +1,1 @@
+"""Readers for the formats that models come in. Each returns a `Reading`."""
