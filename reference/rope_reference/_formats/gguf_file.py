@@ -55,21 +55,26 @@ def _contents(path: Path) -> tuple[Settings, Settings]:
                     return end - orig_offs, [], [], []
             return super()._get_field_parts(orig_offs, raw_type)
 
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            values = super()._get(offset, dtype, count, override_order)
+            if len(values) < count:  # the stock reader goes on with what there is
+                raise ValueError(f"it ends at byte {len(self.data)}")
+            return values
+
         def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
             super()._build_tensors(start_offs, [field for field in fields if "rope" in field.name])
 
-    path.stat()  # a missing file is no damaged one
+    tensors = {}
     try:
         reader = Reader(path)
-        if reader.data_offset - reader.alignment >= len(reader.data):
-            raise ValueError("the header is cut short")
+        for tensor in reader.tensors:  # only types that NumPy lacks come as bytes
+            packed = tensor.data.dtype.kind == "u"
+            values = gguf.dequantize(tensor.data, tensor.tensor_type) if packed else tensor.data
+            tensors[tensor.name] = values.ravel().tolist()
         # Free text need not be valid UTF-8, and says nothing about RoPE.
         wanted = [
             name for name in reader.fields if not re.match(r"tokenizer\.|general\.(?!architecture)", name)
         ]
-        return (
-            {name: reader.fields[name].contents() for name in wanted},
-            {t.name: gguf.dequantize(t.data, t.tensor_type).ravel().tolist() for t in reader.tensors},
-        )
+        return {name: reader.fields[name].contents() for name in wanted}, tensors
     except _DAMAGE as error:
         raise ValueError(f"{path.name} is no GGUF file, or is cut short or damaged ({error})") from None

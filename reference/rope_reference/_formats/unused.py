@@ -27,7 +27,9 @@ _HARMLESS = re.compile(
 )
 # A key that no reader needs is no loss where it says what was understood anyway.
 _RESTATEMENTS: dict[str, Callable[[Layer], Any]] = {
-    r"(m?rope_)?theta|freq_base(_swa)?|rotary_emb_base": lambda layer: layer.rope_parameters["rope_theta"],
+    r"(compress_)?rope_theta|freq_base(_swa)?|rotary_emb_base": lambda layer: layer.rope_parameters[
+        "rope_theta"
+    ],
     r"rotary_dim|(qk_)?rope_head_dim|dimension_count(_swa)?": lambda layer: layer.rotary_dim,
     r"partial_rotary_factor|ro(pe|tary)_pct": lambda layer: layer.rotary_dim / layer.head_dim,
     r"rope_interleaved?": lambda layer: layer.pairing == "adjacent",
@@ -43,6 +45,7 @@ _RESTATEMENTS: dict[str, Callable[[Layer], Any]] = {
         layer.max_position_embeddings
     ),
     r"extrapolation_factor|yarn_ext_factor|use_rope|rotary": lambda _: 1,
+    r"rotary_value": lambda _: False,
 }
 
 
@@ -121,6 +124,9 @@ def _is_repeat(path: _Path, value: Any, used: _Path, used_value: Any) -> bool:
 def _is_accounted_for(path: _Path, value: Any, reading: Reading) -> bool:
     word = _word(path)
     if _HARMLESS.fullmatch(word) or (word, value) == ("yarn_only_types", ["full_attention"]):
+        return True
+    in_layer_block = len(path) > 2 and path[-3] == "rope_parameters" and re.search("sliding|full", path[-2])
+    if in_layer_block and path[-2] not in reading.layers:  # the model has no layer of that type
         return True
     # Another part of the model, such as its audio tower, is not described by these layers.
     parts = {key for key in path[:-1] if str(key).endswith("_config")} - {"text_config", "thinker_config"}
