@@ -53,6 +53,8 @@ def as_tests(
         isolate=isolate,
         known_failures=KnownFailures.load(Path(known_failures) if known_failures else None),
     )
+    for sentence in request.selection.unread:
+        warnings.warn(sentence, stacklevel=2)
     track = Track(request, request.specs[0], _server() if isolate else None, 1 if isolate else None)
     # It starts again with the first test, so that collecting many kernels holds no device memory.
     track.worker.close()

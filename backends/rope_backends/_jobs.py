@@ -9,6 +9,8 @@ from rope_backends._frequencies import pack_frequencies
 from rope_backends._operands import Operands, split_pairs
 from rope_bench import Job
 
+# These ask nothing of a kernel that takes its frequencies and axes as data.
+FEATURES = ("given-frequencies", "imrope")
 _KEYWORDS = ("positions", "frequencies", "pair_axis", "magnitude", "rotary_start", "conjugate")
 
 

@@ -5,14 +5,19 @@ from functools import partial
 
 import torch
 
-from rope_backends._jobs import operands_of
+from rope_backends._jobs import FEATURES, operands_of
 from rope_backends._operands import Operands, split_pairs
 from rope_bench import Case, Job, Launch, Profile, torch_device
 
 
 class TorchBackend:
     def open(self, device: str | None) -> Profile:
-        return Profile(tensors=torch_device(device), angles="exact", library=f"torch {torch.__version__}")
+        return Profile(
+            tensors=torch_device(device),
+            angles="exact",
+            accepts=FEATURES,
+            library=f"torch {torch.__version__}",
+        )
 
     def why_unsupported(self, case: Case) -> str | None:
         return None

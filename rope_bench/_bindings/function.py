@@ -37,6 +37,7 @@ class FunctionBackend:
             angles=self.declared.angles,
             frequencies=self.signature.frequencies,
             axes=self.signature.axes(),
+            accepts=self.signature.accepts(),
             takes_k="k" in self._names,
             untested=self.signature.untested,
             interpreted=holds_interpreted_kernel(_globals_in_reach(innermost(self.function))),

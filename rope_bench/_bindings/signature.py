@@ -82,6 +82,12 @@ class Signature:
                 axes[name] = CHOICES[name][1:]
         return axes
 
+    def accepts(self) -> list[str]:
+        """`config` can state neither feature, and `base` no frequencies but its ladder."""
+        if "config" in self.names:
+            return []
+        return ["imrope", *["given-frequencies"] * bool(self.names & {"cos", "inv_freq"})]
+
     def _sources(self) -> tuple[str, ...]:
         if "cos" not in self.names:
             return ("angles",)

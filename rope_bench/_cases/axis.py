@@ -19,7 +19,8 @@ class Axis:
     choices: tuple[Any, ...] = ()
 
     def feature_of(self, value: object) -> str:
-        return "" if value == self.default else self.features.get(value, self.feature)
+        kind = value.partition(":")[0] if isinstance(value, str) else value  # sizes follow a colon
+        return "" if value == self.default else self.features.get(kind, self.feature)
 
 
 def axes_of(case: type[msgspec.Struct]) -> dict[str, Axis]:

@@ -30,7 +30,7 @@ Positions: TypeAlias = Literal[
     "sequence", "scattered", "offset", "shared", "packed", "boundary", "negative", "upper"
 ]
 Scaling: TypeAlias = Literal[
-    "none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "axial"
+    "none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "axial", "per-axis", "factors"
 ]
 Data: TypeAlias = Literal["normal", "asymmetric", "tiny", "huge", "cancelling", "nonfinite"]
 Context: TypeAlias = Literal["plain", "autocast", "tf32", "busy-stream", "autograd"]
@@ -49,6 +49,8 @@ _DTYPE_NAMES = {
     "bf16": "bfloat16",
 }
 _PAIRING_NAMES = {"interleaved": "adjacent", "neox": "half"}
+# No config.json can state these, so they are for kernels that take tables or inv_freq.
+_GIVEN_FREQUENCIES = dict.fromkeys(("per-axis", "factors"), "given-frequencies")
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**40)]
 
 
@@ -80,9 +82,9 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False)
     positions: Positions = "sequence"
     max_position: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
     base: Annotated[float, Meta(gt=1, le=1e30)] = 10000.0
-    scaling: Annotated[Scaling, Axis(aliases={"default": "none"})] = "none"
+    scaling: Annotated[Scaling, Axis(aliases={"default": "none"}, features=_GIVEN_FREQUENCIES)] = "none"
     scaling_parameters: str = ""
-    sections: str = "none"
+    sections: Annotated[str, Axis(features={"imrope": "imrope"})] = "none"
     data: Data = "normal"
     context: Annotated[Context, Axis(features={"autograd": "autograd"})] = "plain"
     calls: Calls = "once"

@@ -1,39 +1,70 @@
-"""A model's config.json, from a file, a folder or Hugging Face."""
+"""A model, from a config, a file, a folder or Hugging Face."""
 
-import json
 import os.path
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rope_bench._errors import UsageError
 from rope_bench._paths import typed_path
+from rope_reference._formats.files import read_config, read_path, read_repository
+from rope_reference._formats.reading import Reading
+
+_NAMED_BY_FOLDER = ("config.json", "params.json", "model_index.json")
 
 
-def fetch_config(source: str) -> tuple[str, Any]:
-    """A short name and the config, from a config.json, a model's folder or a Hugging Face id."""
-    name, path = source, typed_path(source)
+def understood(name: str, config: Mapping[str, Any]) -> Reading:
+    with _refusing(name):
+        return read_config(config)
+
+
+def fetch_model(source: str) -> tuple[str, Reading]:
+    """A short name, and what was read."""
+    path = typed_path(source)
+    with _refusing(source):
+        if path.exists() or path.suffix.lower() in (".json", ".gguf") or source.startswith((".", "/", "~")):
+            folder = path if path.is_dir() else path.parent if path.name in _NAMED_BY_FOLDER else None
+            return Path(os.path.realpath(folder)).name if folder else path.stem, read_path(path)
+        if reading := read_repository(partial(_download, source)):
+            return source, reading
+        raise ValueError(f"the repository has no {', '.join(_NAMED_BY_FOLDER)}; for GGUF, give a local file")
+
+
+@contextmanager
+def _refusing(name: str) -> Iterator[None]:
     try:
-        if path.exists() or path.suffix == ".json" or source.startswith((".", "/", "~")):
-            path = path / "config.json" if path.is_dir() else path
-            name = Path(os.path.realpath(path.parent)).name if path.name == "config.json" else path.stem
-        else:
-            path = _download(source)
-        content = path.read_bytes()
+        yield
+    except _HubError as error:
+        raise UsageError(str(error)) from None
     except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
-    try:
-        return name, json.loads(content)
+        raise UsageError(f"{error.filename or name}: {error.strerror}") from None
     except ValueError as error:
-        raise UsageError(f"{path}: not valid JSON ({error})") from None
+        raise UsageError(f"model {name}: {error}") from None
 
 
-def _download(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download
+class _HubError(Exception):
+    """No ValueError, which a reader would take for a fault of one component."""
+
+
+def _download(repository: str, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(repository, "config.json"))
+        return Path(hf_hub_download(repository, name))
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"{repository} is no file or folder, and Hugging Face gave no config for it: {reason}"
+        reason = " ".join(str(error).split())
+        if isinstance(error, errors.GatedRepoError):
+            raise _HubError(
+                f"{repository} is gated: get access at https://huggingface.co/{repository}, then set "
+                f"HF_TOKEN or run `hf auth login`. Hugging Face says: {reason}"
+            ) from None
+        # The local kind means that the server could not be asked.
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
+            error, errors.LocalEntryNotFoundError
+        ):
+            return None
+        raise _HubError(
+            f"{repository} is no file or folder, and Hugging Face gave no {name} for it: {reason}"
         ) from None

@@ -1,18 +1,22 @@
-"""Grids made from a model's config.json."""
+"""Grids made from what was read of a model."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.scaling import PARAMETER_TYPES
 from rope_bench._cases.spelling import CHOICES, axis_value
-from rope_bench._errors import UsageError
-from rope_reference._model_config import Layer, Model, read_model
+from rope_reference._formats.reading import MAIN_PARTS, Reading
+from rope_reference._layer import Layer
 
 _LONGEST_SEQUENCE_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
 _SMALL_TABLE_ROWS = 8193
 _LARGEST_TABLE_ELEMENTS = 2**24
 _DTYPES = ("float32", "bfloat16", "float16")
+_SCALING_WORDS = {
+    "default": "no scaling",
+    "per-axis": "a ladder of frequencies for each axis",
+    "factors": "a factor for each frequency",
+}
 _WORKLOADS = (
     ("decode", 1, 1, None),
     ("decode", 64, 1, None),
@@ -21,41 +25,51 @@ _WORKLOADS = (
 )
 
 
-def understood(name: str, config: Mapping[str, Any]) -> Model:
-    try:
-        return read_model(config)
-    except ValueError as error:
-        raise UsageError(f"model {name}: {error}") from None
-
-
-def describe_model(name: str, model: Model) -> Iterator[str]:
-    for layer_type, layer in model.layers.items():
+def describe_model(name: str, model: Reading) -> Iterator[str]:
+    for title, layer in _titled(name, model).items():
         parameters = layer.rope_parameters
         last = layer.rotary_start + layer.rotary_dim - 1
         written = f", written {layer.output_pairing}" * (layer.output_pairing != layer.pairing)
+        bases = parameters.get("axis_bases", [parameters["rope_theta"]])
         facts = [
             f"{layer.heads} + {layer.k_heads} heads of {layer.head_dim}",
             f"channels {layer.rotary_start} to {last} rotate",
             f"{layer.pairing} pairing{written}{', conjugate' * layer.conjugate}",
-            f"base {parameters['rope_theta']:.10g}",
-            f"{parameters['rope_type']} scaling".replace("default", "no"),
+            f"base {', '.join(f'{base:.10g}' for base in bases)}",
+            _SCALING_WORDS.get(parameters["rope_type"], f"{parameters['rope_type']} scaling"),
             *([f"{layer.section_layout} sections {list(layer.sections)}"] if layer.sections else []),
-            f"context {_context(layer):,}",
+            f"context {_context(layer):,}{', negative positions too' * layer.negative_positions}",
         ]
-        yield f"{_title(name, layer_type)} ({model.model_type or 'no model_type'}): {'; '.join(facts)}."
-    if model.assumptions:
-        yield from model.assumptions
+        yield f"{title} ({model.kind or 'no model_type'}): {'; '.join(facts)}."
+    if model.notes:
+        yield from model.notes
         yield "To override, use --set, as in --set pairing=adjacent or --set rotary_dim=64."
 
 
-def model_grids(name: str, model: Model, command: str) -> dict[str, list[Grid]]:
-    """The grids of each layer type, by its title."""
+def model_gaps(name: str, model: Reading, *, pairing_is_set: bool = False) -> list[str]:
+    """Why a run on this model is incomplete, however many cases pass."""
+    guess = [f"{model.guess} State it, as in --set pairing=half."] * bool(model.guess and not pairing_is_set)
+    return [f"model {name}: {sentence}" for sentence in (*model.unread, *guess)]
+
+
+def needed_values(model: Reading) -> Iterator[tuple[str, str]]:
+    """What an image model cannot run without, though a kernel that lacks it is judged on the rest."""
+    for layer in model.layers.values():
+        if layer.rope_parameters["rope_type"] == "per-axis":
+            yield "sections", _sections(layer)[0]
+        if layer.negative_positions:
+            yield "positions", "negative"
+
+
+def model_grids(name: str, model: Reading, command: str) -> dict[str, list[Grid]]:
+    """The grids of each part and layer type, by its title."""
     make = _workloads if command == "perf" else _checks
-    return {_title(name, kind): make(_title(name, kind), layer) for kind, layer in model.layers.items()}
+    return {title: make(title, layer) for title, layer in _titled(name, model).items()}
 
 
-def _title(name: str, layer_type: str | None) -> str:
-    return f"{name} {layer_type}" if layer_type else name
+def _titled(name: str, model: Reading) -> dict[str, Layer]:
+    layers = model.layers | model.disputed
+    return {name if part in MAIN_PARTS else f"{name} {part}": layer for part, layer in layers.items()}
 
 
 def _context(layer: Layer) -> int:
@@ -90,7 +104,12 @@ def _axes(layer: Layer) -> Axes:
         "scaling": parameters["rope_type"],
         "scaling_parameters": kept | {"max_position_embeddings": layer.max_position_embeddings},
     }
-    return {axis: (axis_value(axis, value),) for axis, value in values.items()}
+    axes = {axis: (axis_value(axis, value),) for axis, value in values.items()}
+    if kept == {"axis_dims": [layer.head_dim // 2] * 2}:
+        # More kernels take this as axial, but that needs positions, and a plain table has none.
+        del axes["scaling_parameters"]
+        return axes | {"scaling": ("axial", axis_value("scaling", {"rope_type": "per-axis"} | kept))}
+    return axes
 
 
 def _sections(layer: Layer) -> tuple[str, ...]:
@@ -114,8 +133,10 @@ def _checks(name: str, layer: Layer) -> list[Grid]:
     by_position = {**placed, "source": ("position-table",)}
     near = tuple(position for position in reach if position < _SMALL_TABLE_ROWS)
     narrow = {**axes, "batch": (1,), "heads": (1,), "k_heads": (1,), "inplace": (False, True)}
+    anywhere = {**placed, "source": ("angles", "batch-table"), "max_position": reach}
+    negative = Grid(f"{name}, negative positions", {**anywhere, "positions": ("negative",)}, 24)
     return [
-        Grid(name, {**placed, "source": ("angles", "batch-table"), "max_position": reach}, sample=48),
+        Grid(name, anywhere, sample=48),
         Grid(f"{name}, table by position", {**by_position, "max_position": near}, 12),
         Grid(f"{name}, last table row", {**by_position, "max_position": (rows - 1,)}, 2),
         Grid(
@@ -130,12 +151,15 @@ def _checks(name: str, layer: Layer) -> list[Grid]:
             )
             for kind, most in _LONGEST_SEQUENCE_ELEMENTS.items()
         ),
+        *[negative] * layer.negative_positions,  # last, as a grid's place seeds its sample
     ]
 
 
 def _workloads(name: str, layer: Layer) -> list[Grid]:
     axes = {**_axes(layer), "dtype": ("bfloat16",), "sections": _sections(layer)[:1]}
+    decodes = layer.rope_parameters["rope_type"] != "per-axis"  # an image's tokens all come at once
     return [
         Grid(f"{phase} {name}", {**axes, "batch": (batch,), "seq": (seq,)}, None, device, {"inplace": True})
         for phase, batch, seq, device in _WORKLOADS
+        if decodes or phase != "decode"
     ]

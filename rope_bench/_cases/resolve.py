@@ -9,7 +9,7 @@ from rope_bench._cases.case import INDEXED_TABLES, ROW_TABLES, Case, all_axes
 _OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
 _LARGEST_TABLE = 2**22
 _DEFAULT_MAX_POSITION = 40
-_DEFAULT_SECTIONS = {"blocked": (2, 3, 3), "alternating": (6, 5, 5)}
+_DEFAULT_SECTIONS = {"blocked": (2, 3, 3), "alternating": (6, 5, 5), "imrope": (11, 10, 10, 1)}
 
 
 class Impossible(Exception):
@@ -62,7 +62,7 @@ def has_value(row: Mapping[str, Any], key: str, value: Any) -> bool:
             value = row["head_dim"] - row["rotary_dim"]
         case "output_pairing", "same":
             value = row["pairing"]
-        case "sections", "blocked" | "alternating":
+        case "sections", "blocked" | "alternating" | "imrope":
             return bool(row[key].startswith(value))
         case "table_dtype", "float32" if row["dtype"] == "float32":
             return True
@@ -107,20 +107,17 @@ def _fit_factors(axes: dict[str, Any]) -> None:
     if source == "head-table" and axes["k_heads"]:
         axes["k_heads"] = axes["heads"]  # one table serves q and k
     if axes["sections"] != "none":
-        axes["sections"] = _fit_sections(axes["sections"], pairs)
+        axes["sections"] = _fit_sections(axes["sections"], pairs, axes["scaling"])
 
 
-def _fit_sections(sections: str, pairs: int) -> str:
-    """Sizes that do not add up to the pairs are taken as proportions."""
+def _fit_sections(sections: str, pairs: int, rope_type: str) -> str:
     layout, sizes = scaling.section_sizes(sections)
-    sizes = sizes or _DEFAULT_SECTIONS[layout]
-    if pairs < len(sizes) or not sum(sizes):
-        raise Impossible(f"{pairs} pairs cannot be shared among sections {sections}")
-    if sum(sizes) != pairs:
-        later = [max(1, size * pairs // sum(sizes)) for size in sizes[1:]]
-        sizes = (pairs - sum(later), *later)
-        if sizes[0] < 1:
-            raise Impossible(f"{pairs} pairs cannot be shared among sections {sections}")
+    if layout == "alternating" and len(sizes) == 2 and rope_type != "per-axis":
+        raise Impossible("two axes alternate only under per-axis scaling")
+    try:
+        sizes = scaling.shared_out(pairs, sizes or _DEFAULT_SECTIONS[layout])
+    except ValueError:
+        raise Impossible(f"{pairs} pairs cannot be shared among sections {sections}") from None
     return f"{layout}:{','.join(map(str, sizes))}"
 
 

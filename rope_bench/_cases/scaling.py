@@ -2,8 +2,9 @@
 
 import json
 import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 from msgspec import Meta
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from rope_bench._cases.case import Case
 from rope_reference._scaling import ladder, scaled_frequencies
-from rope_reference._sections import pair_axes
+from rope_reference._sections import SectionLayout, pair_axes
 
 _Positive = Annotated[float, Meta(gt=0, le=1e30)]
 _Length = Annotated[int, Meta(gt=0)]
@@ -21,7 +22,10 @@ PARAMETER_TYPES: dict[str, Any] = {
     **dict.fromkeys(("mscale", "mscale_all_dim", "partial_rotary_factor"), float),
     **dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), _Length),
     **dict.fromkeys(("short_factor", "long_factor"), list[_Positive]),
-    "truncate": bool,
+    **dict.fromkeys(("axis_bases", "axis_factors"), list[_Positive]),
+    **dict.fromkeys(("truncate", "axes_alternate"), bool),
+    "axis_dims": Annotated[list[Annotated[int, Meta(gt=0, multiple_of=2)]], Meta(min_length=1)],
+    "freq_factors": list[Annotated[float, Meta(gt=0, lt=1e38)]],  # Gemma 4 stops pairs with 1e30 in float32
 }
 # What a rope type means when a suite gives only its name. Case ids rest on these, so they never change.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -36,6 +40,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
         "original_max_position_embeddings": 1024,
     },
     "proportional": {"partial_rotary_factor": 0.5},
+    "per-axis": {"axis_dims": [16, 56, 56]},
 }
 _DEFAULT_CONTEXT = 4096
 
@@ -51,12 +56,28 @@ def rope_config(case: Case) -> dict[str, Any]:
         ramp = np.linspace(0.0, 1.0, case.rotary_dim // 2)
         parameters["short_factor"] = (1.125 + ramp).round(3).tolist()
         parameters["long_factor"] = (1.5 + 30 * ramp**2).round(3).tolist()
+    if case.scaling == "factors":
+        parameters["freq_factors"] = np.linspace(1.0, 8.0, case.rotary_dim // 2).round(3).tolist()
     parameters |= _DEFAULTS.get(case.scaling, {}) | json.loads(case.scaling_parameters or "{}")
+    if case.scaling == "per-axis":
+        pairs = shared_out(case.rotary_dim // 2, [width // 2 for width in parameters["axis_dims"]])
+        parameters["axis_dims"] = [2 * count for count in pairs]
     layout, sizes = section_sizes(case.sections)
     if sizes and case.scaling != "axial":
         parameters |= {"mrope_section": list(sizes), "mrope_interleaved": layout == "alternating"}
     context = parameters.pop("max_position_embeddings", _DEFAULT_CONTEXT)
     return {"head_dim": case.head_dim, "max_position_embeddings": context, "rope_parameters": parameters}
+
+
+def shared_out(pairs: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    """Sizes that do not add up to the pairs are taken as proportions. Raises ValueError for too few pairs."""
+    if pairs >= len(sizes) and (total := sum(sizes)):
+        if total == pairs:
+            return tuple(sizes)
+        later = [max(1, size * pairs // total) for size in sizes[1:]]
+        if sum(later) < pairs:
+            return (pairs - sum(later), *later)
+    raise ValueError(f"{pairs} pairs cannot be shared among {len(sizes)} axes as {list(sizes)}")
 
 
 def _share(width: int, head_dim: int) -> float:
@@ -111,4 +132,4 @@ def pair_axis(case: Case) -> NDArray[np.int64]:
     pairs = case.rotary_dim // 2
     if not sizes:
         return np.zeros(pairs, dtype=np.int64)
-    return pair_axes("blocked" if layout == "blocked" else "alternating", sizes, pairs)
+    return pair_axes(cast(SectionLayout, layout), sizes, pairs)

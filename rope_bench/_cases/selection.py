@@ -10,7 +10,7 @@ from typing import Any, Literal
 from rope_bench._cases import models
 from rope_bench._cases.case import Case, all_axes
 from rope_bench._cases.grid import Axes, Grid
-from rope_bench._cases.model_source import fetch_config
+from rope_bench._cases.model_source import fetch_model, understood
 from rope_bench._cases.planning import refuse_impossible
 from rope_bench._cases.spelling import parse_setting
 from rope_bench._cases.suite import builtin_suites, load_suite, refuse_oversized
@@ -33,6 +33,7 @@ class Selection:
     # What was asked for by name, and so must not be left out in silence.
     values: list[tuple[str, Any]] = field(default_factory=list)
     layers: dict[str, list[Grid]] = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)  # what a model's files hold that no case does
 
 
 def parse_settings(texts: Iterable[str]) -> Axes:
@@ -65,16 +66,24 @@ def select(
         for v in settings.get(axis, axes[axis])
     ]
     layers: dict[str, list[Grid]] = {}
+    unread: list[str] = []
     for suite in (
         load_suite(str(name))
         for name in suites or [_DEFAULT_SUITES[command]] * (not spelled and not model_sources)
     ):
         names.append(suite.name)
         grids += suite.grids
+        unread += suite.unread
     for source in model_sources:
-        name, config = ("model", source) if isinstance(source, Mapping) else fetch_config(str(source))
+        name, model = (
+            ("model", understood("model", source))
+            if isinstance(source, Mapping)
+            else fetch_model(str(source))
+        )
         name = _unused_name(name, names)
-        model = models.understood(name, config)
+        unread += models.model_gaps(name, model, pairing_is_set="pairing" in settings)
+        if command == "verify":
+            values += [(axis, value) for axis, value in models.needed_values(model) if axis not in settings]
         names.append(name)
         remarks += models.describe_model(name, model)
         for title, own in models.model_grids(name, model, command).items():
@@ -89,7 +98,7 @@ def select(
             _refuse_unless_either_is_possible(grid, with_settings)
     if settings:
         refuse_impossible(changed, settings)
-    return Selection(names, changed, ids, remarks, list(dict.fromkeys(values)), layers)
+    return Selection(names, changed, ids, remarks, list(dict.fromkeys(values)), layers, unread)
 
 
 def _unused_name(name: str, taken: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ from rope_bench._errors import UsageError
 
 CHOICES = {name: axis.choices for name, axis in AXES.items() if axis.choices}
 CHOICES["output_pairing"] = ("same", "half", "adjacent")
-_SECTIONS = re.compile(r"none|blocked(:\d+(,\d+)+)?|alternating(:\d+,\d+,\d+)?")
+_SECTIONS = re.compile(r"none|blocked(:\d+(,\d+)+)?|alternating(:\d+(,\d+){1,2})?|imrope(:\d+(,\d+){3})?")
 
 
 def axis_name(name: str, also: Sequence[str] = ()) -> str:
@@ -93,7 +93,7 @@ def _sections(value: object) -> str:
     text = "".join(str(value).lower().split())
     if not _SECTIONS.fullmatch(text):
         raise UsageError(
-            f"sections cannot be {value!r}: write none, blocked or alternating, "
+            f"sections cannot be {value!r}: write none, blocked, alternating or imrope, "
             "with sizes if you like (blocked:16,24,24)"
         )
     return text

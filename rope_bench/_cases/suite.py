@@ -11,7 +11,8 @@ import msgspec
 
 from rope_bench._cases.case import AXES
 from rope_bench._cases.grid import MAX_CASES, Grid
-from rope_bench._cases.models import model_grids, understood
+from rope_bench._cases.model_source import understood
+from rope_bench._cases.models import model_gaps, model_grids
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.toml import listed, read_toml
 from rope_bench._errors import UsageError
@@ -23,6 +24,7 @@ class Suite:
     name: str
     description: str
     grids: tuple[Grid, ...]
+    unread: tuple[str, ...]  # of its models
 
 
 class _SuiteFile(msgspec.Struct):
@@ -57,8 +59,11 @@ def load_suite(name: str, folder: Path = Path(), including: Sequence[Path] = ())
             _grid(table, content.defaults, path.stem, number, origin)
             for number, table in enumerate(listed(content.grid), 1)
         ]
+        unread: list[str] = []
         for model, config in content.models.items():
-            grids += chain(*model_grids(model, understood(model, config), "verify").values())
+            reading = understood(model, config)
+            grids += chain(*model_grids(model, reading, "verify").values())
+            unread += model_gaps(model, reading)
     except (UsageError, msgspec.ValidationError) as error:
         raise UsageError(f"{origin}: {error}") from None
     included = [
@@ -67,7 +72,9 @@ def load_suite(name: str, folder: Path = Path(), including: Sequence[Path] = ())
     grids = [*(grid for suite in included for grid in suite.grids), *grids]
     if not grids:
         raise UsageError(f"{origin}: has no [[grid]]")
-    return Suite(path.stem, content.description, tuple(grids))
+    return Suite(
+        path.stem, content.description, tuple(grids), (*chain(*(suite.unread for suite in included)), *unread)
+    )
 
 
 def refuse_oversized(grids: Sequence[Grid]) -> None:

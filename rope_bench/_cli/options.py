@@ -36,7 +36,12 @@ Suites = Annotated[
 ]
 Models = Annotated[
     list[str] | None,
-    _option(_WHAT, "--model", metavar="MODEL", help="A config.json, a model's folder or a Hugging Face id."),
+    _option(
+        _WHAT,
+        "--model",
+        metavar="MODEL",
+        help="A config.json, params.json or GGUF file, a model's folder or a Hugging Face id.",
+    ),
 ]
 Settings = Annotated[
     list[str] | None,

@@ -91,6 +91,7 @@ def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[str]:
     ran = {name for run in shards for name in that_ran(run.rows)["backend"].unique()}
     finished = _is_complete(shards) and all(run.end for run in shards)
     for run in shards:
+        yield from run.header.unread
         if run.end is None:
             yield f"{run.name} was interrupted after {counted(len(run.rows), 'case')}; --resume finishes it"
         stored = run.rows["backend"].value_counts()

@@ -81,6 +81,7 @@ def _header(request: Request) -> RunRecord:
         shard=request.shard,
         environment=environment(),
         kernels={spec.label: _digest(file) for spec in request.specs if (file := spec.file)},
+        unread=request.selection.unread,
     )
 
 

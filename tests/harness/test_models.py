@@ -80,8 +80,9 @@ def test_a_folder_a_file_and_a_hub_id_give_the_same_config(tmp_path, monkeypatch
     (path := folder / "config.json").write_text(json.dumps(LLAMA), encoding="utf-8-sig")
     asked = []
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names: asked.append(names) or path)
-    assert model_source.fetch_config(str(folder)) == model_source.fetch_config(str(path)) == ("tiny", LLAMA)
-    assert model_source.fetch_config("owner/tiny") == ("owner/tiny", LLAMA)
+    model = model_source.understood("tiny", LLAMA)
+    assert model_source.fetch_model(str(folder)) == model_source.fetch_model(str(path)) == ("tiny", model)
+    assert model_source.fetch_model("owner/tiny") == ("owner/tiny", model)
     assert asked == [("owner/tiny", "config.json")]
 
 
@@ -128,7 +129,7 @@ def test_a_value_of_the_wrong_type_is_refused_or_harmless(config):
         ]
         for broken in [*inner, *(config | {key: wrong} for key in keys)]:
             try:
-                models.model_grids("model", models.understood("model", broken), "verify")
+                models.model_grids("model", model_source.understood("model", broken), "verify")
             except rope_bench.UsageError:
                 refused += 1
     assert refused > 4 * len(keys)

@@ -8,6 +8,7 @@ import torch
 from rope_backends._adapters._importing import existing_file, file_version, import_file, require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
+from rope_backends._jobs import FEATURES
 from rope_bench import Case, Job, Launch, Profile, UsageError, torch_device
 
 _ADVICE = "pip install flash-attn, or give its ops/triton/rotary.py as flash-attn:PATH"
@@ -30,6 +31,7 @@ class FlashAttnBackend:
         self._apply = module.apply_rotary
         return Profile(
             tensors=(tensors := torch_device(device)),
+            accepts=FEATURES,
             axes={
                 "dtype": ("float32", "bfloat16", "float16"),
                 "source": ("table", "position-table"),

@@ -9,6 +9,7 @@ import torch
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements, tokens
+from rope_backends._jobs import FEATURES
 from rope_bench import Case, Job, Launch, Profile, Unavailable, rope_config, torch_device
 
 _AXES: dict[str, tuple[object, ...]] = {
@@ -52,6 +53,7 @@ class FlashInferTableBackend(_FlashInfer):
     def open(self, device: str | None) -> Profile:
         return Profile(
             tensors=self._load(device),
+            accepts=FEATURES,
             axes=_AXES | {"source": ("position-table",), "table_dtype": ("float32",)},
             library=f"flashinfer {self._library.__version__}",
         )

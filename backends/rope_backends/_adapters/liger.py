@@ -7,6 +7,7 @@ import torch
 
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._tensors import autograd_launch, placements, token_table
+from rope_backends._jobs import FEATURES
 from rope_bench import Case, Job, Launch, Profile, torch_device
 
 _ADVICE = "pip install liger-kernel"
@@ -17,6 +18,7 @@ class LigerBackend:
         self._apply = require("liger_kernel.transformers.rope", _ADVICE).liger_rotary_pos_emb
         return Profile(
             tensors=(tensors := torch_device(device)),
+            accepts=FEATURES,
             arithmetic="native",  # it computes in the tables' dtype
             axes={
                 "dtype": ("float32", "bfloat16", "float16"),

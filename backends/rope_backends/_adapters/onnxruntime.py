@@ -7,6 +7,7 @@ import torch
 
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
+from rope_backends._jobs import FEATURES
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError
 
 _ADVICE = "pip install onnxruntime onnx"
@@ -29,6 +30,7 @@ class OnnxRuntimeBackend:
         standard = self._domain == "onnx"
         return Profile(
             tensors="cpu",
+            accepts=FEATURES,
             axes={
                 "dtype": ("float32", "float16"),
                 "source": ("table", "position-table", *["batch-table"] * standard),

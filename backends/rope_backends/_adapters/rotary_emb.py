@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from rope_backends._adapters._importing import existing_file, file_version, import_file, require
-from rope_backends._jobs import operands_of
+from rope_backends._jobs import FEATURES, operands_of
 from rope_backends._operands import split_pairs
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
@@ -28,6 +28,7 @@ class RotaryEmbBackend:
         self._try_once(tensors := torch_device(device))
         return Profile(
             tensors=tensors,
+            accepts=FEATURES,
             axes={"source": ("table", "batch-table", "one-row", "head-table"), "table_dtype": ("same",)},
             library=library,
         )

@@ -16,6 +16,7 @@ import torch.fx.experimental._config
 
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import autograd_launch, token_table
+from rope_backends._jobs import FEATURES
 from rope_backends._operands import split_pairs
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
@@ -48,6 +49,7 @@ class TorchCompileBackend:
             axes |= {"source": ("batch-table",), "table_dtype": ("same",), "backward": (False,)}
         return Profile(
             tensors=tensors,
+            accepts=FEATURES,
             axes=axes,
             library=f"torch {torch.__version__}, {_SHAPES[self._static]} shapes",
             for_timing=None if self._static else TorchCompileBackend("static"),

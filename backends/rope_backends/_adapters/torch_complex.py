@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from rope_backends._adapters._tensors import autograd_launch
+from rope_backends._jobs import FEATURES
 from rope_bench import Case, Job, Launch, Profile, torch_device
 
 
@@ -12,6 +13,7 @@ class TorchComplexBackend:
     def open(self, device: str | None) -> Profile:
         return Profile(
             tensors=torch_device(device),
+            accepts=FEATURES,
             axes={
                 "source": ("table", "batch-table", "one-row", "head-table"),
                 "pairing": ("adjacent",),

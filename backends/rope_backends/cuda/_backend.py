@@ -1,6 +1,6 @@
 """The `cuda` backend."""
 
-from rope_backends._jobs import launch_of
+from rope_backends._jobs import FEATURES, launch_of
 from rope_backends.cuda import rotate_
 from rope_backends.cuda._build import extension
 from rope_bench import Case, Job, Launch, Profile, Unavailable, __version__, torch_device
@@ -13,7 +13,7 @@ class CudaBackend:
         if (tensors := torch_device(device or "cuda")) == "cpu":
             raise Unavailable("it runs on a GPU only")
         extension()
-        return Profile(tensors=tensors, angles="exact", library=f"rope-bench {__version__}")
+        return Profile(tensors=tensors, angles="exact", accepts=FEATURES, library=f"rope-bench {__version__}")
 
     def why_unsupported(self, case: Case) -> str | None:
         fits = case.rotary_dim * (8 if case.dtype == "float64" else 4) <= _SHARED_BYTES

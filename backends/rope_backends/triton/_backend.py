@@ -2,7 +2,7 @@
 
 import triton
 
-from rope_backends._jobs import launch_of
+from rope_backends._jobs import FEATURES, launch_of
 from rope_backends.triton import rotate_
 from rope_backends.triton._launch import launch
 from rope_bench import Case, Job, Launch, Profile, __version__, torch_device
@@ -11,7 +11,9 @@ from rope_bench import Case, Job, Launch, Profile, __version__, torch_device
 class TritonBackend:
     def open(self, device: str | None) -> Profile:
         tensors, library = torch_device(device), f"rope-bench {__version__} on Triton {triton.__version__}"
-        return Profile(tensors=tensors, angles="exact", library=library, interpreted=tensors == "cpu")
+        return Profile(
+            tensors=tensors, angles="exact", accepts=FEATURES, library=library, interpreted=tensors == "cpu"
+        )
 
     def why_unsupported(self, case: Case) -> str | None:
         return None
