@@ -142,6 +142,7 @@ def test_a_key_that_looks_like_rope_and_has_no_effect_is_named(folder, config, n
         {"model_type": "qwen2_vl", "rope_scaling": {"type": "mrope", "rope_type": "default"}},
         {"rope_scaling": YARN_BLOCK, "text_config": LLAMA | {"rope_scaling": YARN_BLOCK}},
         FLUX | {"rope_theta": 10000},
+        LLAMA | {"_class_name": "LlamaModel", "rope_theta": 500},
     ],
 )
 def test_a_key_that_repeats_what_was_read_or_changes_no_rotation_is_not_named(config):

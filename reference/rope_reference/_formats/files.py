@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from rope_reference._families import listed_name
 from rope_reference._formats.diffusers import never_rotates, read_diffusers
 from rope_reference._formats.gguf import read_gguf
 from rope_reference._formats.gguf_file import first_shard, gguf_settings
@@ -44,7 +45,7 @@ def read_path(path: Path) -> Reading:
 def read_config(config: Any) -> Reading:
     if not isinstance(config, Mapping):
         raise ValueError(f"a config must be a mapping, as in config.json, not {type(config).__name__}")
-    if "_class_name" in config:
+    if "_class_name" in config and not listed_name(str(config.get("model_type"))):
         return read_whole(read_diffusers, config)
     return read_whole(read_params if is_params(config) else read_transformers, config)
 
