@@ -67,6 +67,7 @@ def test_standard_has_a_thousand_cases_and_every_choice():
     missing = {
         v for axis, values in CHOICES.items() for v in values if all(getattr(c, axis) != v for c in cases)
     }
+    missing -= {"per-axis", "factors"}  # these come from models
     # `same` is only a spelling, and `autograd` is for functions; the rest belong to `limits` and `precision`.
     assert missing == {"same", "sparse-batch", "sparse-seq", "autograd", "sparse-heads", "upper"}
 
