@@ -33,6 +33,10 @@ class NoGradient(Exception):
     """A kernel that declares `backward` is cut off from autograd."""
 
 
+class WrongShape(Exception):
+    """A function's result does not have the shape of what it was given."""
+
+
 class Refusal(str):
     """Why a backend is not given a case, in its own words. The subclasses are the harness's reasons."""
 

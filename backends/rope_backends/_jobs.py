@@ -9,14 +9,13 @@ from rope_backends._frequencies import pack_frequencies
 from rope_backends._operands import Operands, split_pairs
 from rope_bench import Job
 
-# Our kernels read whatever they are handed, by its strides, at each launch.
+# These ask nothing of a kernel that takes its frequencies and axes as data.
+GIVEN = ("given-frequencies", "imrope")
+# Our kernels also read whatever they are handed, by its strides, at each launch.
 FEATURES = (
-    "mixed-layouts",
-    "prompts",
-    "table-halves",
-    "rewritten-tables",
-    "sliced-positions",
-    "new-positions",
+    *GIVEN,
+    *("mixed-layouts", "seq-first", "prompts", "ragged", "new-positions"),
+    *("table-halves", "rewritten-tables", "sliced-positions"),
 )
 _KEYWORDS = ("positions", "frequencies", "pair_axis", "magnitude", "rotary_start", "conjugate")
 

@@ -15,10 +15,11 @@ from rope_reference._bound import Angles, Arithmetic
 from rope_reference._pairs import Pairing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Order = Literal["bshd", "bhsd"]
+_Order = Literal["bshd", "bhsd", "sbhd", "thd", "flat"]
+_Arrays = Literal["torch", "numpy", "jax"]
 _Tables = Literal["pairs", "full", "broadcast"]
 _ATTRIBUTE = "_rope_bench_declaration"
-_CHOICES = {"order": _Order, "tables": _Tables, "arithmetic": Arithmetic, "angles": Angles}
+_CHOICES = {"order": _Order, "tables": _Tables, "arithmetic": Arithmetic, "angles": Angles, "arrays": _Arrays}
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,12 @@ class Declaration:
     order: _Order = "bshd"
     tables: _Tables = "pairs"
     table_dtype: str = "same"
-    inplace: bool = False
+    inplace: bool | Literal["may"] = False
     backward: bool = False
     arithmetic: Arithmetic = "wide"
     angles: Angles = "float32"
+    position_dtypes: tuple[str, ...] = ("int64",)
+    arrays: _Arrays = "torch"
     assumes: tuple[str, ...] = ()
     when: Callable[[Case], object] | None = None
 
@@ -59,10 +62,12 @@ def kernel(
     order: _Order = ...,
     tables: _Tables = ...,
     table_dtype: object = ...,
-    inplace: bool = ...,
+    inplace: bool | Literal["may"] = ...,
     backward: bool = ...,
     arithmetic: Arithmetic = ...,
     angles: Angles = ...,
+    position_dtypes: Sequence[object] = ...,
+    arrays: _Arrays = ...,
     assumes: Sequence[str] = ...,
     when: Callable[[Case], object] | None = ...,
 ) -> Callable[[_Function], _Function]: ...
@@ -116,8 +121,10 @@ def _spelled(option: str, value: Any) -> Any:
         if unknown := [name for name in listed if name not in ASSUMPTIONS.values()]:
             raise UsageError.unknown("assumption", unknown[0], ASSUMPTIONS.values())
         return tuple(listed)
-    if option == "dtypes":
-        return tuple(dict.fromkeys(axis_value("dtype", dtype) for dtype in listed))
+    if option in ("dtypes", "position_dtypes"):
+        return tuple(dict.fromkeys(axis_value(option[:-1], dtype) for dtype in listed))
+    if (option, value) == ("inplace", "may"):
+        return value
     if option in ("pairing", "output_pairing"):
         return None if value is None and option == "output_pairing" else axis_value("pairing", value)
     if option == "table_dtype":
@@ -132,6 +139,7 @@ def _spelled(option: str, value: Any) -> Any:
         return value
     if option in ("partial", "inplace", "backward"):
         if value not in (False, True):
-            raise UsageError(f"{option} must be True or False, not {value!r}")
+            also = ' (or "may")' * (option == "inplace")
+            raise UsageError(f"{option} must be True or False{also}, not {value!r}")
         return bool(value)
     raise UsageError.unknown("option of rope_bench.kernel", option, Declaration.__dataclass_fields__)

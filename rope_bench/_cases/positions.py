@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import RAGGED, Case
 from rope_bench._cases.scaling import axis_count
 
 _Positions = NDArray[np.int64]
@@ -25,6 +25,14 @@ def make_positions(case: Case, draw: int = 0) -> _Positions:
     lower = draw and case.scaling not in ("dynamic", "longrope") and case.max_position > max(case.seq, 3)
     axes = (_one_axis(case, case.max_position - lower, random) for _ in range(shape[0]))
     return np.stack([np.broadcast_to(axis, shape[1:]) for axis in axes])
+
+
+def sequence_lengths(case: Case) -> _Positions:
+    """Ragged ones differ, and some are empty: the first, the last or one between, by the case's length."""
+    if case.positions not in RAGGED:
+        return np.full(case.batch, case.seq, dtype=np.int64)
+    cuts = [case.seq * share // 16 for share in (0, 1, 7, 7, 9, 16)]
+    return np.diff([*[0] * (case.seq % 3 == 0), *cuts, *[case.seq] * (case.seq % 2)])
 
 
 def axes_agree(case: Case) -> bool:
@@ -61,6 +69,10 @@ def _one_axis(case: Case, largest: int, random: np.random.RandomState) -> _Posit
             padding = random.randint(1, max(case.seq, 2), (case.batch, 1))
             padding[0] *= case.batch == 1
             return np.where(index < padding, min(1, case.seq - 1), index - padding)
+        case "ragged" | "ragged-offset":
+            lengths = sequence_lengths(case)
+            starts = _ladder(len(lengths), largest - case.seq + 1, random) if largest else 0
+            return index + np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
         case "tree":
             # Drafted tokens: each follows any earlier one, so that depths repeat and go back.
             depth = np.zeros((case.batch, case.seq), dtype=np.int64)

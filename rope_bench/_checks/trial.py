@@ -118,7 +118,7 @@ def _inspected(subject: Subject, operation: Operation, outcome: Outcome, at_firs
 
 def _changed_input(job: Job) -> str | None:
     if not (changed := job._memory.first_changed()) or changed.name not in job._inputs:
-        return changed.name if changed else None
+        return (changed.label or changed.name) if changed else None
     return f"the gradient of {changed.name}" if job.case.backward else f"its input {changed.name}"
 
 

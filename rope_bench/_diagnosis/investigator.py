@@ -108,6 +108,10 @@ class Investigator:
             return Explanation("state", f"{symptoms[Symptom.OVERWRITTEN]}")
         if Symptom.FLAKY in symptoms:
             return _flaky(case, passes_with)
+        if case.position_dtype != "int64" and passes_with(position_dtype="int64"):
+            return Explanation(
+                "position", f"it is right with int64 positions, but not with {case.position_dtype}"
+            )
         seen = self._observed(case, trial, passes_with)
         guards_only = set(symptoms) <= {Symptom.GUARD, Symptom.MODIFIED} or Symptom.WRAPPED_OFFSET in symptoms
         if not guards_only and not trial.meets and passes_with(layout="contiguous"):

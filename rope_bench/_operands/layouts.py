@@ -48,6 +48,9 @@ def _alone(shape: tuple[int, int, int, int], layout: str) -> Placement:
     if layout == "heads-first":
         by_batch, by_head, by_seq, _ = dense_strides((batch, heads, seq, dim))
         return Placement(shape, (by_batch, by_seq, by_head, 1))
+    if layout == "seq-first":
+        by_seq, by_batch, by_head, _ = dense_strides((seq, batch, heads, dim))
+        return Placement(shape, (by_batch, by_seq, by_head, 1))
     if layout == "padded":
         return Placement(shape, dense_strides((batch, seq + 1, heads + 1, dim + 8)))
     if layout == "strided":

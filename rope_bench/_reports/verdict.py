@@ -104,6 +104,7 @@ def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[str]:
     for name in sorted(ran - set(rows["backend"][filled])) if finished else ():
         yield f"{name} ran only on empty tensors, so nothing of it was tested"
     for run in shards:
+        yield from run.header.unread
         if run.end is None:
             yield f"{run.name} was interrupted after {counted(len(run.rows), 'case')}; --resume finishes it"
         stored = run.rows["backend"].value_counts()

@@ -15,6 +15,7 @@ from rope_bench._stages.rotation.stage import Rotation
 
 # Prime, so that no stride or wrapped offset lands on the same value again.
 _POOL_SIZE = 1_048_573
+_STARTS = {"q": 0, "k": _POOL_SIZE // 2, "v": _POOL_SIZE // 4}
 _DRAW_STEP = 400_009
 _SCALES = {
     "tiny": {"float16": 2.0**-16, "bfloat16": 2.0**-110, "float32": 2.0**-110, "float64": 2.0**-1000},
@@ -53,6 +54,10 @@ class Activations:
             read = partial(int, moved[name] // (max(case.seq, 1) if expanded else 1))
             role = Role.BOTH if case.inplace else Role.READ
             yield Operand(name, role, self._dtype, view, self._values, read, buffer)
+        if case.packed_v:
+            buffer, k = place(case, case.layout)["k"]
+            view = k._replace(offset=k.offset + case.k_heads * case.head_dim)
+            yield Operand("v", Role.READ, self._dtype, view, self._values, buffer=buffer)
         layout = case.layout if case.out_layout == "same" and not expanded else "contiguous"
         for name, (buffer, view) in () if case.inplace else place(case, layout).items():
             written, label = partial(int, moved[name]), f"the output for {name}"
@@ -61,8 +66,8 @@ class Activations:
             )
 
     def _values(self, piece: Piece) -> torch.Tensor:
-        case, rotation, heads = self._case, self._rotation, self._heads[piece.tensor]
-        seed = self._seed + (piece.tensor == "k") * (_POOL_SIZE // 2)
+        case, rotation, heads = self._case, self._rotation, self._heads.get(piece.tensor, self._case.k_heads)
+        seed = self._seed + _STARTS[piece.tensor]
         if case.data == "normal" and case.layout != "expanded":
             shape = (*(part.stop - part.start for part in piece.index), case.head_dim)
             row, token, head = (part.start for part in piece.index)

@@ -13,6 +13,7 @@ from rope_bench._checks.session import Session
 from rope_bench._checks.subject import Subject
 from rope_bench._devices.runtime import Launch
 from rope_bench._operands.memory import Guarding
+from rope_bench._operands.operand import Role
 from rope_bench._stages.judge import Judge
 from rope_bench._stages.operation import Operation
 from rope_bench._stages.stage import Draw
@@ -41,6 +42,11 @@ class BufferSets:
 
     def prepared(self) -> list[Launch]:
         return [self._recording(session) for session in self._sessions]
+
+    @property
+    def overwritten(self) -> bool:
+        """Whether a launch may change its own inputs."""
+        return any(operand.role is Role.BOTH for operand in self._sessions[0].job._memory.operands.values())
 
     def bare_launch(self) -> Launch:
         return self._sessions[0].prepare()

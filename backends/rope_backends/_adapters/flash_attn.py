@@ -8,6 +8,7 @@ import torch
 from rope_backends._adapters._importing import existing_file, file_version, import_file, require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
+from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, UsageError, torch_device
 
 _ADVICE = "pip install flash-attn, or give its ops/triton/rotary.py as flash-attn:PATH"
@@ -36,7 +37,7 @@ class FlashAttnBackend:
                 "sections": ("none",),
                 "out_layout": ("same",),
             },
-            accepts=("mixed-layouts",),
+            accepts=(*GIVEN, "mixed-layouts"),
             library=f"flash-attn {version}",
             interpreted=tensors == "cpu" and "triton" in vars(module),
         )

@@ -7,6 +7,7 @@ import torch
 
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._tensors import autograd_launch, placements, token_table
+from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, torch_device
 
 _ADVICE = "pip install liger-kernel"
@@ -27,7 +28,7 @@ class LigerBackend:
                 "inplace": (True, False),
                 "out_layout": ("same",),
             },
-            accepts=("mixed-layouts", "prompts"),
+            accepts=(*GIVEN, "mixed-layouts", "prompts"),
             library=f"liger-kernel {version('liger-kernel')}",
             interpreted=tensors == "cpu",
         )

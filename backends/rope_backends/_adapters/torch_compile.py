@@ -16,6 +16,7 @@ import torch.fx.experimental._config
 
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import autograd_launch, token_table
+from rope_backends._jobs import GIVEN
 from rope_backends._operands import split_pairs
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
@@ -49,7 +50,7 @@ class TorchCompileBackend:
         return Profile(
             tensors=tensors,
             axes=axes,
-            accepts=("mixed-layouts", "prompts"),
+            accepts=(*GIVEN, "mixed-layouts", "prompts"),
             library=f"torch {torch.__version__}, {_SHAPES[self._static]} shapes",
             for_timing=None if self._static else TorchCompileBackend("static"),
         )

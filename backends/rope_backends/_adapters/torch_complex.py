@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from rope_backends._adapters._tensors import autograd_launch
+from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, torch_device
 
 
@@ -19,7 +20,7 @@ class TorchComplexBackend:
                 "inplace": (False,),
                 "out_layout": ("same",),
             },
-            accepts=("mixed-layouts", "prompts"),
+            accepts=(*GIVEN, "mixed-layouts", "prompts"),
             library=f"torch {torch.__version__}",
         )
 
