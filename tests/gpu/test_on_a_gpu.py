@@ -96,3 +96,37 @@ def test_a_remembered_triton_launch_takes_new_tensors():
         torch.testing.assert_close((q, k), expected)
     with pytest.raises(ValueError, match="same memory"):
         triton.rotate_(q, q, cos, sin)
+
+
+@pytest.mark.parametrize(
+    ("fault", "twin", "words"),
+    [
+        ("rows-left-out-of-graph", "rows-cached-by-version", "replayed from a graph"),
+        ("stream-not-joined", "stream-joined", "another stream"),
+        ("triton-never-waits", "triton-waits", "dependent launch"),
+        ("triton-default-stream", "triton", "still being made"),
+    ],
+)
+def test_a_fault_of_graphs_or_streams_is_named_and_its_twin_passes(fault, twin, words, tmp_path):
+    (tmp_path / "suite.toml").write_text('[[grid]]\nprefer = { positions = "scattered" }\n')
+    rows = rope_bench.verify(f"fault:{fault}", f"fault:{twin}", suite=tmp_path / "suite.toml")
+    assert rows.status.tolist() == ["fail", "pass"] and words in rows.reason[0]
+
+
+def test_warm_passes_in_place_are_judged(tmp_path):
+    (tmp_path / "tiring.py").write_text(
+        "import rope_bench, torch\n"
+        "def turn(x, cos, sin):\n"
+        "    c, s, (u, v) = cos[:, None], sin[:, None], x.chunk(2, dim=-1)\n"
+        "    x.copy_(torch.cat([u * c - v * s, u * s + v * c], dim=-1))\n"
+        "right = rope_bench.kernel(inplace=True)(turn)\n"
+        "@rope_bench.kernel(inplace=True)\n"
+        "def tires(x, cos, sin):\n"
+        "    x.captured = getattr(x, 'captured', 0) + torch.cuda.is_current_stream_capturing()\n"
+        "    if x.captured < 4:\n"
+        "        turn(x, cos, sin)\n"
+    )
+    (tmp_path / "suite.toml").write_text("[[grid]]\nseq = 1024\n")
+    kernels = [f"{tmp_path}/tiring.py:{name}" for name in ("right", "tires")]
+    rows = rope_bench.perf(*kernels, suite=tmp_path / "suite.toml", cache="warm", seconds=0.05)
+    assert rows.status.tolist() == ["pass", "fail"] and rows.time_us.isna().tolist() == [False, True]

@@ -7,6 +7,7 @@ import torch
 import rope_bench
 from rope_bench import kernel
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*given up on")
 SUITE = """
 [defaults]
 dtype = ["float32", "bfloat16"]
@@ -219,8 +220,8 @@ def test_the_printed_wrapper_runs_a_kernel_with_other_names(suite):
     with pytest.raises(rope_bench.UsageError, match="'is_neox'; did you mean 'not interleaved'") as refused:
         rope_bench.as_backend(theirs)
     code = str(refused.value).partition("\n\n")[2].replace("kernel()", 'kernel(order="flat", inplace=True)')
-    exec(code, namespace := {"theirs": theirs, "rope_bench": rope_bench})
-    rows = rope_bench.verify(namespace["wrapper"], suite=suite, device="cpu", isolate=False)
+    exec(code, namespace := {"theirs": theirs, "rope_bench": rope_bench, "__name__": __name__})
+    rows = rope_bench.verify(namespace["wrapper"], suite=suite, device="cpu")
     assert set(rows.status) == {"pass"}
 
 

@@ -208,3 +208,16 @@ def test_users_text_stays_text(hostile_runs, printed):
         text = printed(print_comparison, compare_runs(old, new), width=400)
         assert text.replace("\n", "").isprintable()
         assert "[red]x[/] :smile:" in text
+
+
+@pytest.mark.parametrize("status", ["fail", "unsupported"])
+def test_a_timed_case_that_stops_passing_is_a_regression_on_any_device(results, status):
+    old, new = results("perf", "A").timing(100.0).read(), results("perf", "B").row(status).read()
+    assert compare_runs(old, new).exit_status == 1
+
+
+@pytest.mark.parametrize(("supported", "exit_status"), [(1, 1), (3, 0)])
+def test_a_sampled_grid_that_shrinks_is_a_regression(results, supported, exit_status):
+    old = results().backend(supported=2).row().row(seq=1).read()
+    new = results().backend(supported=supported).row().read()
+    assert compare_runs(old, new).exit_status == exit_status

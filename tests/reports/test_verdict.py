@@ -86,3 +86,10 @@ def test_an_unfinished_run_is_never_success(results, status, exit_status):
     assert (interrupted.exit_status, given_up.exit_status) == (exit_status, exit_status)
     assert "interrupted after 1 case" in interrupted.problems[0]
     assert given_up.problems == ["mine stopped early: 4 of its 5 cases did not run"]
+
+
+@pytest.mark.parametrize("field", ["source", "library"])
+def test_shards_of_two_versions_of_a_kernel_are_not_one_run(results, field):
+    shards = [results(shard=[n, 2]).backend(**{field: f"version {n}"}).row(seq=n).read() for n in (1, 2)]
+    verdict = verdict_of(shards)
+    assert verdict.exit_status == 2 and "different versions of mine" in verdict.problems[0]

@@ -44,7 +44,7 @@ def _axis(turns: Turns) -> Explanation | None:
 
 def _rounding(turns: Turns) -> Explanation | None:
     angle, miss = (turns.position * turns.omega).abs(), turns.miss.abs()
-    if turns.seen.case.source != "angles" or not (miss <= 2 * ROUNDED * (angle + 0.25) + turns.noise).all():
+    if not turns.seen.rotation.makes_sines or not (miss <= 2 * ROUNDED * (angle + 0.25) + turns.noise).all():
         return None
     row, pair = divmod(int(miss.argmax()), miss.shape[1])
     sentence = (
