@@ -90,7 +90,8 @@ def refuse_impossible(grids: Sequence[Grid], axes: Iterable[str] | None = None) 
     for axis in axes if axes is not None else grids[0].axes:
         for value in dict.fromkeys(grids[0].axes[axis]):
             trials = (
-                {"source": "angles"} | values
+                {"source": source} | values
+                for source in ("position-table", "angles")
                 for grid in grids
                 for values in itertools.islice(_shuffled(grid.with_axes({axis: (value,)}).axes, ""), 500)
             )
