@@ -13,6 +13,8 @@ from types import ModuleType
 
 from rope_bench._bindings.declaration import Declaration, innermost
 from rope_bench._bindings.function import FunctionBackend
+from rope_bench._bindings.native.backend import NativeBackend
+from rope_bench._bindings.native.languages import language_of
 from rope_bench._bindings.protocol import Backend
 from rope_bench._bindings.spec import Spec, loading_kernel, registered
 from rope_bench._errors import Unavailable, UsageError
@@ -40,6 +42,8 @@ def load_backend(spec: Spec) -> Backend:
 
 def source_digest(backend: Backend) -> str:
     """Of the file that defines it, if there is one."""
+    if isinstance(backend, NativeBackend):
+        return backend.library.digest
     target = innermost(backend.function) if isinstance(backend, FunctionBackend) else backend
     file = getattr(sys.modules.get(getattr(target, "__module__", "")), "__file__", None)
     return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file and Path(file).is_file() else ""
@@ -88,6 +92,8 @@ def _needs_arguments(target: object) -> bool:
 
 
 def _from_user_code(place: str, name: str) -> object:
+    if (language := language_of(place)) and typed_path(place).is_file():
+        return NativeBackend(typed_path(place), language, name)
     try:
         module = _import_file(typed_path(place)) if place.endswith(".py") else _import_module(place)
     except Unavailable:

@@ -8,9 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
+from importlib.util import find_spec
 from pathlib import Path
 
 from rope_bench._bindings.declaration import innermost
+from rope_bench._bindings.native.languages import language_of
 from rope_bench._bindings.sending import Parcel, packed
 from rope_bench._devices import GPU
 from rope_bench._errors import UsageError
@@ -31,7 +33,7 @@ class Spec:
 
     @property
     def file(self) -> Path | None:
-        """The file in FILE.py:NAME or ADAPTER:FILE."""
+        """The file in FILE:NAME or ADAPTER:FILE."""
         places = self.text.rpartition(":")[0], self.text.partition(":")[2].partition("?")[0]
         return next(filter(os.path.isfile, map(typed_path, places)), None)
 
@@ -73,13 +75,21 @@ def _from_text(argument: str) -> Spec:
     name, colon, rest = text.partition(":")
     if name.lower() in registered().names:
         text = name.lower() + colon + rest
-    elif text.endswith(".py"):
+    elif text.endswith(".py") or (language_of(text) and not colon):
         raise UsageError(f"name the function too, as in {text}:my_rope")
     elif not colon:
         raise UsageError.unknown("backend", text, sorted(registered().names))
-    elif (file := text.rpartition(":")[0]).endswith(".py") and not typed_path(file).is_file():
+    elif _names_a_file(file := text.rpartition(":")[0]) and not typed_path(file).is_file():
         raise UsageError(f"{file}: no such file")
     return Spec(label or _short(text), text)
+
+
+def _names_a_file(place: str) -> bool:
+    """`kernels.cu` is a module if there is a package called `kernels`."""
+    if not language_of(place):
+        return place.endswith(".py")
+    package = place.partition(".")[0]
+    return not (package.isidentifier() and (Path(package).is_dir() or find_spec(package)))
 
 
 def _from_object(target: object, isolate: bool) -> Spec:

@@ -24,7 +24,8 @@ Backends = Annotated[
         "--backend",
         "-b",
         metavar="[LABEL=]BACKEND",
-        help="A name from `backends`, FILE.py:FUNCTION or MODULE:FUNCTION. Repeatable. "
+        help="A name from `backends`, MODULE:FUNCTION, or FILE:FUNCTION "
+        "for a .py, .c, .cpp, .cu or .so file. Repeatable. "
         f"Default: those of {', '.join(BUILT_IN)} that run here.",
     ),
 ]

@@ -2,6 +2,7 @@
 
 import importlib
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from rope_bench._errors import Unavailable
 _CLASSES: dict[str, type[Device]] = {
     kind: importlib.import_module(f"{__package__}.{kind}").DEVICE for kind in KINDS
 }
+GPU_CLASS: Any = _CLASSES[GPU]  # it also knows how to build and launch a compiled kernel
 
 
 def torch_device(requested: str | None) -> str:

@@ -1,0 +1,1 @@
+"""Kernels in compiled languages, as functions over DLPack. docs/c-kernels.md describes the convention."""

@@ -1,0 +1,85 @@
+"""From a source file to a shared library, compiled once and cached."""
+
+import hashlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from filelock import FileLock
+
+from rope_bench._bindings.native.compilers import compiler_for
+from rope_bench._bindings.native.languages import LIBRARY
+from rope_bench._errors import Unavailable, UsageError
+
+_DLPACK = Path(torch.__file__).parent / "include" / "ATen" / "dlpack.h"
+
+
+class Library(NamedTuple):
+    path: Path
+    digest: str  # of the user's files and flags, so the same wherever they are built
+    built_by: str = ""
+
+
+def library_of(file: Path, language: str) -> Library:
+    if language == LIBRARY:
+        return Library(file.absolute(), _digest([file]))
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rope-bench").absolute()
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="building-", dir=cache)
+    except OSError as error:
+        raise Unavailable(f"{cache}: {error.strerror}; set XDG_CACHE_HOME to a writable folder") from None
+    with scratch:
+        return _built(file, language, cache, Path(scratch.name))
+
+
+def _built(file: Path, language: str, cache: Path, scratch: Path) -> Library:
+    compiler = compiler_for(language)
+    (scratch / "dlpack").mkdir()
+    shutil.copyfile(_DLPACK, scratch / "dlpack" / "dlpack.h")
+    # As a system header it gives way to the user's own copy, and is left out of the list of headers.
+    command = [*compiler.command, *compiler.flags, "-isystem", str(scratch), "-x", language, str(file)]
+    flags = [*compiler.implicit, *compiler.flags, *compiler.linking]
+    named = map(Path, [*_prerequisites(_run(file, [*command, "-MM"])), *flags])
+    inputs = [file, *filter(os.path.isfile, named)]
+    digest, version = _digest(inputs, flags), _run(file, [*compiler.command, "--version"])
+    # Machines may share a home folder.
+    machine = platform.node() if "native" in str(flags) else platform.machine()
+    library = cache / f"{_digest([_DLPACK], [digest, language, version, machine, *compiler.command])}.so"
+    # The operating system releases the lock of a killed build, and only a whole library gets this name.
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            _run(file, [*command, "-shared", "-o", str(scratch / library.name), *compiler.linking])
+            if _digest(inputs, flags) != digest:
+                raise UsageError(f"{file} changed while it was compiled; run again")
+            (scratch / library.name).replace(library)
+    number = re.search(r"\d+\.\d+\.\d+", version)
+    name = [Path(compiler.command[0]).name, *([number[0]] if number else [])]
+    return Library(library, digest, shlex.join([*name, *compiler.implicit, *compiler.flags]))
+
+
+def _run(file: Path, command: Sequence[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    if done.returncode:
+        said = (done.stderr or done.stdout).rstrip() or f"{command[0]} exited with status {done.returncode}"
+        raise UsageError(f"{file} did not compile:\n{said}")
+    return done.stdout
+
+
+def _prerequisites(rule: str) -> list[str]:
+    """The names in a rule for make, without its escapes."""
+    words = re.findall(r"(?:\\ |\S)+", rule.partition(":")[2])
+    return [re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in words]
+
+
+def _digest(files: Sequence[Path], words: Sequence[str] = ()) -> str:
+    contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
+    return hashlib.sha256(repr((contents, words)).encode()).hexdigest()[:16]
