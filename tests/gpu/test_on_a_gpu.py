@@ -23,6 +23,24 @@ def test_the_cuda_example_passes():
     assert_all_pass(rope_bench.verify(f"{EXAMPLES}/cuda_kernel.py:rope"))
 
 
+@pytest.mark.nvcc
+def test_the_cu_example_passes_and_is_timed_from_a_graph(tmp_path):
+    example = f"{EXAMPLES}/cuda_kernel.cu:my_rope"
+    assert_all_pass(rows := rope_bench.verify(example))
+    assert set(rows.dtype) == {"float32", "float16", "bfloat16"}
+    (tmp_path / "suite.toml").write_text("[[grid]]\nseq = [1, 4096]\nheads = 32\n")
+    assert_all_pass(rows := rope_bench.perf(example, suite=tmp_path / "suite.toml", seconds=0.05))
+    assert set(rows.timer) == {"cuda-graph"} and (rows.time_us > 0).all()
+
+
+@pytest.mark.nvcc
+def test_a_cu_kernel_that_ignores_its_stream_fails(tmp_path):
+    source = (EXAMPLES / "cuda_kernel.cu").read_text().replace("256, 0, stream>>>", "256>>>")
+    (tmp_path / "default_stream.cu").write_text(source)
+    rows = rope_bench.verify(f"{tmp_path}/default_stream.cu:my_rope", suite="smoke")
+    assert "fail" in set(rows.status)
+
+
 def test_the_old_entry_point_passes_in_every_dtype():
     rows = rope_bench.verify("rotary-emb:rope_backends.cuda", suite="smoke")
     assert_all_pass(rows)
