@@ -294,4 +294,4 @@ def test_resuming_and_merging_see_a_changed_header(cli, written, lengths):
     assert resumed.status == 2 and "has changed" in resumed.err
     assert cli(*run, "--shard", "2/2", "--out", "second.jsonl").status == 0
     merged = cli("report", first, "second.jsonl")
-    assert merged.status == 3 and "version" in merged.out
+    assert merged.status == 2 and "different versions" in merged.out
