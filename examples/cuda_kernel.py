@@ -62,6 +62,6 @@ extension = load_inline(
 )
 
 
-@rope_bench.kernel(dtypes=["float32"])
+@rope_bench.kernel(dtypes=["float32"], assumes=["dense-tables"])
 def rope(x: torch.Tensor, out: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
     extension.rotate(x, out, cos, sin)

@@ -24,7 +24,7 @@ def _rotate(x, cos, sin, seq, heads, pairs, by_batch, by_seq, by_head, by_channe
     tl.store(second, u * s + v * c, mask)
 
 
-@rope_bench.kernel(inplace=True)
+@rope_bench.kernel(inplace=True, assumes=["dense-tables"])
 def rope(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> None:
     batch, seq, heads, _ = x.shape
     pairs, tokens = cos.shape[1], batch * seq

@@ -34,7 +34,7 @@ _ELSEWHERE = {
 _OURS = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names.split()}
 
 
-def misnamed(function: str, parameters: Sequence[Parameter]) -> UsageError:
+def misnamed(function: str, parameters: Sequence[Parameter], in_python: bool) -> UsageError:
     """`parameters` are those that need a value, and some of their names are unknown."""
     meant = {parameter.name: _meant(parameter.name) for parameter in parameters}
     problems = [
@@ -48,15 +48,15 @@ def misnamed(function: str, parameters: Sequence[Parameter]) -> UsageError:
     arguments = (
         f"{p.name}=" * (p.kind is not p.POSITIONAL_ONLY) + (meant[p.name] or "...") for p in parameters
     )
-    lines = [
-        *(f"{function}: {problem}" for problem in problems),
+    lines = [f"{function}: {problem}" for problem in problems]
+    advice = [
         "Any other parameter needs a default. Or test this wrapper, with options such as order or inplace:",
         "",
         "@rope_bench.kernel()",
         f"def wrapper({', '.join(names)}):",
         f"    return {function}({', '.join(arguments)})",
     ]
-    return UsageError("\n".join(lines))
+    return UsageError("\n".join(lines + advice * in_python))
 
 
 def _meant(name: str) -> str:

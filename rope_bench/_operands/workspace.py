@@ -83,6 +83,6 @@ def checksum(values: torch.Tensor) -> int:
     """Of their bits, so that a huge result need not be kept for comparison."""
     words = bits(values).contiguous()
     if words.is_cpu:
-        return zlib.crc32(words.numpy())
+        return zlib.crc32(words.numpy().reshape(-1).data)
     weights = torch.arange(1, 2 * words.numel(), 2, device=words.device)
     return int((words.flatten() * weights).sum())

@@ -41,8 +41,9 @@ def _remarks(case: Case, result: Result) -> Iterator[str]:
     if result.uncaptured:
         yield "it cannot always be captured in a graph; where it cannot, graph replay is not tested"
     if result.assumed and result.status == "xfail":
-        declared = f'@rope_bench.kernel(assumes=["{ASSUMPTIONS[case.arguments]}"])'
-        yield f"{explain_assumption(case).sentence}. If that is meant, declare {declared}; --strict fails it"
+        declared = f'assumes=["{ASSUMPTIONS[case.arguments]}"]'
+        advice = f"If that is meant, declare {declared} in @rope_bench.kernel(...) or a C signature"
+        yield f"{explain_assumption(case).sentence}. {advice}. --strict fails it"
 
 
 class Track:
