@@ -25,7 +25,7 @@ class TorchArrays:
 
     def bound(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Callable[[], Any]:
         """The call, with every conversion already made. A compiled function makes its own."""
-        return getattr(function, "_rope_bench_bind", partial(partial, function))(**arguments)  # type: ignore[no-any-return]
+        return getattr(function, "_rope_bench_bind", partial(partial, function))(**arguments)
 
     def tensor(self, result: object) -> object:
         return result

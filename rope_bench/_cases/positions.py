@@ -71,7 +71,7 @@ def _one_axis(case: Case, largest: int, random: np.random.RandomState) -> _Posit
             return np.where(index < padding, min(1, case.seq - 1), index - padding)
         case "ragged" | "ragged-offset":
             lengths = sequence_lengths(case)
-            starts = _ladder(len(lengths), largest - case.seq + 1, random) if largest else 0
+            starts = _ladder(len(lengths), largest - case.seq + 1, random) if largest else 0 * lengths
             return index + np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
         case "tree":
             # Drafted tokens: each follows any earlier one, so that depths repeat and go back.

@@ -52,7 +52,8 @@ class ValuesRotatedToo(Packed):
 
 class EmptySequenceLost(Packed):
     def starts(self, cu_seqlens: Tensor) -> Tensor:
-        return cu_seqlens.unique()
+        starts: Tensor = cu_seqlens.unique()
+        return starts
 
 
 class NarrowIdsReadAsWide(Packed):

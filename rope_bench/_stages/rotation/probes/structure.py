@@ -70,8 +70,8 @@ def explain_routing(seen: Pairs) -> Explanation | None:
     if not _keeps_its_result(seen, seen.run(x=alone)):
         name, other = ("q", "k") if seen.piece.tensor == "q" else ("k", "q")
         crossed = not _keeps_its_result(seen, seen.run(x=seen.input, kept=name))
-        source = f"the data of {other}" if crossed else "another token's or head's data"
-        return Explanation("layout", f"it fills {seen.where()} from {source}")
+        origin = f"the data of {other}" if crossed else "another token's or head's data"
+        return Explanation("layout", f"it fills {seen.where()} from {origin}")
     channel = torch.arange(seen.case.head_dim)
     pairs = seen.by_pair(seen.wrong, torch.logical_or).flatten(0, 2).any(0).nonzero()[:, 0].tolist()
     for pair in dict.fromkeys(pairs[:2] + pairs[-1:]):
