@@ -1,16 +1,25 @@
 """A case in ggml's terms. Linear and YaRN scaling are left to the kernel, so that its own code is tested."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
 from rope_bench import Case
 from rope_bench._cases.scaling import frequencies, rope_config, section_sizes
 from rope_reference._scaling import ladder
 
 _STILL = 1e30  # the factor by which llama.cpp stops a pair from turning
+
+
+class Parameters(NamedTuple):
+    n_dims: int
+    n_ctx_orig: int
+    floats: tuple[float, ...]  # freq_base, freq_scale, ext_factor, attn_factor, beta_fast, beta_slow
+    sections: tuple[int, ...]  # four, or none
+    factors: torch.Tensor | None
+    truncate: bool
 
 
 def kernel_mode(case: Case) -> str:
@@ -21,28 +30,23 @@ def kernel_mode(case: Case) -> str:
     return "norm" if case.pairing == "adjacent" else "neox"
 
 
-def ggml_parameters(case: Case) -> tuple[list[Any], NDArray[np.float32] | None]:
-    """The kernel's arguments from n_past to sections, and its frequency factors if it needs any."""
+def ggml_parameters(case: Case, unrounded_yarn: bool = False) -> Parameters:
+    """Unless the kernel has `unrounded_yarn`, YaRN that does not round its ramp's ends goes in as factors."""
     block = rope_config(case)["rope_parameters"]
     inv_freq, attn_factor = frequencies(case)
-    context = block.get("original_max_position_embeddings", 0)
-    freq_scale, ext_factor, factors = 1.0, 0.0, None
+    freq_scale, ext_factor, factors, truncate = 1.0, 0.0, None, True
     if case.scaling == "linear":
         freq_scale = 1 / block["factor"]
-    # ggml always rounds the ramp's ends, so YaRN without that goes in as factors.
-    elif case.scaling == "yarn" and block.get("truncate", True):
-        freq_scale, ext_factor = 1 / block["factor"], 1.0
+    elif case.scaling == "yarn" and (unrounded_yarn or block.get("truncate", True)):
+        freq_scale, ext_factor, truncate = 1 / block["factor"], 1.0, block.get("truncate", True)
         attn_factor /= 1 + 0.1 * math.log(block["factor"])  # the kernel multiplies by this
     elif case.scaling not in ("none", "axial"):
         unscaled = ladder(case.base, case.rotary_dim)
         still = np.full_like(unscaled, _STILL)
-        factors = np.divide(unscaled, inv_freq, out=still, where=inv_freq != 0).astype(np.float32)
+        factors = torch.from_numpy(np.divide(unscaled, inv_freq, out=still, where=inv_freq != 0)).float()
     n_dims = case.rotary_dim // 2 if case.scaling == "axial" else case.rotary_dim
     betas = block.get("beta_fast", 32), block.get("beta_slow", 1)
-    scalars: list[Any] = [
-        *map(np.int32, (0, n_dims, context)),
-        *map(np.float32, (case.base, freq_scale, ext_factor, attn_factor, *betas)),
-    ]
-    if sizes := section_sizes(case.sections)[1]:
-        scalars.append(np.array([*sizes, 0, 0, 0][:4], dtype=np.int32))
-    return scalars, factors
+    floats = case.base, freq_scale, ext_factor, attn_factor, *betas
+    sizes = section_sizes(case.sections)[1]
+    context = block.get("original_max_position_embeddings", 0)
+    return Parameters(n_dims, context, floats, sizes and (*sizes, 0, 0, 0)[:4], factors, truncate)

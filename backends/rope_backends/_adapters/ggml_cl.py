@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from rope_backends._adapters._ggml_operands import ggml_positions, ggml_tensors, why_not_ggml
 from rope_backends._adapters._ggml_parameters import ggml_parameters, kernel_mode
 from rope_backends._adapters._importing import existing_file, file_version, require
-from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
 from rope_backends.opencl import OpenCLDevice
 from rope_bench import Case, Job, Profile, UsageError
 from rope_bench._plugin.protocol import Launch
@@ -64,44 +64,28 @@ class GgmlBackend:
     def why_unsupported(self, case: Case) -> str | None:
         if (trailing := self._trailing.get(name := _kernel_name(case))) is None:
             return f"the file has no {name}"
-        if case.output_pairing != case.pairing:
-            return "writes pairs as it reads them"
-        if case.sections != "none" and case.pairing != "half":
-            return "its multi-axis modes pair halves"
-        if case.sections.startswith("alternating") and (
-            "is_imrope" not in trailing or case.sections.count(",") != 2
-        ):
-            return "alternating sections need is_imrope, and three axes"
-        if case.sections.count(",") > 3:
-            return "takes up to four axes"
-        if case.rotary_start and ("n_offs" not in trailing or case.rotary_start % 2):
-            return "a later span needs n_offs, and an even start"
-        if case.head_dim % 2 or case.layout == "strided":
-            return "needs an even head_dim and a channel stride of 1"
-        if not _shares_positions(case) and not merges(case, BATCH, SEQ):
-            return "the whole batch shares its positions"
+        if reason := why_not_ggml(case):
+            return reason
+        if case.sections.startswith("alternating") and "is_imrope" not in trailing:
+            return "alternating sections need is_imrope"
+        if case.rotary_start and "n_offs" not in trailing:
+            return "a later span needs n_offs"
         if case.data == "nonfinite" and _FINITE.intersection(self._options):
             return "was built for finite values only"
         return None
 
     def prepare(self, job: Job) -> Launch:
         case, name = job.case, _kernel_name(job.case)
-        # Sequences with positions of their own go in as one run of tokens, as llama.cpp sends them.
-        shared = _shares_positions(case)
-        positions = (job.positions[:, :1] if shared else job.positions).flatten(1).int()
-        if case.sections != "none":
-            # Alternating sections leave their last pairs to a fourth axis, where a case has the first.
-            positions = torch.cat([positions, *[positions[:1]] * (4 - len(positions))])
-        scalars, factors = ggml_parameters(case)
+        n_dims, context, floats, sections, factors, _ = ggml_parameters(case)
+        scalars: list[Any] = [*map(np.int32, (0, n_dims, context)), *map(np.float32, floats)]
+        if sections:
+            scalars.append(np.array(sections, dtype=np.int32))
         appended = {"is_imrope": case.sections.startswith("alternating"), "n_offs": case.rotary_start}
         scalars += [np.int32(appended[argument]) for argument in self._trailing[name]]
-        positions = job.constant("positions", positions)
-        divisors = None if factors is None else job.constant("freq_factors", torch.from_numpy(factors))
+        positions = job.constant("positions", ggml_positions(job))
+        divisors = None if factors is None else job.constant("freq_factors", factors)
         launches = []
-        for pair in ((job.q, job.q_out), (job.k, job.k_out)):
-            x, out = (t if shared else tokens(t)[None] for t in pair)
-            if not x.numel():
-                continue
+        for x, out in ggml_tensors(job):
             # x in place of the frequency factors says that there are none.
             tensors = (x, positions, x if divisors is None else divisors, out)
             buffers = [part for b, at in map(self._device.buffer, tensors) for part in (b, np.uint64(at))]
@@ -120,10 +104,6 @@ class GgmlBackend:
 
 def _kernel_name(case: Case) -> str:
     return f"kernel_rope_{kernel_mode(case)}_{_SUFFIXES[case.dtype]}"
-
-
-def _shares_positions(case: Case) -> bool:
-    return case.batch == 1 or case.positions in ("sequence", "shared")
 
 
 def _extents(x: torch.Tensor) -> list[Any]:
