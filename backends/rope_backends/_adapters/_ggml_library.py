@@ -49,6 +49,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_supports_op": (c_bool, _P, _P),
     "backend_dev_init": (_P, _P, c_char_p),
     "backend_dev_buffer_from_host_ptr": (_P, _P, _P, c_size_t, c_size_t),
+    "backend_free": (None, _P),
     "backend_get_alignment": (c_size_t, _P),
     "backend_get_max_size": (c_size_t, _P),
     "backend_alloc_buffer": (_P, _P, c_size_t),

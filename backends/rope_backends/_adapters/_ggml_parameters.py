@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rope_bench import Case
-from rope_bench._cases.scaling import frequencies, rope_config, section_sizes
-from rope_reference._scaling import ladder
+from rope_backends._adapters._tensors import section_sizes
+from rope_bench import Case, Job, rope_config
 
 _STILL = 1e30  # the factor by which llama.cpp stops a pair from turning
 
@@ -30,10 +29,11 @@ def kernel_mode(case: Case) -> str:
     return "norm" if case.pairing == "adjacent" else "neox"
 
 
-def ggml_parameters(case: Case, unrounded_yarn: bool = False) -> Parameters:
+def ggml_parameters(job: Job, unrounded_yarn: bool = False) -> Parameters:
     """Unless the kernel has `unrounded_yarn`, YaRN that does not round its ramp's ends goes in as factors."""
+    case = job.case
     block = rope_config(case)["rope_parameters"]
-    inv_freq, attn_factor = frequencies(case)
+    inv_freq, attn_factor = job.inv_freq.cpu().numpy(), job.magnitude
     freq_scale, ext_factor, factors, truncate = 1.0, 0.0, None, True
     if case.scaling == "linear":
         freq_scale = 1 / block["factor"]
@@ -41,12 +41,12 @@ def ggml_parameters(case: Case, unrounded_yarn: bool = False) -> Parameters:
         freq_scale, ext_factor, truncate = 1 / block["factor"], 1.0, block.get("truncate", True)
         attn_factor /= 1 + 0.1 * math.log(block["factor"])  # the kernel multiplies by this
     elif case.scaling not in ("none", "axial"):
-        unscaled = ladder(case.base, case.rotary_dim)
+        unscaled = case.base ** (-np.arange(0, case.rotary_dim, 2) / case.rotary_dim)
         still = np.full_like(unscaled, _STILL)
         factors = torch.from_numpy(np.divide(unscaled, inv_freq, out=still, where=inv_freq != 0)).float()
     n_dims = case.rotary_dim // 2 if case.scaling == "axial" else case.rotary_dim
     betas = block.get("beta_fast", 32), block.get("beta_slow", 1)
     floats = case.base, freq_scale, ext_factor, attn_factor, *betas
-    sizes = section_sizes(case.sections)[1]
+    sizes = section_sizes(case)
     context = block.get("original_max_position_embeddings", 0)
-    return Parameters(n_dims, context, floats, sizes and (*sizes, 0, 0, 0)[:4], factors, truncate)
+    return Parameters(n_dims, context, floats, (*sizes, 0, 0, 0)[:4] if sizes else (), factors, truncate)

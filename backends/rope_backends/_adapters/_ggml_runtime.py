@@ -10,9 +10,7 @@ import torch
 
 from rope_backends._adapters._ggml_devices import Device
 from rope_backends._adapters._ggml_library import Ggml, InitParams
-from rope_bench import Unavailable, Unsupported
-from rope_bench._plugin.protocol import Launch
-from rope_bench._plugin.runtimes import HostRuntime as Runtime
+from rope_bench import Launch, Runtime, Unavailable, Unsupported
 
 TYPES = {torch.float32: 0, torch.float16: 1, torch.int32: 26, torch.bfloat16: 30}  # ggml_type
 _CONTEXT_BYTES, _GRAPH_NODES = 2**15, 32  # room for the descriptions of one job's tensors, and its graph
@@ -31,12 +29,6 @@ class GgmlRuntime(Runtime):
     def __init__(self, ggml: Ggml, device: Device) -> None:
         super().__init__()
         self._ggml, self._device = ggml, device
-        self._backend = ggml.backend_dev_init(device.handle, None)
-        if not self._backend:
-            raise Unavailable(f"ggml cannot start {device.name}")
-        registry = ggml.backend_dev_backend_reg(device.handle)
-        if set_threads := ggml.extension(registry, "set_n_threads", None, ctypes.c_void_p, ctypes.c_int):
-            set_threads(self._backend, torch.get_num_threads())
         if not device.is_cpu:
             free, total = ctypes.c_size_t(), ctypes.c_size_t()
             ggml.backend_dev_memory(device.handle, ctypes.byref(free), ctypes.byref(total))
@@ -44,9 +36,21 @@ class GgmlRuntime(Runtime):
         self._mirrors: dict[int, _Mirror] = {}
         self._held = ExitStack()
         self._flushes: Sequence[Launch] = ()
+        self._backend = 0
+
+    def _start(self) -> None:
+        ggml, device = self._ggml, self._device
+        self._backend = ggml.backend_dev_init(device.handle, None)
+        if not self._backend:
+            raise Unavailable(f"ggml cannot start {device.name}")
+        registry = ggml.backend_dev_backend_reg(device.handle)
+        if set_threads := ggml.extension(registry, "set_n_threads", None, ctypes.c_void_p, ctypes.c_int):
+            set_threads(self._backend, torch.get_num_threads())
 
     def context(self) -> int:
-        """Holds descriptions of tensors, until `release`."""
+        """Holds descriptions of tensors, until `release`. Every job starts with one."""
+        if not self._backend:
+            self._start()
         context: int = self._ggml.init(InitParams(_CONTEXT_BYTES, None, True))
         self._held.callback(self._ggml.free, context)
         return context
@@ -111,7 +115,7 @@ class GgmlRuntime(Runtime):
         _check(self._ggml.backend_tensor_alloc(buffer, tensor, address))
 
     def _transfer(self, move: Callable[..., None], tensors: Sequence[torch.Tensor] | None) -> None:
-        self._ggml.backend_synchronize(self._backend)
+        self._synchronize()
         addresses = self._mirrors if tensors is None else {x.untyped_storage().data_ptr() for x in tensors}
         for address in () if self._device.is_cpu else self._mirrors.keys() & addresses:
             mirror = self._mirrors[address]
@@ -124,13 +128,21 @@ class GgmlRuntime(Runtime):
         self._transfer(self._ggml.backend_tensor_set, tensors)
 
     def release(self) -> None:
-        self._ggml.backend_synchronize(self._backend)
+        self._synchronize()
         self._held.close()
         self._mirrors.clear()
         self._flushes = ()
+        # An RPC server serves one connection at a time, so an idle worker must not keep its own.
+        if self._device.remote and self._backend:
+            self._ggml.backend_free(self._backend)
+            self._backend = 0
+
+    def _synchronize(self) -> None:
+        if self._backend:
+            self._ggml.backend_synchronize(self._backend)
 
     def _wait(self) -> None:
-        self._ggml.backend_synchronize(self._backend)
+        self._synchronize()
         # RPC's own wait ends once the request is sent. Only a reply shows that the server has done it.
         if self._device.remote and (mirror := next(iter(self._mirrors.values()), None)):
             self._ggml.backend_tensor_get(mirror.whole, ctypes.create_string_buffer(4), 0, 4)

@@ -11,8 +11,7 @@ from rope_backends._adapters._ggml_operands import ggml_positions, ggml_tensors,
 from rope_backends._adapters._ggml_parameters import ggml_parameters, kernel_mode
 from rope_backends._adapters._ggml_runtime import TYPES, GgmlRuntime
 from rope_backends._adapters._versions import Tested
-from rope_bench import Case, Job, Profile, Unavailable
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, Unavailable
 
 # Some builds of 0.9.4 lack the alternating mode, and would silently take it for the blocked one.
 TESTED = Tested("ggml", "0.9.5", "1.0.0")
@@ -50,7 +49,10 @@ class GgmlLibraryBackend:
         ggml, context = self._ggml, self._runtime.context()
         x = ggml.new_tensor_1d(context, TYPES[getattr(torch, dtype)], 128)
         positions = ggml.new_tensor_1d(context, TYPES[torch.int32], 1)
-        return self._runtime.accepts(ggml.rope_ext(context, x, positions, None, 128, 0, 0, 1e4, 1, 0, 1, 0, 0))
+        result = ggml.rope_ext(context, x, positions, None, 128, _MODES["norm"], 0, 1e4, 1, 0, 1, 0, 0)
+        accepted = self._runtime.accepts(result)
+        self._runtime.release()
+        return accepted
 
     def why_unsupported(self, case: Case) -> str | None:
         if reason := why_not_ggml(case):
@@ -68,7 +70,7 @@ class GgmlLibraryBackend:
     def prepare(self, job: Job) -> Launch:
         case, ggml, runtime = job.case, self._ggml, self._runtime
         context = runtime.context()
-        parameters = ggml_parameters(case, unrounded_yarn=ggml.has("rope_set_truncate"))
+        parameters = ggml_parameters(job, unrounded_yarn=ggml.has("rope_set_truncate"))
         positions = runtime.view(context, job.constant("positions", ggml_positions(job).flatten()))
         factors = None
         if parameters.factors is not None:

@@ -9,8 +9,7 @@ from rope_backends._adapters._ggml_operands import ggml_positions, ggml_tensors,
 from rope_backends._adapters._ggml_parameters import ggml_parameters, kernel_mode
 from rope_backends._adapters._importing import existing_file, file_version, require
 from rope_backends.opencl import OpenCLDevice
-from rope_bench import Case, Job, Profile, UsageError
-from rope_bench._plugin.protocol import Launch
+from rope_bench import Case, Job, Launch, Profile, UsageError
 
 _SUFFIXES = {"float32": "f32", "float16": "f16"}
 # Each mode's first argument count, and the int arguments that ggml has appended since, in order.
@@ -76,7 +75,7 @@ class GgmlBackend:
 
     def prepare(self, job: Job) -> Launch:
         case, name = job.case, _kernel_name(job.case)
-        n_dims, context, floats, sections, factors, _ = ggml_parameters(case)
+        n_dims, context, floats, sections, factors, _ = ggml_parameters(job)
         scalars: list[Any] = [*map(np.int32, (0, n_dims, context)), *map(np.float32, floats)]
         if sections:
             scalars.append(np.array(sections, dtype=np.int32))
