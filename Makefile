@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOOR ?= .venv-floor
 
-.PHONY: verify test lint
+.PHONY: verify test test-floor lint ggml
 
 # ARGS passes options on: make verify ARGS="-b my_kernel.py:my_rope"
 verify: .venv/run-ready
@@ -10,6 +11,17 @@ verify: .venv/run-ready
 test: .venv/dev-ready
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
+# The oldest torch and adapted libraries that we claim, in an environment of their own. It takes 8 GB.
+test-floor: | $(FLOOR)/bin/pip
+	$(FLOOR)/bin/pip install --quiet -c constraints-floor.txt '.[cuda,triton,opencl-cpu,dev]'
+	$(FLOOR)/bin/rope-bench verify -s smoke --out $$(mktemp -d)/smoke.jsonl
+	$(FLOOR)/bin/pytest $(ARGS)
+
+# A real ggml for the tests, and a Vulkan driver that needs no GPU.
+ggml: | $(BIN)/pip
+	test -e .venv/ggml/lib/libggml.so || \
+		micromamba create --quiet --yes -p $(CURDIR)/.venv/ggml -c conda-forge 'llama.cpp=9222=cpu*' mesa-lavapipe
+
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -17,8 +29,8 @@ lint: .venv/dev-ready
 	$(BIN)/lint-imports
 
 # Debian's Python can make an environment only without pip, unless root installs more.
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv || { $(PYTHON) -m venv --clear --without-pip .venv && $(PYTHON) -m pip --python $(BIN)/python install pip; }
+$(BIN)/pip $(FLOOR)/bin/pip: %/bin/pip:
+	$(PYTHON) -m venv $* || { $(PYTHON) -m venv --clear --without-pip $* && $(PYTHON) -m pip --python $*/bin/python install pip; }
 
 .venv/run-ready: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[cuda,triton,opencl-cpu]'

@@ -92,6 +92,11 @@ def test_a_fault_in_transformers_own_scaling_code_is_found(monkeypatch):
     assert "values" in run_trial(opened("transformers"), case).symptoms
 
 
+def test_com_microsoft_is_told_when_tokens_outnumber_the_tables_rows():
+    axes = {"batch": 1, "seq": 42, "source": "position-table", "positions": "scattered", "max_position": 40}
+    assert not run_trial(opened("onnxruntime:microsoft"), resolve(axes)).symptoms
+
+
 def test_liger_passes_in_the_interpreter():
     rows = rope_bench.verify("liger", suite="smoke", axes={"seq": 2}, device="cpu", shard="1/2")
     assert set(rows.status) == {"pass"} and rows.interpreted.all()
@@ -156,7 +161,7 @@ def flashinfer_stand_in():
 
         return overwrite
 
-    module = types.SimpleNamespace(__version__="0")
+    module = types.SimpleNamespace(__version__="0.6.3")
     for name in ("apply_rope_pos_ids", "apply_llama31_rope_pos_ids", "apply_rope_with_cos_sin_cache"):
         function, first = (by_table, 1) if "cache" in name else (by_angles, 0)
         vars(module).update({name: function, f"{name}_inplace": in_place(function, first)})

@@ -1,88 +1,150 @@
-"""`ggml-cl:` on a small file of our own that takes ggml's arguments, in their old and new counts."""
+"""`ggml:` on a real build: the one that `make ggml` installs, or the one that GGML_UNDER_TEST names."""
+
+import os
+import socket
+import subprocess
+import time
+from pathlib import Path
 
 import pytest
 
 import rope_bench
 
-SOURCE = """
-#define TENSOR(ne, nb) int ne##0, int ne##1, int ne##2, int ne##3, \\
-    ulong nb##0, ulong nb##1, ulong nb##2, ulong nb##3
-#define COMMON global char *x, ulong x_at, global char *p, ulong p_at, global char *f, ulong f_at, \\
-    global char *y, ulong y_at, TENSOR(nx, sx), TENSOR(ny, sy), int n_past, int n, int context, float base, \\
-    float freq_scale, float ext_factor, float attn_factor, float beta_fast, float beta_slow
-#define RAMP_END(turns) (n * log(context / (turns * 2 * M_PI_F)) / (2 * log(base)))
-#define BODY(adjacent, vision, sections, is_imrope, start) { \\
-    if (get_local_id(0)) return; \\
-    int h = get_group_id(0), t = get_group_id(1), b = get_group_id(2), pairs = vision ? n : n / 2; \\
-    global float *in = (global float *)(x + x_at + h * sx1 + t * sx2 + b * sx3); \\
-    global float *out = (global float *)(y + y_at + h * sy1 + t * sy2 + b * sy3); \\
-    int4 s = sections; \\
-    for (int i = 0; i < nx0; i++) out[i] = in[i]; \\
-    for (int j = 0; j < pairs; j++) { \\
-        int axis = (j >= s.x) + (j >= s.x + s.y) + (j >= s.x + s.y + s.z); \\
-        if (is_imrope) axis = j < 3 * (j % 3 == 0 ? s.x : j % 3 == 1 ? s.y : s.z) ? j % 3 : 3; \\
-        float w = pow(base, -2.0f * (vision ? j - axis * s.x : j) / n), kept = 0, m = attn_factor; \\
-        if (f + f_at != x + x_at) w /= ((global float *)(f + f_at))[j]; \\
-        if (ext_factor != 0) { \\
-            float low = max(0.0f, floor(RAMP_END(beta_fast))); \\
-            float high = min(n - 1.0f, ceil(RAMP_END(beta_slow))); \\
-            kept = 1 - clamp((j - low) / max(0.001f, high - low), 0.0f, 1.0f); \\
-            m *= 1 - 0.1f * log(freq_scale); \\
-        } \\
-        float angle = ((global int *)(p + p_at))[t + axis * nx2] * w * (kept + freq_scale * (1 - kept)); \\
-        int first = start + (adjacent ? 2 * j : j), second = first + (adjacent ? 1 : pairs); \\
-        float u = in[first], v = in[second], c = m * cos(angle), z = SIGN m * sin(angle); \\
-        out[first] = u * c - v * z; \\
-        out[second] = u * z + v * c; \\
-    } }
-#ifndef SIGN
-#define SIGN
-#endif
-#define ONE_AXIS (int4)(n, 0, 0, 0)
-kernel void kernel_rope_vision_f32(COMMON, int4 sections) BODY(0, 1, sections, 0, 0)
-#ifdef NEW
-kernel void kernel_rope_norm_f32(COMMON, int start) BODY(1, 0, ONE_AXIS, 0, start)
-kernel void kernel_rope_neox_f32(COMMON, int start) BODY(0, 0, ONE_AXIS, 0, start)
-kernel void kernel_rope_multi_f32(COMMON, int4 sections, int im, int start) BODY(0, 0, sections, im, start)
-#else
-kernel void kernel_rope_norm_f32(COMMON) BODY(1, 0, ONE_AXIS, 0, 0)
-kernel void kernel_rope_neox_f32(COMMON) BODY(0, 0, ONE_AXIS, 0, 0)
-kernel void kernel_rope_multi_f32(COMMON, int4 sections) BODY(0, 0, sections, 0, 0)
-#endif
-"""
+PACKAGE = Path(__file__).parents[2] / ".venv" / "ggml"
+BUILD = Path(os.environ.get("GGML_UNDER_TEST", PACKAGE))
 SCALINGS = ["none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "axial"]
+FAULTY = """
+from rope_backends._adapters.ggml import GgmlLibraryBackend
+
+class Overrun(GgmlLibraryBackend):
+    def prepare(self, job):
+        right, runtime = super().prepare(job), self._runtime
+        context = runtime.context()
+        beyond = job.q_out.as_strided([1], [1], job.q_out.storage_offset() + job.q_out.numel())
+        copy = self._ggml.cpy(context, *(runtime.view(context, x) for x in (job.q[0, 0, 0, :1], beyond)))
+        self._ggml.backend_view_init(copy)
+        stray = runtime.launcher(context, [copy])
+        return lambda: right() or stray()
+
+class Rewritten(GgmlLibraryBackend):
+    def prepare(self, job):
+        values = job.q.clone()
+        job.q.zero_()
+        launch = super().prepare(job)
+        launch()
+        job.q.copy_(values)
+        self._runtime.refresh([job.q])
+        return launch
+
+overrun, rewritten = Overrun({0!r}), Rewritten({0!r})
+"""
 
 
 @pytest.fixture
-def verify(tmp_path):
-    def run(source, options="", **arguments):
-        (path := tmp_path / "rope.cl").write_text(source)
-        return rope_bench.verify(f"ggml-cl:{path}?{options}", suite="smoke", **arguments)
-
-    return run
+def ggml():
+    if not BUILD.exists():
+        pytest.skip("needs a build of ggml: make ggml")
+    return f"ggml:{BUILD}"
 
 
-@pytest.mark.parametrize("new", [False, True])
-def test_the_argument_count_decides_what_a_file_is_asked(verify, new):
-    rows = verify(SOURCE, "-DNEW" * new, axes={"scaling": SCALINGS})
+@pytest.fixture(params=["cpu", "vulkan"])
+def device(request, ggml, monkeypatch):
+    """The CPU works on the job's own memory, and Vulkan on a mirror of it."""
+    if request.param == "vulkan":
+        drivers = list(PACKAGE.glob("share/vulkan/icd.d/lvp_icd*.json"))
+        if not drivers or not any(BUILD.glob("*/libggml-vulkan.so")):
+            pytest.skip("needs ggml's Vulkan backend and a software driver: make ggml")
+        monkeypatch.setenv("VK_DRIVER_FILES", str(drivers[0]))
+        monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")  # or ggml passes over a device that is no GPU
+    return request.param
+
+
+@pytest.fixture
+def one_case(tmp_path):
+    (path := tmp_path / "one.toml").write_text('[[grid]]\nname = "one"\nseq = 64\nk_heads = 2\n')
+    return path
+
+
+def test_every_mode_scaling_and_form_passes(ggml, device):
+    rows = rope_bench.verify(
+        ggml, suite="smoke", device=device, axes={"scaling": SCALINGS, "rotary_dim": 1.0}
+    )
+    assert set(rows.status) == {"pass"} and set(rows.scaling) == set(SCALINGS)
+    assert set(rows.pairing) == {"half", "adjacent"}
+    assert {text.partition(":")[0] for text in rows.sections} == {"none", "blocked", "alternating"}
+    assert len(set(zip(rows.inplace, rows.backward != rows.conjugate, strict=True))) == 4
+    assert {"packed-qkv", "heads-first", "padded", "misaligned"} <= set(rows.layout)
+
+
+def test_part_of_a_head_rotates(ggml):
+    axes = {"scaling": ["none", "yarn"], "rotary_dim": 0.5}
+    rows = rope_bench.verify(ggml, suite="smoke", device="cpu", axes=axes, shard="1/2")
     assert set(rows.status) == {"pass"}
-    assert set(rows.scaling) == set(SCALINGS) and set(rows.pairing) == {"half", "adjacent"}
-    assert (rows.rotary_start > 0).any() == rows.sections.str.startswith("alternating").any() == new
 
 
-def test_build_options_reach_the_compiler(verify):
-    rows = verify(SOURCE, "-DSIGN=-", max_failures=1, axes={"scaling": "none", "sections": "none"})
-    assert "fail" in set(rows.status)
+def test_guard_pages_show_the_read_past_the_frequency_factors(ggml, one_case):
+    rows = rope_bench.verify(ggml, suite=one_case, device="cpu", axes={"scaling": "llama3", "rotary_dim": 16})
+    assert list(rows.cause) == ["out-of-bounds"] and "past the end of freq_factors" in rows.reason[0]
+
+
+def test_canaries_and_rewritten_inputs_reach_the_device(device, one_case, tmp_path):
+    (path := tmp_path / "faulty.py").write_text(FAULTY.format(str(BUILD)))
+    rows = rope_bench.verify(f"a={path}:overrun", f"b={path}:rewritten", suite=one_case, device=device)
+    overrun, rewritten = rows.sort_values("backend").itertuples()
+    assert "past the end of the output for q" in overrun.reason and rewritten.status == "pass"
+
+
+def test_it_is_timed_beside_a_copy(ggml, device, one_case):
+    rows = rope_bench.perf(ggml, suite=one_case, device=device, seconds=0.05)
+    assert list(rows.status) == ["pass"] and rows.time_us[0] > 0 and rows.copy_us[0] > 0
+
+
+def test_an_rpc_server_is_shared_by_the_workers(ggml):
+    if not (program := next(BUILD.glob("bin/*rpc-server"), None)):
+        pytest.skip("needs GGML_UNDER_TEST to name a build with GGML_RPC=ON")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with subprocess.Popen([program, "-H", "127.0.0.1", "-p", str(port), "-t", "1"]) as server:
+        try:
+            time.sleep(2)
+            rows = rope_bench.verify(ggml, suite="smoke", device=f"rpc:127.0.0.1:{port}")
+        finally:
+            server.terminate()
+    assert set(rows.status) == {"pass"}
+
+
+@pytest.mark.parametrize("place", ["bin", "*/libggml.so", "*/libggml-base.so"])
+def test_a_folder_or_a_library_names_the_build(ggml, one_case, place):
+    assert list(rope_bench.verify(f"ggml:{next(BUILD.glob(place))}", suite=one_case).status) == ["pass"]
 
 
 @pytest.mark.parametrize(
-    ("source", "message"),
+    ("requested", "error", "message"),
     [
-        ("kernel void other(int n) {}", "none of ggml's kernels"),
-        ("kernel void kernel_rope_neox_f32(int n) {}", "has 1 arguments; ggml's has 33 or 34"),
-        ("kernel void broken(", "does not build"),
+        ("abacus", rope_bench.Unavailable, r"--device abacus\. It has .*CPU"),
+        ("rpc:no-port", rope_bench.UsageError, "expected rpc:HOST:PORT"),
     ],
 )
-def test_another_kind_of_file_is_refused(verify, source, message):
-    with pytest.raises(rope_bench.UsageError, match=message):
-        verify(source)
+def test_a_bad_device_is_named(ggml, one_case, requested, error, message):
+    with pytest.raises(error, match=message):
+        rope_bench.verify(ggml, suite=one_case, device=requested)
+
+
+def test_a_device_without_rope_is_unavailable(ggml, one_case):
+    if not any(BUILD.glob("*/libggml-blas.so")):
+        pytest.skip("needs ggml's BLAS backend")
+    with pytest.raises(rope_bench.Unavailable, match="BLAS backend has no rope"):
+        rope_bench.verify(ggml, suite=one_case, device="blas")
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "message"),
+    [
+        ("absent", rope_bench.UsageError, "no such file or folder"),
+        (".", rope_bench.UsageError, "holds no libggml"),
+        ("one.toml", rope_bench.Unavailable, "one.toml does not load"),
+    ],
+)
+def test_a_path_with_no_build_is_refused(one_case, tmp_path, name, error, message):
+    with pytest.raises(error, match=message):
+        rope_bench.verify(f"ggml:{tmp_path / name}", suite=one_case)

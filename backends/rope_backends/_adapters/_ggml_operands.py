@@ -1,4 +1,4 @@
-"""A job's tensors as ggml's rope takes them: [batch, tokens, heads, head_dim], one position for each token."""
+"""A job's tensors as ggml's rope takes them: [batch, tokens, heads, head_dim], one position a token."""
 
 import torch
 

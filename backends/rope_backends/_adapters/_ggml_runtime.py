@@ -87,7 +87,7 @@ class GgmlRuntime(Runtime):
         ggml, storage = self._ggml, x.untyped_storage()
         if (address := storage.data_ptr()) in self._mirrors:
             return self._mirrors[address]
-        # Before 1.0, ggml asserts that a view would fit if it were dense, which one with a stride of 0 need not.
+        # ggml 0.12 asserts that a view would fit if it were dense, as one with a zero stride may not.
         size = max(storage.nbytes(), _offset(x) + x.nbytes)
         if self._device.is_cpu:
             # The kernel works on the tensor's own pages, so that guard pages guard it too.

@@ -8,8 +8,10 @@ import torch
 from rope_backends._adapters._importing import existing_file, file_version, import_file, require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
+from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, UsageError, torch_device
 
+TESTED = Tested("flash-attn", "2.8.3", "2.8.3")
 _ADVICE = "pip install flash-attn, or give its ops/triton/rotary.py as flash-attn:PATH"
 _WIDEST_HEAD = 256
 
@@ -21,9 +23,9 @@ class FlashAttnBackend:
     def open(self, device: str | None) -> Profile:
         if self._path:
             require("triton", "pip install triton")
-            module, version = import_file(self._path), file_version(self._path)
+            module, library = import_file(self._path), f"flash-attn {file_version(self._path)}"
         else:
-            version = require("flash_attn", _ADVICE).__version__
+            library = TESTED.admit(require("flash_attn", _ADVICE).__version__)
             module = require("flash_attn.ops.triton.rotary", _ADVICE)
         if not hasattr(module, "apply_rotary"):
             raise UsageError(f"{module.__file__} has no apply_rotary")
@@ -36,7 +38,7 @@ class FlashAttnBackend:
                 "sections": ("none",),
                 "out_layout": ("same",),
             },
-            library=f"flash-attn {version}",
+            library=library,
             interpreted=tensors == "cpu" and "triton" in vars(module),
         )
 

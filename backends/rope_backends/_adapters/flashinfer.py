@@ -9,8 +9,10 @@ import torch
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements, tokens
+from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, Unavailable, rope_config, torch_device
 
+TESTED = Tested("flashinfer", "0.6.3", "0.6.3")
 _AXES: dict[str, tuple[object, ...]] = {
     "dtype": ("bfloat16", "float16"),
     "conjugate": (False,),
@@ -28,6 +30,7 @@ class _FlashInfer:
         if (tensors := torch_device(device or "cuda")) == "cpu":
             raise Unavailable("FlashInfer runs on NVIDIA GPUs only")
         self._library = require("flashinfer", "pip install flashinfer-python")
+        self._version = TESTED.admit(self._library.__version__)
         # The first call compiles every rope kernel, which must not count against a case's time.
         q = torch.zeros(1, 1, 64, dtype=torch.float16, device=tensors)
         self._library.apply_rope_pos_ids(q, q, torch.zeros(1, dtype=torch.int64, device=tensors))
@@ -53,7 +56,7 @@ class FlashInferTableBackend(_FlashInfer):
         return Profile(
             tensors=self._load(device),
             axes=_AXES | {"source": ("position-table",), "table_dtype": ("float32",)},
-            library=f"flashinfer {self._library.__version__}",
+            library=self._version,
         )
 
     def why_unsupported(self, case: Case) -> str | None:
@@ -79,7 +82,7 @@ class FlashInferAnglesBackend(_FlashInfer):
             angles="fast",
             frequencies="scaled",
             axes=_AXES | {"source": ("angles",), "scaling": ("none", "linear", "llama3")},
-            library=f"flashinfer {self._library.__version__}",
+            library=self._version,
         )
 
     def why_unsupported(self, case: Case) -> str | None:

@@ -65,7 +65,9 @@ class GgmlLibraryBackend:
             return None
         if case.inplace:
             return "turns backwards in place on a contiguous tensor only" if _turns_back(case) else None
-        return "writes a contiguous result" if case.out_layout == "same" and case.layout != "expanded" else None
+        return (
+            "writes a contiguous result" if case.out_layout == "same" and case.layout != "expanded" else None
+        )
 
     def prepare(self, job: Job) -> Launch:
         case, ggml, runtime = job.case, self._ggml, self._runtime
@@ -90,7 +92,7 @@ class GgmlLibraryBackend:
             if form == "_inplace":
                 ggml.backend_view_init(result)
             else:
-                # `_back` has no form in place, but ggml's allocator may likewise lay its result over its input.
+                # `_back` has no form in place, but ggml's allocator too may lay its result over its input.
                 runtime.place(context, result, out)
             results.append(result)
         return runtime.launcher(context, results) if results else lambda: None

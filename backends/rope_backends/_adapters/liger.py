@@ -7,13 +7,17 @@ import torch
 
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._tensors import autograd_launch, placements, token_table
+from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, torch_device
 
+TESTED = Tested("liger-kernel", "0.8.5", "0.8.7")  # 0.8.4 always rotates the whole head
 _ADVICE = "pip install liger-kernel"
 
 
 class LigerBackend:
     def open(self, device: str | None) -> Profile:
+        require("liger_kernel", _ADVICE)
+        library = TESTED.admit(version("liger-kernel"))
         self._apply = require("liger_kernel.transformers.rope", _ADVICE).liger_rotary_pos_emb
         return Profile(
             tensors=(tensors := torch_device(device)),
@@ -27,7 +31,7 @@ class LigerBackend:
                 "inplace": (True, False),
                 "out_layout": ("same",),
             },
-            library=f"liger-kernel {version('liger-kernel')}",
+            library=library,
             interpreted=tensors == "cpu",
         )
 

@@ -7,8 +7,10 @@ import torch
 
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
+from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError
 
+TESTED = Tested("onnxruntime", "1.23.0", "1.32.0")  # 1.22 cannot load a model of opset 23
 _ADVICE = "pip install onnxruntime onnx"
 _DOMAINS = {"onnx": ("", 23), "microsoft": ("com.microsoft", 1)}
 _ELEMENT_TYPES = {torch.float32: 1, torch.int64: 7, torch.float16: 10}  # ONNX's TensorProto.DataType
@@ -24,7 +26,7 @@ class OnnxRuntimeBackend:
     def open(self, device: str | None) -> Profile:
         if (device or "cpu").lower() != "cpu":
             raise Unavailable("this adapter uses onnxruntime's CPU provider; use --device cpu")
-        version = require("onnxruntime", _ADVICE).__version__
+        library = TESTED.admit(require("onnxruntime", _ADVICE).__version__)
         require("onnx", _ADVICE)
         standard = self._domain == "onnx"
         return Profile(
@@ -39,7 +41,7 @@ class OnnxRuntimeBackend:
                 "inplace": (False,),
                 "out_layout": ("same",),
             },
-            library=f"onnxruntime {version}, {'opset 23' if standard else 'com.microsoft'}",
+            library=f"{library}, {'opset 23' if standard else 'com.microsoft'}",
         )
 
     def why_unsupported(self, case: Case) -> str | None:
@@ -56,6 +58,8 @@ class OnnxRuntimeBackend:
         heads = {"q": case.heads} | ({"k": case.k_heads} if case.k_heads else {})
         for name, x, out in zip(heads, (job.q, job.k), (job.q_out, job.k_out), strict=False):
             inputs[name], outputs[f"{name}_out"] = _dense(x, case), _dense(out, case)
+        # com.microsoft takes more tokens than table rows only if told that the sequences are packed.
+        packed = {"is_packed_batching": 1} if self._domain == "microsoft" and case.seq > len(job.cos) else {}
         session = _session(
             self._domain,
             tuple((name, _ELEMENT_TYPES[x.dtype]) for name, x in inputs.items()),
@@ -63,6 +67,7 @@ class OnnxRuntimeBackend:
             tuple(heads.items()),
             interleaved=case.pairing == "adjacent",
             rotary_embedding_dim=case.rotary_dim if case.partial else 0,
+            **packed,
         )
         binding = session.io_binding()
         for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):

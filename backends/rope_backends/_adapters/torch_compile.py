@@ -16,9 +16,11 @@ import torch.fx.experimental._config
 
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import autograd_launch, token_table
+from rope_backends._adapters._versions import Tested
 from rope_backends._operands import split_pairs
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
+TESTED = Tested("torch", "2.9.0", "2.13.0")
 _SHAPES = ("dynamic", "static")
 _MOST_GRAPHS = 1024
 
@@ -31,7 +33,7 @@ class TorchCompileBackend:
         self._compiled_for: Case | None = None
 
     def open(self, device: str | None) -> Profile:
-        tensors = torch_device(device)
+        library, tensors = TESTED.admit(torch.__version__), torch_device(device)
         # With fullgraph, a graph break or the recompile limit raises where it would fall back to eager.
         self._compiled = torch.compile(_rotate_both, fullgraph=True, dynamic=False)
         self._symbolic = torch.compile(_joined, fullgraph=True, dynamic=True)
@@ -49,7 +51,7 @@ class TorchCompileBackend:
         return Profile(
             tensors=tensors,
             axes=axes,
-            library=f"torch {torch.__version__}, {_SHAPES[self._static]} shapes",
+            library=f"{library}, {_SHAPES[self._static]} shapes",
             for_timing=None if self._static else TorchCompileBackend("static"),
         )
 

@@ -5,7 +5,10 @@ from functools import partial
 import torch
 
 from rope_backends._adapters._tensors import autograd_launch
+from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, torch_device
+
+TESTED = Tested("torch", "2.9.0", "2.13.0")
 
 
 class TorchComplexBackend:
@@ -19,7 +22,7 @@ class TorchComplexBackend:
                 "inplace": (False,),
                 "out_layout": ("same",),
             },
-            library=f"torch {torch.__version__}",
+            library=TESTED.admit(torch.__version__),
         )
 
     def why_unsupported(self, case: Case) -> str | None:

@@ -13,7 +13,11 @@ import torch
 
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._tensors import autograd_launch, section_sizes, token_table
+from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, rope_config, torch_device
+
+# 5.16 has no Qwen2VLVisionRotaryEmbedding, and calls its multi-axis modules otherwise.
+TESTED = Tested("transformers", "5.17.0", "5.27.1")
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -42,6 +46,7 @@ class TransformersBackend:
 
     def open(self, device: str | None) -> Profile:
         self._library = require("transformers", "pip install transformers")
+        library = TESTED.admit(self._library.__version__)
         self._library.logging.set_verbosity_error()
         _member("llama.LlamaRotaryEmbedding")  # the first model takes seconds to import
         return Profile(
@@ -54,7 +59,7 @@ class TransformersBackend:
                 "inplace": (False,),
                 "out_layout": ("same",),
             },
-            library=f"transformers {self._library.__version__}",
+            library=library,
         )
 
     def why_unsupported(self, case: Case) -> str | None:
