@@ -38,6 +38,7 @@ class FlashAttnBackend:
                 "sections": ("none",),
                 "out_layout": ("same",),
             },
+            accepts=("mixed-layouts",),
             library=library,
             interpreted=tensors == "cpu" and "triton" in vars(module),
         )

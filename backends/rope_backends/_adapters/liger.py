@@ -31,6 +31,7 @@ class LigerBackend:
                 "inplace": (True, False),
                 "out_layout": ("same",),
             },
+            accepts=("mixed-layouts", "prompts"),
             library=library,
             interpreted=tensors == "cpu",
         )

@@ -51,6 +51,7 @@ class TorchCompileBackend:
         return Profile(
             tensors=tensors,
             axes=axes,
+            accepts=("mixed-layouts", "prompts"),
             library=f"{library}, {_SHAPES[self._static]} shapes",
             for_timing=None if self._static else TorchCompileBackend("static"),
         )

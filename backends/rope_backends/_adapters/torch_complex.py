@@ -22,6 +22,7 @@ class TorchComplexBackend:
                 "inplace": (False,),
                 "out_layout": ("same",),
             },
+            accepts=("mixed-layouts", "prompts"),
             library=TESTED.admit(torch.__version__),
         )
 

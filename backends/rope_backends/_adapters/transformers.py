@@ -59,6 +59,7 @@ class TransformersBackend:
                 "inplace": (False,),
                 "out_layout": ("same",),
             },
+            accepts=("mixed-layouts", "prompts"),
             library=library,
         )
 
