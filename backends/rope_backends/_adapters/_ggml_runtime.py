@@ -70,13 +70,13 @@ class GgmlRuntime(Runtime):
         mirror = self._mirror(context, out)
         self._put(result, mirror.buffer, mirror.shift + _offset(out))
 
-    def accepts(self, result: int) -> bool:
+    def supports(self, result: int) -> bool:
         return bool(self._ggml.backend_dev_supports_op(self._device.handle, result))
 
     def launcher(self, context: int, results: Sequence[int]) -> Launch:
         graph = self._ggml.new_graph_custom(context, _GRAPH_NODES, False)
         for result in results:
-            if not self.accepts(result):
+            if not self.supports(result):
                 raise Unsupported(f"{self._device.name} declines the operation")
             self._ggml.build_forward_expand(graph, result)
         compute = partial(self._ggml.backend_graph_compute_async, self._backend, graph)
@@ -115,7 +115,7 @@ class GgmlRuntime(Runtime):
         _check(self._ggml.backend_tensor_alloc(buffer, tensor, address))
 
     def _transfer(self, move: Callable[..., None], tensors: Sequence[torch.Tensor] | None) -> None:
-        self._synchronize()
+        self._wait()
         addresses = self._mirrors if tensors is None else {x.untyped_storage().data_ptr() for x in tensors}
         for address in () if self._device.is_cpu else self._mirrors.keys() & addresses:
             mirror = self._mirrors[address]
@@ -128,7 +128,7 @@ class GgmlRuntime(Runtime):
         self._transfer(self._ggml.backend_tensor_set, tensors)
 
     def release(self) -> None:
-        self._synchronize()
+        self._wait()
         self._held.close()
         self._mirrors.clear()
         self._flushes = ()
@@ -137,12 +137,9 @@ class GgmlRuntime(Runtime):
             self._ggml.backend_free(self._backend)
             self._backend = 0
 
-    def _synchronize(self) -> None:
+    def _wait(self) -> None:
         if self._backend:
             self._ggml.backend_synchronize(self._backend)
-
-    def _wait(self) -> None:
-        self._synchronize()
         # RPC's own wait ends once the request is sent. Only a reply shows that the server has done it.
         if self._device.remote and (mirror := next(iter(self._mirrors.values()), None)):
             self._ggml.backend_tensor_get(mirror.whole, ctypes.create_string_buffer(4), 0, 4)

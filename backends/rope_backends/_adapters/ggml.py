@@ -39,6 +39,7 @@ class GgmlLibraryBackend:
             tensors="cpu",
             frequencies="scaled",
             axes={"dtype": dtypes, "source": ("angles",), "out_layout": ("contiguous", "same")},
+            accepts=("mixed-layouts", "prompts"),
             library=library,
             device=self._device.description,
             driver=self._device.name + threads,
@@ -50,9 +51,9 @@ class GgmlLibraryBackend:
         x = ggml.new_tensor_1d(context, TYPES[getattr(torch, dtype)], 128)
         positions = ggml.new_tensor_1d(context, TYPES[torch.int32], 1)
         result = ggml.rope_ext(context, x, positions, None, 128, _MODES["norm"], 0, 1e4, 1, 0, 1, 0, 0)
-        accepted = self._runtime.accepts(result)
+        supported = self._runtime.supports(result)
         self._runtime.release()
-        return accepted
+        return supported
 
     def why_unsupported(self, case: Case) -> str | None:
         if reason := why_not_ggml(case):
