@@ -176,10 +176,11 @@ def check_liger_is_bit_equal_to_torch():
 def check_tensor_descriptors():
     @triton.jit
     def kernel(x, n):
-        rows = tl.make_tensor_descriptor(x, [n, 8], [8, 1], [4, 8])
+        # Triton 3.5's interpreter wants a stride of 16 elements, where a GPU wants 16 bytes.
+        rows = tl.make_tensor_descriptor(x, [n, 16], [16, 1], [4, 16])
         rows.store([0, 0], rows.load([0, 0]) * 1.5)
 
-    x = torch.randn(4, 8).bfloat16()
+    x = torch.randn(4, 16).bfloat16()
     expected = torch.cat([x[:3] * 1.5, x[3:]])
     kernel[(1,)](x, 3)
     same(x, expected)
