@@ -11,7 +11,7 @@ from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
 from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, UsageError, torch_device
 
-TESTED = Tested("flash-attn", "2.8.3", "2.8.3")
+TESTED = Tested("flash-attn", "2.8.0", "2.8.3")  # 2.7 refuses float32 tables for 16-bit tensors
 _ADVICE = "pip install flash-attn, or give its ops/triton/rotary.py as flash-attn:PATH"
 _WIDEST_HEAD = 256
 
