@@ -15,7 +15,7 @@ test: .venv/dev-ready
 test-floor: | $(FLOOR)/bin/pip
 	$(FLOOR)/bin/pip install --quiet -c constraints-floor.txt '.[cuda,triton,opencl-cpu,dev]'
 	$(FLOOR)/bin/rope-bench verify -s smoke --out $$(mktemp -d)/smoke.jsonl
-	$(FLOOR)/bin/pytest $(ARGS)
+	$(FLOOR)/bin/pytest tests/backends tests/harness $(ARGS)
 
 # A real ggml for the tests, and a Vulkan driver that needs no GPU.
 ggml: | $(BIN)/pip

@@ -7,40 +7,40 @@ from typing import Any
 
 import torch
 
+from rope_bench._bindings.arrays import ARRAYS
 from rope_bench._bindings.declaration import Declaration, declaration_of, innermost
 from rope_bench._bindings.job import Job
-from rope_bench._bindings.parameters import PARAMETERS, Call, ordered
+from rope_bench._bindings.orders import ordered, restored, shape_in
+from rope_bench._bindings.parameters import PARAMETERS, Call
 from rope_bench._bindings.protocol import Profile
 from rope_bench._bindings.signature import Signature
 from rope_bench._cases.case import Case
 from rope_bench._devices.blame import own_code
-from rope_bench._devices.choosing import torch_device
 from rope_bench._devices.runtime import Launch
-from rope_bench._errors import NoGradient
+from rope_bench._errors import NoGradient, WrongShape
 from rope_bench._interpreter import holds_interpreted_kernel
+
+_Tensors = Sequence[torch.Tensor]
 
 
 class FunctionBackend:
-    """Calls a function with the arguments that it names."""
+    """Calls a function with the arguments that it names. A launch is that call, and no conversion."""
 
     def __init__(self, function: Callable[..., Any], declared: Declaration | None = None) -> None:
         self.function = function
-        self.declared = declared or declaration_of(function)
-        self.signature = Signature(function, self.declared)
-        self._names = self.signature.names
-        # From arguments to a call without any. A compiled function converts them here, outside the clock.
-        self._bind = getattr(function, "_rope_bench_bind", partial(partial, function))
-        self._ordered = partial(ordered, declared=self.declared)
+        self.signature = Signature(function, declared or declaration_of(function))
+        self.declared, self._names = self.signature.declared, self.signature.names
+        self.arrays = ARRAYS[self.declared.arrays]()
 
     def open(self, device: str | None) -> Profile:
         return Profile(
-            tensors=torch_device(device),
+            **self.arrays.placed(device),
             arithmetic=self.declared.arithmetic,
             angles=self.declared.angles,
             frequencies=self.signature.frequencies,
             axes=self.signature.axes(),
             accepts=self.signature.accepts(),
-            takes_k="k" in self._names,
+            takes_k=self.signature.takes_k,
             untested=self.signature.untested,
             interpreted=holds_interpreted_kernel(_globals_in_reach(innermost(self.function))),
         )
@@ -49,52 +49,64 @@ class FunctionBackend:
         return self.signature.why_unsupported(case)
 
     def prepare(self, job: Job) -> Launch:
-        with own_code():
-            given = Call(job, self.declared, self._names)
-            call = partial(
-                self._bind, **{n: make(given) for n, make in PARAMETERS.items() if n in self._names}
-            )
-        if job.case.backward:
-            return self._backward(job, call)
-        inputs = [job.q, job.k]
-        if job.case.context == "autograd":
-            inputs = [_requiring_grad(x, job.case.inplace) for x in inputs]
-        if "out" not in self._names:
-            return self._forward(call, inputs, None)
-        return self._forward(call, inputs, inputs if job.case.inplace else [job.q_out, job.k_out])
+        case = job.case
+        if case.backward:
+            return self._backward(job)
+        may_overwrite = self.declared.inplace == "may" and not case.inplace
+        inputs = job.spare_inputs() if may_overwrite else [job.q, job.k]
+        if case.context == "autograd":
+            inputs = [_requiring_grad(x, case.inplace or may_overwrite) for x in inputs]
+        outs = None if "out" not in self._names else inputs if case.inplace else [job.q_out, job.k_out]
+        job._restored = partial(self._restored, inputs, outs)
+        return self._forward(job, inputs, outs)
 
-    def _forward(
-        self, call: Callable[..., Any], inputs: Sequence[torch.Tensor], outs: Sequence[torch.Tensor] | None
-    ) -> Launch:
-        """Anything may come back from the function; the harness judges its form."""
-        q, k = (self._ordered(tensor) for tensor in inputs)
+    @own_code()
+    def _forward(self, job: Job, inputs: _Tensors, outs: _Tensors | None) -> Callable[[], Any]:
+        call, order = Call(job, self.declared, self._names), self.declared.order
+        settings = {name: make(call) for name, make in PARAMETERS.items() if name in self._names}
+        if "qkv" in self._names:
+            batch, seq, heads, width = inputs[0].shape
+            qkv = inputs[0].as_strided((batch, seq, heads + 2 * job.case.k_heads, width), inputs[0].stride())
+            return self.arrays.bound(self.function, settings | {"qkv": ordered(qkv, order)})
+        q, k = (ordered(x, order) for x in inputs)
         if "k" in self._names:
-            return lambda both=call(q=q, k=k): self._restored(both(), inputs)  # type: ignore[misc]
-        used = (q, k) if inputs[1].shape[2] else (q,)
-        if outs is None:
-            each = [call(x=x) for x in used]
-            return lambda: self._restored([one() for one in each] + [k] * (2 - len(used)), inputs)
-        # In place, `out` is the very object that `x` is.
-        pairs = [(x, x if o is i else self._ordered(o)) for x, i, o in zip(used, inputs, outs, strict=False)]
+            return self.arrays.bound(self.function, settings | {"q": q, "k": k})
+        calls = []
+        for number, x in enumerate((q, k) if job.case.k_heads else (q,)):
+            own: dict[str, Any] = {
+                "x": x,
+                **({"heads": inputs[number].shape[2]} if "heads" in settings else {}),
+            }
+            if outs is not None:
+                # In place, `out` is the very object that `x` is.
+                own["out"] = x if outs is inputs else ordered(outs[number], order)
+            calls.append(self.arrays.bound(self.function, settings | own))
+        return lambda: [one() for one in calls]
 
-        each = [call(x=x, out=out) for x, out in pairs]
-
-        def fill() -> Sequence[torch.Tensor]:
-            for one in each:
-                one()
+    def _restored(self, inputs: _Tensors, outs: _Tensors | None, results: Any) -> Any:
+        """As a Backend would return them. The function may return anything; the harness judges that."""
+        if outs is not None or "qkv" in self._names:
             return outs
-
-        return fill
-
-    def _restored(self, results: Any, inputs: Sequence[torch.Tensor]) -> Any:
-        """Results in [batch, seq, heads, head_dim] order. An in-place kernel need not return any."""
-        if not isinstance(results, tuple | list) or len(results) != len(inputs):
+        if not isinstance(results, tuple | list) or len(results) != 2 - self._skips_k(inputs):
             return results
         if results[0] is None:
-            return None
-        return results if self.declared.order == "bshd" else [self._ordered(result) for result in results]
+            return None  # an in-place kernel need not return any
+        shaped = [
+            self._shaped(self.arrays.tensor(r), x, n) for r, x, n in zip(results, inputs, "qk", strict=False)
+        ]
+        return [*shaped, *inputs[len(shaped) :]]
 
-    def _backward(self, job: Job, call: Callable[..., Any]) -> Launch:
+    def _skips_k(self, inputs: _Tensors) -> bool:
+        return "x" in self._names and not inputs[1].shape[2]
+
+    def _shaped(self, result: object, like: torch.Tensor, name: str) -> object:
+        if not isinstance(result, torch.Tensor) or result.layout != torch.strided or result.is_nested:
+            return result
+        if (found := list(result.shape)) != (due := shape_in(self.declared.order, like.shape)):
+            raise WrongShape(f"returned {name} with shape {found}, not {due}")
+        return restored(result, self.declared.order, like.shape)
+
+    def _backward(self, job: Job) -> Launch:
         """The forward pass is preparation; the launch is autograd's backward pass."""
         count = 2 if "k" in self._names or job.case.k_heads else 1
         leaves = [torch.ones_like(gradient).requires_grad_() for gradient in (job.q, job.k)]
@@ -104,9 +116,9 @@ class FunctionBackend:
             # A leaf cannot be overwritten, and such a kernel may overwrite the gradient too.
             inputs, gradients = [leaf.clone() for leaf in leaves], job.spare_inputs()
         outs = [torch.empty_like(x) for x in inputs] if "out" in self._names else None
-        results = self._forward(call, inputs, outs)() or inputs
+        results = self._restored(inputs, outs, self._forward(job, inputs, outs)()) or inputs
 
-        def backward() -> Sequence[torch.Tensor]:
+        def backward() -> _Tensors:
             used = [number for number in range(count) if gradients[number].numel()]
             if not used:
                 return gradients

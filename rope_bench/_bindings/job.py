@@ -33,12 +33,10 @@ class Job:
         self, operation: Operation, guarding: Guarding, values: Callable[[Piece], torch.Tensor] | None = None
     ) -> None:
         self._operation, self._recipes = operation, dict[str, Callable[[Operation], Operand]]()
-        given = {
-            name: replace(operation.operands[name], values=values) for name in operation.results if values
-        }
-        self._memory = Workspace(
-            operation.operands | given, operation.kernel_device, guarding, operation.room
-        )
+        self._values = values
+        self._restored: Callable[[object], object] = lambda results: results  # a binding may set its own
+        operands = {name: self._as_given(operand) for name, operand in operation.operands.items()}
+        self._memory = Workspace(operands, operation.kernel_device, guarding, operation.room)
         self._inputs = {name: self._memory[name] for name in operation.results}
 
     def __getattr__(self, name: str) -> torch.Tensor:
@@ -70,13 +68,27 @@ class Job:
     def _derived(self, recipes: Mapping[str, Callable[[Operation], Operand]]) -> dict[str, torch.Tensor]:
         """Operands that are made from the operation's own, and made again when those change."""
         self._recipes |= recipes
-        self._memory.operands |= {name: make(self._operation) for name, make in recipes.items()}
+        self._memory.operands |= {
+            name: self._as_given(make(self._operation)) for name, make in recipes.items()
+        }
         return {name: self._memory[name] for name in recipes}
+
+    def _as_given(self, operand: Operand) -> Operand:
+        """A probe has its own values for q and k."""
+        return (
+            replace(operand, values=self._values)
+            if self._values and operand.name in self._operation.results
+            else operand
+        )
 
     def _refill(self, operation: Operation) -> None:
         """New contents for the same buffers. What has not changed is not written, as its version counts."""
         before, self._operation = self._operation.draw, operation
-        unchanged = {"pair_axis", "inv_freq", *("cos", "sin") * (before.tables == operation.draw.tables)}
+        unchanged = {
+            "pair_axis",
+            "inv_freq",
+            *("cos", "sin", "freqs") * (before.tables == operation.draw.tables),
+        }
         operands = operation.operands | {name: make(operation) for name, make in self._recipes.items()}
         self._memory.refill({name: o for name, o in operands.items() if o.name not in unchanged})
 

@@ -26,6 +26,7 @@ Layout: TypeAlias = Literal[
     "k-dense",
     "q-heads-first",
     "k-heads-first",
+    "seq-first",
 ]
 Source: TypeAlias = Literal[
     "table", "position-table", "batch-table", "angles", "one-row", "head-table", "full-table"
@@ -42,9 +43,11 @@ Positions: TypeAlias = Literal[
     "image",
     "left-padded",
     "tree",
+    "ragged",
+    "ragged-offset",
 ]
 Scaling: TypeAlias = Literal[
-    "none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "axial"
+    "none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "axial", "per-axis", "factors"
 ]
 Data: TypeAlias = Literal["normal", "asymmetric", "tiny", "huge", "cancelling", "nonfinite"]
 Context: TypeAlias = Literal["plain", "autocast", "tf32", "busy-stream", "autograd"]
@@ -69,7 +72,8 @@ MIXED_LAYOUTS = {
     "k-heads-first": ("contiguous", "heads-first"),
 }
 PROMPTS = ("image", "left-padded", "tree")
-COUNTED = ("sequence", "packed", "image", "left-padded")  # the positions that stay below seq
+RAGGED = ("ragged", "ragged-offset")
+COUNTED = ("sequence", "packed", "image", "left-padded", "ragged")  # the positions that stay below seq
 # What a kernel assumes that fails only with these arguments.
 ASSUMPTIONS = {
     "table-halves": "dense-tables",
@@ -88,6 +92,10 @@ _DTYPE_NAMES = {
     "bf16": "bfloat16",
 }
 _PAIRING_NAMES = {"interleaved": "adjacent", "neox": "half"}
+# No config.json can state these, so they are for kernels that take tables or inv_freq.
+_GIVEN_FREQUENCIES = dict.fromkeys(("per-axis", "factors"), "given-frequencies")
+_LAYOUT_FEATURES = dict.fromkeys(MIXED_LAYOUTS, "mixed-layouts") | {"seq-first": "seq-first"}
+_POSITION_FEATURES = dict.fromkeys(PROMPTS, "prompts") | dict.fromkeys(RAGGED, "ragged")
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**40)]
 
 
@@ -111,21 +119,24 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False)
     conjugate: bool = False
     backward: bool = False
     inplace: bool = False
-    layout: Annotated[Layout, Axis(features=dict.fromkeys(MIXED_LAYOUTS, "mixed-layouts"))] = "contiguous"
+    layout: Annotated[Layout, Axis(features=_LAYOUT_FEATURES)] = "contiguous"
     out_layout: Literal["same", "contiguous"] = "same"
     source: Source = "table"
     table_dtype: Annotated[Literal["same", "float32"], Axis(aliases=_DTYPE_NAMES)] = "same"
     spare_rows: Count = 0
-    positions: Annotated[Positions, Axis(features=dict.fromkeys(PROMPTS, "prompts"))] = "sequence"
+    positions: Annotated[Positions, Axis(features=_POSITION_FEATURES)] = "sequence"
     max_position: Annotated[int, Meta(ge=0, le=2**31 - 1)] = 0
     base: Annotated[float, Meta(gt=1, le=1e30)] = 10000.0
-    scaling: Annotated[Scaling, Axis(aliases={"default": "none"})] = "none"
+    scaling: Annotated[Scaling, Axis(aliases={"default": "none"}, features=_GIVEN_FREQUENCIES)] = "none"
     scaling_parameters: str = ""
-    sections: str = "none"
+    sections: Annotated[str, Axis(features={"imrope": "imrope"})] = "none"
     data: Data = "normal"
     context: Annotated[Context, Axis(features={"autograd": "autograd"})] = "plain"
     calls: Annotated[Calls, Axis(features=dict.fromkeys(("overtaken", "inference"), "autograd"))] = "once"
     arguments: Annotated[Arguments, Axis(features={value: value for value in ASSUMPTIONS})] = "plain"
+    position_dtype: Annotated[Literal["int64", "int32"], Axis(feature="int32-positions")] = "int64"
+    table_of: Annotated[Literal["factors", "angles"], Axis(feature="angle-tables")] = "factors"
+    packed_v: Annotated[bool, Axis(feature="packed-v")] = False
 
     @property
     def partial(self) -> bool:

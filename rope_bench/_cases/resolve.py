@@ -4,12 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import COUNTED, INDEXED_TABLES, MIXED_LAYOUTS, PROMPTS, ROW_TABLES, Case, all_axes
+from rope_bench._cases.case import (
+    COUNTED,
+    INDEXED_TABLES,
+    MIXED_LAYOUTS,
+    PROMPTS,
+    RAGGED,
+    ROW_TABLES,
+    Case,
+    all_axes,
+)
 
 _OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
 _LARGEST_TABLE = 2**22
 _DEFAULT_MAX_POSITION = 40
-_DEFAULT_SECTIONS = {"blocked": (2, 3, 3), "alternating": (6, 5, 5)}
+_DEFAULT_SECTIONS = {"blocked": (2, 3, 3), "alternating": (6, 5, 5), "imrope": (11, 10, 10, 1)}
 
 
 class Impossible(Exception):
@@ -63,7 +72,7 @@ def has_value(row: Mapping[str, Any], key: str, value: Any) -> bool:
             value = row["head_dim"] - row["rotary_dim"]
         case "output_pairing", "same":
             value = row["pairing"]
-        case "sections", "blocked" | "alternating":
+        case "sections", "blocked" | "alternating" | "imrope":
             return bool(row[key].startswith(value))
         case "table_dtype", "float32" if row["dtype"] == "float32":
             return True
@@ -99,7 +108,9 @@ def _fit_factors(axes: dict[str, Any]) -> None:
         if pairs % 2 or source in INDEXED_TABLES:
             raise Impossible("axial scaling needs an even number of pairs, and positions")
         axes["sections"] = "blocked:1,1"
-    if source == "angles" or axes["dtype"] == "float32":
+    if source == "angles":
+        axes["table_of"] = "factors"
+    if "angles" in (source, axes["table_of"]) or axes["dtype"] == "float32":
         axes["table_dtype"] = "same"
     if source not in ROW_TABLES:
         axes["spare_rows"] = 0
@@ -108,20 +119,17 @@ def _fit_factors(axes: dict[str, Any]) -> None:
     if source == "head-table" and axes["k_heads"]:
         axes["k_heads"] = axes["heads"]  # one table serves q and k
     if axes["sections"] != "none":
-        axes["sections"] = _fit_sections(axes["sections"], pairs)
+        axes["sections"] = _fit_sections(axes["sections"], pairs, axes["scaling"])
 
 
-def _fit_sections(sections: str, pairs: int) -> str:
-    """Sizes that do not add up to the pairs are taken as proportions."""
+def _fit_sections(sections: str, pairs: int, rope_type: str) -> str:
     layout, sizes = scaling.section_sizes(sections)
-    sizes = sizes or _DEFAULT_SECTIONS[layout]
-    if pairs < len(sizes) or not sum(sizes):
-        raise Impossible(f"{pairs} pairs cannot be shared among sections {sections}")
-    if sum(sizes) != pairs:
-        later = [max(1, size * pairs // sum(sizes)) for size in sizes[1:]]
-        sizes = (pairs - sum(later), *later)
-        if sizes[0] < 1:
-            raise Impossible(f"{pairs} pairs cannot be shared among sections {sections}")
+    if layout == "alternating" and len(sizes) == 2 and rope_type != "per-axis":
+        raise Impossible("two axes alternate only under per-axis scaling")
+    try:
+        sizes = scaling.shared_out(pairs, sizes or _DEFAULT_SECTIONS[layout])
+    except ValueError:
+        raise Impossible(f"{pairs} pairs cannot be shared among sections {sections}") from None
     return f"{layout}:{','.join(map(str, sizes))}"
 
 
@@ -130,6 +138,10 @@ def _fit_use(axes: dict[str, Any]) -> None:
         raise Impossible(f"layout {axes['layout']} needs key heads")
     if axes["calls"] == "overtaken" and not axes["backward"]:
         raise Impossible("only a backward pass can be overtaken")
+    if axes["packed_v"] and axes["layout"] != "packed-qkv":
+        raise Impossible("packed_v needs the layout packed-qkv")
+    if axes["positions"] in RAGGED and (axes["batch"] != 1 or axes["sections"] != "none"):
+        raise Impossible("ragged sequences lie end to end in one batch row, with one position axis")
     arguments, source = axes["arguments"], axes["source"]
     if arguments == "sliced-positions" and source not in ("position-table", "angles"):
         raise Impossible(f"with source {source}, no positions are passed")
@@ -142,9 +154,9 @@ def _fit_use(axes: dict[str, Any]) -> None:
 def _fit_positions(axes: dict[str, Any]) -> None:
     kind = axes["positions"]
     largest = axes["max_position"] or _DEFAULT_MAX_POSITION
-    if kind in PROMPTS and axes["scaling"] in ("dynamic", "longrope"):
+    if kind in (*PROMPTS, *RAGGED) and axes["scaling"] in ("dynamic", "longrope"):
         raise Impossible(f"{kind} positions have no fixed length, on which {axes['scaling']} scaling depends")
-    if kind in ("offset", "tree"):
+    if kind in ("offset", "tree", "ragged-offset"):
         largest = max(largest, axes["seq"] - 1 + axes["batch"])
     axes["max_position"] = 0 if kind in COUNTED else largest
     if axes["source"] == "position-table" and (kind == "negative" or axes["max_position"] > _LARGEST_TABLE):

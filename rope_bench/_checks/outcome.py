@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from rope_bench._bindings.job import Job
+from rope_bench._errors import WrongShape
 from rope_bench._results.records import Symptom
 
 
@@ -22,6 +23,10 @@ class Outcome:
 
 def collected(job: Job, results: object) -> Outcome:
     operation = job._operation
+    try:
+        results = job._restored(results)
+    except WrongShape as wrong:
+        return Outcome(job, fault=(Symptom.SHAPE, str(wrong)))
     if results is None:
         if job._memory.tensors.keys().isdisjoint(operation.results.values()):
             return Outcome(job, fault=(Symptom.NOTHING, "returned nothing, and takes no `out`"))

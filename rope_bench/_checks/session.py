@@ -15,7 +15,7 @@ from rope_bench._checks.outcome import Outcome, collected, described
 from rope_bench._checks.subject import Subject
 from rope_bench._devices.blame import KernelRaised, kernel_code
 from rope_bench._devices.runtime import Launch
-from rope_bench._errors import NoGradient
+from rope_bench._errors import NoGradient, WrongShape
 from rope_bench._operands.memory import Guarding
 from rope_bench._operands.operand import Piece
 from rope_bench._results.records import Symptom
@@ -82,6 +82,8 @@ class Session:
     def fault(self, error: BaseException, jobs: int = 1) -> tuple[Symptom, str]:
         if isinstance(error, NoGradient):
             return Symptom.NO_GRADIENT, "no gradient reaches its input: it is cut off from autograd"
+        if isinstance(error, WrongShape):
+            return Symptom.SHAPE, str(error)
         if excuses(self.job._operation, error, jobs):
             raise error
         try:

@@ -8,6 +8,7 @@ from rope_bench._stages.explanation import Explanation, PassesWith
 
 _TRAITS = {
     "heads-first": "heads come before tokens in memory",
+    "seq-first": "tokens come before batch rows in memory",
     "packed-qkv": "the tensor is a slice of a packed QKV buffer",
     "padded": "rows are padded",
     "strided": "the channel stride is 2",

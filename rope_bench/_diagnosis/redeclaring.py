@@ -7,6 +7,7 @@ from typing import Any
 
 from rope_bench._bindings.declaration import Declaration
 from rope_bench._bindings.function import FunctionBackend
+from rope_bench._bindings.parameters import TABLES
 from rope_bench._cases.case import Case
 from rope_bench._cases.planning import plan
 from rope_bench._cases.resolve import vary
@@ -41,13 +42,13 @@ def _options(
         pairings = [("half", None), ("adjacent", None), ("adjacent", "half"), ("half", "adjacent")]
         pairings = [pair for pair in pairings if pair != (declared.pairing, declared.output_pairing)]
         yield [{"pairing": read, "output_pairing": written} for read, written in pairings]
-    if raises or "layout" in causes:
-        yield [{"order": "bhsd" if declared.order == "bshd" else "bshd"}]
-    if raises and "cos" in names:
+    if (raises or "layout" in causes) and declared.order in (orders := ("bshd", "bhsd", "sbhd")):
+        yield [{"order": order} for order in orders if order != declared.order]
+    if raises and "cos" in names and len(names & TABLES) == 1:
         yield [{"tables": tables} for tables in ("pairs", "full", "broadcast") if tables != declared.tables]
         yield [{"table_dtype": "float32"}] * (declared.table_dtype == "same")
-    if "input-modified" in causes and "out" not in names and "inplace" not in names:
-        yield [{"inplace": True}]
+    if "input-modified" in causes and not names & {"out", "inplace"} and declared.arrays != "jax":
+        yield [{"inplace": True}, {"inplace": "may"}]
     # A function that names the span, or ever gets it right, means to support it.
     if any(case.partial for case in failing) and not names & {"rotary_dim", "rotary_start"}:
         yield [{"partial": False}] * (not _rotates_a_part(subject))
@@ -77,6 +78,7 @@ def _passing(
 ) -> Declaration | None:
     """The declaration, with its contract loosened as far as needed, if everything then passes."""
     other = FunctionBackend(backend.function, declared)
+    other.arrays = backend.arrays
     subject = replace(subject, backend=other, profile=replace(subject.profile, axes=other.signature.axes()))
     for case in _evidence(subject, failing):
         if case is None or not subject.scope.supports(case):

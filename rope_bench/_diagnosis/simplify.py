@@ -35,6 +35,7 @@ _STEPS: tuple[_Step, ...] = (
     *(_to({stage: AXES[stage].default}) for stage in STAGES if stage in AXES),
     _to({"data": "normal", "context": "plain", "calls": "once"}, {"data": "normal"}, {"calls": "once"}),
     _to({"arguments": "plain"}),
+    _to({"position_dtype": "int64"}),
     _to({"dtype": "float32"}),
     _to({"layout": "contiguous"}, {"layout": "padded", "out_layout": "same"}, {"out_layout": "same"}),
     lambda case: [{"layout": layout} for layout in MIXED_LAYOUTS.get(case.layout, ())],

@@ -20,7 +20,11 @@ from rope_reference._bound import Angles, Arithmetic
 def looser_contracts(contract: Contract, case: Case) -> list[Contract]:
     """Those that allow more on this case, the tightest first."""
     ladder = get_args(Angles)
-    angles = ladder[ladder.index(contract.angles) :] if case.source == "angles" else (contract.angles,)
+    angles = (
+        ladder[ladder.index(contract.angles) :]
+        if "angles" in (case.source, case.table_of)
+        else (contract.angles,)
+    )
     arithmetic: list[Arithmetic] = [contract.arithmetic]
     if contract.arithmetic == "wide" and ITEM_SIZES[case.dtype] == 2:
         arithmetic.append("native")

@@ -86,7 +86,7 @@ class Bench:
 
     @property
     def _piles_up(self) -> bool:
-        return self._passes > 1 and self._operation.case.inplace
+        return self._passes > 1 and self._sets.overwritten
 
     @contextlib.contextmanager
     def _kernel_code(self) -> Iterator[None]:
@@ -97,7 +97,7 @@ class Bench:
             raise WrongWhileTimed(f"it raises {self._sets.fault(raised.error)}", raised=True) from None
 
     def _set_count(self, size: int) -> int:
-        tables = [self._operation.operands[name] for name in ("cos", "sin")]
+        tables = [o for name, o in self._operation.operands.items() if name in ("cos", "sin", "freqs")]
         table_bytes = sum(table.size * table.dtype.itemsize for table in tables if table.needed)
         cache, memory, kind = self._runtime.cache_bytes, self._runtime.memory_bytes, self._runtime.kind
         # A CPU is slow enough to time over a few launches.
@@ -123,7 +123,7 @@ class Bench:
             return once, 1
         operation, count = self._operation, len(launches)
         # Rotating in place again and again multiplies by the magnitude, and by the tables' rounding.
-        growth = (abs(math.log2(operation.rotation.magnitude)) + 2.0**-8) * operation.case.inplace
+        growth = (abs(math.log2(operation.rotation.magnitude)) + 2.0**-8) * self._sets.overwritten
         wanted = math.ceil(_SAMPLE_SECONDS * 1e6 / (min(once(), once()) * count))
         passes = int(max(1, min(wanted, _MOST_LAUNCHES["gpu"] // count, _GROWTH_BITS / (growth or 1e-6))))
         run = self._runtime.stopwatch([*launches] * passes, False, ())[1]

@@ -42,7 +42,7 @@ class GgmlRuntime(Runtime):
         ggml, device = self._ggml, self._device
         self._backend = ggml.backend_dev_init(device.handle, None)
         if not self._backend:
-            raise Unavailable(f"ggml cannot start {device.name}")
+            raise Unavailable(f"ggml cannot start {device.name} ({device.description})")
         registry = ggml.backend_dev_backend_reg(device.handle)
         if set_threads := ggml.extension(registry, "set_n_threads", None, ctypes.c_void_p, ctypes.c_int):
             set_threads(self._backend, torch.get_num_threads())

@@ -9,6 +9,7 @@ from rope_backends._adapters._importing import existing_file, file_version, impo
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
 from rope_backends._adapters._versions import Tested
+from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, UsageError, torch_device
 
 TESTED = Tested("flash-attn", "2.8.0", "2.8.3")  # 2.7 refuses float32 tables for 16-bit tensors
@@ -38,7 +39,7 @@ class FlashAttnBackend:
                 "sections": ("none",),
                 "out_layout": ("same",),
             },
-            accepts=("mixed-layouts",),
+            accepts=(*GIVEN, "mixed-layouts"),
             library=library,
             interpreted=tensors == "cpu" and "triton" in vars(module),
         )

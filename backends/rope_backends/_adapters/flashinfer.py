@@ -10,6 +10,7 @@ from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements, tokens
 from rope_backends._adapters._versions import Tested
+from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, Unavailable, rope_config, torch_device
 
 TESTED = Tested("flashinfer", "0.6.3", "0.6.3")
@@ -56,7 +57,7 @@ class FlashInferTableBackend(_FlashInfer):
         return Profile(
             tensors=self._load(device),
             axes=_AXES | {"source": ("position-table",), "table_dtype": ("float32",)},
-            accepts=("mixed-layouts", "prompts", "new-positions"),
+            accepts=(*GIVEN, "mixed-layouts", "prompts", "new-positions"),
             library=self._version,
         )
 

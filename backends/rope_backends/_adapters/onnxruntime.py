@@ -8,6 +8,7 @@ import torch
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._versions import Tested
+from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError
 
 TESTED = Tested("onnxruntime", "1.23.0", "1.32.0")  # 1.22 cannot load a model of opset 23
@@ -31,6 +32,7 @@ class OnnxRuntimeBackend:
         standard = self._domain == "onnx"
         return Profile(
             tensors="cpu",
+            accepts=GIVEN,
             axes={
                 "dtype": ("float32", "float16"),
                 "source": ("table", "position-table", *["batch-table"] * standard),

@@ -1,8 +1,8 @@
 """A case's positions, and the exact factors and the tables that come from them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -17,11 +17,12 @@ from rope_reference._angles import reduced_angles, turn_fractions
 from rope_reference._pairs import Factors
 
 _FIRST_TABLE_POSITION = 3  # row 0 of a table by sequence index is not the identity
+_SECOND_HALF, _REWRITTEN = 11, 17  # how far on these stand: a full table's second half, and a table redrawn
 
 
 class FactorSource:
     def __init__(self, case: Case, device: Device, draw: Draw) -> None:
-        self.draw = draw
+        self.draw, self.makes_sines = draw, "angles" in (case.source, case.table_of)
         self._latest: tuple[tuple[slice, ...], Factors] | None = None
         self.case, self.device, self._room = case, device.tensors, device.piece_elements
         self.pairs, self.table_dtype = case.rotary_dim // 2, getattr(torch, table_dtype(case))
@@ -62,13 +63,15 @@ class FactorSource:
             (self._rows, pairs) if case.source in ROW_TABLES else by_token.get(case.source, (*tokens, pairs))
         )
         angles, axes = case.source == "angles", scaling.axis_count(case)
-        used = None if angles else self._used_entries
-        yield constant("cos", self.table_dtype, shape, lambda: self.tables[0], used)
-        yield constant("sin", self.table_dtype, shape, lambda: self.tables[1], used)
+        given = () if angles else ("freqs",) if case.table_of == "angles" else ("cos", "sin")
+        for name in dict.fromkeys(("cos", "sin", *given)):
+            dtype, used = torch.float32 if name == "freqs" else self.table_dtype, self._used_entries
+            yield constant(name, dtype, shape, partial(self.table, name), used if name in given else None)
         # Positions that only count the tokens need not be read at all.
         read = (angles or case.source == "position-table") and case.positions != "sequence"
         count = (lambda: axes * case.batch * case.seq) if read else None
-        yield constant("positions", torch.int64, (axes, *tokens), lambda: self.positions, count)
+        ids = getattr(torch, case.position_dtype)
+        yield constant("positions", ids, (axes, *tokens), lambda: self.positions.to(ids), count)
         yield constant("pair_axis", torch.int64, (pairs,), lambda: self.pair_axis)
         count = (lambda: pairs) if angles else None
         yield constant("inv_freq", torch.float64, (pairs,), lambda: torch.tensor(self.inv_freq), count)
@@ -93,11 +96,18 @@ class FactorSource:
             factors = factors.conjugated()
         return factors.transposed() if self.case.backward else factors
 
+    def _given_angles(self, positions: torch.Tensor) -> torch.Tensor:
+        frequencies = torch.tensor(self.inv_freq, device=self.device)
+        return ((positions + _REWRITTEN * self.draw.tables) * frequencies).float()
+
     def _at(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """cos and sin, rounded as the tables are, for positions that broadcast against the pairs."""
-        angles = reduced_angles(torch, positions + 17 * self.draw.tables, *self._turns)
+        if self.case.table_of == "angles":
+            angles = self._given_angles(positions).double()
+        else:
+            angles = reduced_angles(torch, positions + _REWRITTEN * self.draw.tables, *self._turns)
         cos, sin = angles.cos() * self.magnitude, angles.sin() * self.magnitude
-        if self.case.source == "angles":
+        if self.makes_sines:
             return cos, sin
         return cos.to(self.table_dtype).double(), sin.to(self.table_dtype).double()
 
@@ -119,7 +129,7 @@ class FactorSource:
         index = piece.index[: 3 if self.case.source == "head-table" else 2]
         if self._latest is None or self._latest[0] != index:
             first = self._at(positions := self.table_positions(piece))
-            second = self._at(positions + 11) if self.case.source == "full-table" else first
+            second = self._at(positions + _SECOND_HALF) if self.case.source == "full-table" else first
             self._latest = index, Factors(*first, *second)
         return self._latest[1]
 
@@ -133,22 +143,32 @@ class FactorSource:
         rows = scaling.context_length(self.case) if self.case.source == "position-table" else self.case.seq
         return max(rows, 1) + self.case.spare_rows
 
+    def table(self, name: str) -> torch.Tensor:
+        return self._angle_table if name == "freqs" else self.tables[name == "sin"]
+
     @cached_property
-    def tables(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """cos and sin in the shape that `Job.cos` documents."""
-        case, dtype = self.case, self.table_dtype
+    def tables(self) -> list[torch.Tensor]:
+        """cos and sin, in the shape that the source has."""
+        return self._tabulated(lambda positions: [t.to(self.table_dtype) for t in self._at(positions)])
+
+    @cached_property
+    def _angle_table(self) -> torch.Tensor:
+        return self._tabulated(lambda positions: [self._given_angles(positions)])[0]
+
+    def _tabulated(self, make: Callable[[torch.Tensor], list[torch.Tensor]]) -> list[torch.Tensor]:
+        case = self.case
         if case.source in ROW_TABLES:
             rows = torch.arange(self._rows, device=self.device)[:, None] + self.first_row
-            parts = [[t.to(dtype) for t in self._at(r)] for r in rows.split(max(1, self._room // self.pairs))]
-            return torch.cat([cos for cos, _ in parts]), torch.cat([sin for _, sin in parts])
-        whole = Piece("q", (slice(0, case.batch), slice(0, case.seq), slice(0, case.heads)))
-        cos, sin, second_cos, second_sin = (t.to(dtype) for t in self._forward_factors(whole))
+            parts = map(make, rows.split(max(1, self._room // self.pairs)))
+            return [torch.cat(column) for column in zip(*parts, strict=True)]
+        positions = self.table_positions(
+            Piece("q", (slice(case.batch), slice(case.seq), slice(0, case.heads)))
+        )
+        tables = make(positions)
         if case.source == "full-table":
-            cos, sin = (
-                widen(cos, second_cos, case.output_pairing),
-                widen(sin, second_sin, case.output_pairing),
-            )
-        return (cos, sin) if case.source == "head-table" else (cos[:, :, 0], sin[:, :, 0])
+            halves = zip(tables, make(positions + _SECOND_HALF), strict=True)
+            tables = [widen(first, second, case.output_pairing) for first, second in halves]
+        return tables if case.source == "head-table" else [table[:, :, 0] for table in tables]
 
 
 def widen(first: torch.Tensor, second: torch.Tensor, pairing: str) -> torch.Tensor:

@@ -48,7 +48,7 @@ class Rotation(FactorSource, Stage):
     ) -> torch.Tensor:
         u, v = (given[..., channels] for channels in self.reads)
         first, second = ((..., channels) for channels in self.writes)
-        if self.case.source == "angles" and contract.angles != "exact":
+        if self.makes_sines and contract.angles != "exact":
             # A loose angle would let any short vector pass, so the pair's length is held as well.
             error = (torch.hypot(got[first], got[second]) - self.magnitude * torch.hypot(u, v)).abs()
             length_ratio = error / self._rounding(contract).length_bound(torch, u, v)
@@ -70,13 +70,15 @@ class Rotation(FactorSource, Stage):
     def _rounding(self, contract: Contract) -> bound.Rounding:
         case = self.case
         arithmetic = contract.working_dtype or bound.arithmetic_dtype(case.dtype, contract.arithmetic)
-        tables = None if case.source == "angles" else table_dtype(case)
+        tables = None if self.makes_sines else table_dtype(case)
         return bound.Rounding(case.dtype, arithmetic, tables, self.magnitude)
 
     def _angle_error(self, piece: Piece, contract: Contract) -> torch.Tensor | float:
         case, frequencies = self.case, contract.frequencies
-        if case.source != "angles" or contract.angle_limit is not None:
+        if not self.makes_sines or contract.angle_limit is not None:
             return contract.angle_limit or 0.0
+        if case.table_of == "angles" and contract.angles != "fast":
+            return bound.EXACT_ANGLE_ERROR  # the angles count as given, which leaves the sine's own error
         if frequencies == "scaled" and case.scaling == "none":
             frequencies = "made"
         floor, *per_pair = bound.angle_error(
@@ -87,7 +89,7 @@ class Rotation(FactorSource, Stage):
             blended=frequencies == "scaled" and case.scaling in _BLENDED,
         )
         model = bound.AngleError(floor, *(torch.from_numpy(part).to(self.device) for part in per_pair))
-        error: torch.Tensor = model.at(self.pair_positions(piece).double())
+        error: torch.Tensor = model.at(self.table_positions(piece).double())
         return error
 
 
