@@ -43,6 +43,9 @@ def apply_rotary(x, cos, sin, seqlen_offsets=0, cu_seqlens=None, max_seqlen=None
                pairing="adjacent" if interleaved else "half")
     return (x if inplace else torch.empty_like(x)).copy_(torch.from_numpy(y).reshape(x.shape))
 """
+needs_symbolic_graphs = pytest.mark.skipif(
+    torch.__version__ < "2.11", reason="torch-compile needs torch 2.11"
+)
 
 
 def opened(text):
@@ -183,11 +186,13 @@ def test_flashinfer_is_called_as_it_documents(text, scalings, monkeypatch):
     assert first.case.inplace and not first.unsupported
 
 
+@needs_symbolic_graphs
 def test_torch_compile_refuses_to_run_eagerly():
     with torch.compiler.set_stance("force_eager"), pytest.raises(rope_bench.Unavailable, match="eagerly"):
         TorchCompileBackend().open("cpu")
 
 
+@needs_symbolic_graphs
 def test_torch_compile_shares_graphs_in_verify_and_specialises_for_timing(monkeypatch):
     symbolic, compile_ = [], torch.compile
 

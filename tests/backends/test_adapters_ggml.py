@@ -76,6 +76,12 @@ def test_every_mode_scaling_and_form_passes(ggml, device):
     assert {"packed-qkv", "heads-first", "padded", "misaligned"} <= set(rows.layout)
 
 
+def test_what_a_gguf_file_can_hold_passes(ggml, one_case):
+    axes = {"scaling": ["factors", "per-axis"], "sections": ["blocked", "imrope"], "positions": "scattered"}
+    rows = rope_bench.verify(ggml, suite=one_case, device="cpu", axes=axes)
+    assert list(rows.status) == ["pass"] * 4
+
+
 def test_part_of_a_head_rotates(ggml):
     axes = {"scaling": ["none", "yarn"], "rotary_dim": 0.5}
     rows = rope_bench.verify(ggml, suite="smoke", device="cpu", axes=axes, shard="1/2")

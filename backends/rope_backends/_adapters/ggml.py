@@ -11,6 +11,7 @@ from rope_backends._adapters._ggml_operands import ggml_positions, ggml_tensors,
 from rope_backends._adapters._ggml_parameters import ggml_parameters, kernel_mode
 from rope_backends._adapters._ggml_runtime import TYPES, GgmlRuntime
 from rope_backends._adapters._versions import Tested
+from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, Unavailable
 
 # Some builds of 0.9.4 lack the alternating mode, and would silently take it for the blocked one.
@@ -39,7 +40,7 @@ class GgmlLibraryBackend:
             tensors="cpu",
             frequencies="scaled",
             axes={"dtype": dtypes, "source": ("angles",), "out_layout": ("contiguous", "same")},
-            accepts=("mixed-layouts", "prompts"),
+            accepts=(*GIVEN, "mixed-layouts", "seq-first", "prompts"),
             library=library,
             device=self._device.description,
             driver=self._device.name + threads,
@@ -79,7 +80,8 @@ class GgmlLibraryBackend:
         if parameters.factors is not None:
             factors = runtime.view(context, job.constant("freq_factors", parameters.factors))
         sections = [(ctypes.c_int * 4)(*parameters.sections)] if parameters.sections else []
-        mode = _ALTERNATING if case.sections.startswith("alternating") else _MODES[kernel_mode(case)]
+        alternates = case.sections.startswith(("alternating", "imrope"))
+        mode = _ALTERNATING if alternates else _MODES[kernel_mode(case)]
         settings = parameters.n_dims, *sections, mode, parameters.n_ctx_orig, *parameters.floats
         form = "_back" if _turns_back(case) else "_inplace" if case.inplace else ""
         operator = getattr(ggml, f"rope_{'multi' if sections else 'ext'}{form}")

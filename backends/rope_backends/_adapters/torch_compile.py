@@ -21,7 +21,7 @@ from rope_backends._jobs import GIVEN
 from rope_backends._operands import split_pairs
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
-TESTED = Tested("torch", "2.9.0", "2.13.0")
+TESTED = Tested("torch", "2.11.0", "2.13.0")  # 2.9 does not share its symbolic graphs among layouts
 _SHAPES = ("dynamic", "static")
 _MOST_GRAPHS = 1024
 
