@@ -77,7 +77,7 @@ def test_every_mode_scaling_and_form_passes(ggml, device):
 
 
 def test_what_a_gguf_file_can_hold_passes(ggml, one_case):
-    axes = {"scaling": ["factors", "per-axis"], "sections": ["blocked", "imrope"], "positions": "scattered"}
+    axes = {"scaling": ["none", "factors"], "sections": ["blocked", "imrope"], "positions": "scattered"}
     rows = rope_bench.verify(ggml, suite=one_case, device="cpu", axes=axes)
     assert list(rows.status) == ["pass"] * 4
 
