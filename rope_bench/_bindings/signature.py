@@ -32,7 +32,7 @@ class Signature:
         names = self.names = {p.name for p in wanted}
         self.untested = [p.name for p in named if p.name not in names]
         if not names <= set(KNOWN):
-            raise misnamed(self._name, wanted)
+            raise misnamed(self._name, wanted, in_python=not hasattr(function, "_rope_bench_bind"))
         if positional := [p.name for p in wanted if p.kind is p.POSITIONAL_ONLY]:
             raise UsageError(f"{self._name}: {positional[0]} is passed by keyword, so remove the '/'")
         # What the names imply need not be declared.

@@ -13,6 +13,7 @@ from rope_bench._checks.outcome import Outcome, collected
 from rope_bench._checks.session import Session
 from rope_bench._checks.subject import Subject
 from rope_bench._devices.cpu import Uncaptured
+from rope_bench._devices.runtime import run_all
 from rope_bench._operands.memory import Guarding
 from rope_bench._results.records import Symptom
 from rope_bench._stages.operation import Operation
@@ -55,7 +56,7 @@ class Serving:
         """What it gives for new contents of the same buffers, and words for that."""
         session, case = self.session, self._case
         calls = 1 if case.calls == "once" or self._subject.profile.interpreted else _LONG_RUN
-        outcome = session.run(lambda: [session.call() for _ in range(calls)])
+        outcome = session.run(lambda: run_all([session.call] * calls))
         if not outcome.fault:
             del outcome
             session.refill(self._operation)

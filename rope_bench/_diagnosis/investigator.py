@@ -15,7 +15,7 @@ from rope_bench._diagnosis.layouts import explain_assumption, explain_layout
 from rope_bench._diagnosis.refusals import explain_refusal
 from rope_bench._diagnosis.simplify import plainest, reduced
 from rope_bench._errors import Unsupported
-from rope_bench._results.records import EXCEPTIONS, MISUSES, Symptom
+from rope_bench._results.records import EXCEPTIONS, MISUSES, RACES, Symptom
 from rope_bench._stages.explanation import Explanation, PassesWith
 from rope_bench._stages.observation import Observation
 from rope_bench._stages.operation import Operation
@@ -98,7 +98,7 @@ class Investigator:
     def _found(self, case: Case, trial: Trial) -> Explanation:
         symptoms = trial.symptoms
         passes_with = partial(self._passes_with, case)
-        if case.arguments != "plain" and passes_with(arguments="plain"):
+        if case.arguments != "plain" and symptoms.keys().isdisjoint(RACES) and passes_with(arguments="plain"):
             return explain_assumption(case)
         if misuse := next((symptoms[symptom] for symptom in MISUSES if symptom in symptoms), None):
             return Explanation("state", f"it {misuse}")

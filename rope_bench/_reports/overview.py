@@ -30,7 +30,8 @@ def _description(record: BackendRecord) -> Cell:
 def not_tested_line(record: BackendRecord) -> str:
     if record.not_tested is None:
         return "Not tested: this file does not say."
-    parts = [f"{', '.join(names)} ({why})" for why, names in record.not_tested.items()]
+    quoted = {why: (f'"{n}"' if "," in n else n for n in names) for why, names in record.not_tested.items()}
+    parts = [f"{', '.join(names)} ({why})" for why, names in quoted.items()]
     return f"Not tested: {'; '.join(parts) or 'nothing that we know of'}."
 
 

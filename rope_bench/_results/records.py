@@ -60,8 +60,10 @@ class Symptom(StrEnum):
 
 
 EXCEPTIONS = (Symptom.RAISED, Symptom.LAUNCH_REFUSED)
+# These come and go with timing, so that one pass of a similar case says nothing.
+RACES = (Symptom.LATE, Symptom.OFF_STREAM, Symptom.NO_WAIT, Symptom.UNJOINED)
 # These are measured as they are found, and need no diagnosis.
-MISUSES = (Symptom.LATE, Symptom.STALE, Symptom.OFF_STREAM, Symptom.NO_WAIT, Symptom.UNJOINED, Symptom.REPLAY)
+MISUSES = (*RACES, Symptom.STALE, Symptom.REPLAY)
 WRONG_FORMS = (Symptom.NOTHING, Symptom.SHAPE, Symptom.DTYPE, Symptom.DEVICE)
 
 

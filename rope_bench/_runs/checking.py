@@ -8,7 +8,7 @@ from rope_bench._cases.case import MIXED_LAYOUTS, Case, element_count, is_sparse
 from rope_bench._cases.resolve import vary
 from rope_bench._diagnosis.layouts import explain_assumption, layout_trait
 from rope_bench._errors import Unavailable
-from rope_bench._results.records import FAILING, Symptom
+from rope_bench._results.records import FAILING, RACES, Symptom
 from rope_bench._stages.explanation import Explanation
 from rope_bench._workers.messages import Result, WorkerLost
 from rope_bench._workers.worker import Worker
@@ -63,7 +63,8 @@ class Checker:
     def _result(self, worker: Worker, case: Case) -> Result:
         result = checked(worker, case)
         plain = vary(case, arguments="plain") if case.arguments != "plain" else None
-        if plain and result.status in FAILING and checked(worker, plain).status == "pass":
+        failed = result.status in FAILING and result.symptom not in RACES
+        if plain and failed and checked(worker, plain).status == "pass":
             (cause, sentence), status = explain_assumption(case), result.status if self._strict else "xfail"
             return replace(
                 result, status=status, cause=cause, reason=f"{sentence} ({result.reason})", assumed=True

@@ -102,7 +102,7 @@ def test_an_assumption_is_named_and_fails_only_if_strict(cli, fault, arguments, 
     case = f"{INDEXED} arguments=plain,{arguments}"
     ran, rows = outcome(cli, "verify", f"fault:{fault}", case)
     assert ran.status == 0 and rows.status.tolist() == ["pass", "xfail"]
-    assert f'@rope_bench.kernel(assumes=["{assumption}"])' in ran.out
+    assert f'assumes=["{assumption}"]' in ran.out
     ran, rows = outcome(cli, "verify", f"fault:{fault}", case, "--strict")
     assert ran.status == 1 and f"it assumes {assumption}" in rows.reason[1]
 

@@ -76,5 +76,7 @@ def backend(fault: str | None) -> Backend:
             rope(x, out, cos, sin)
 
     # The launch limit needs vast tensors, which bfloat16 halves.
-    declared = kernel(dtypes=("bfloat16" if fault == "triton-grid-axis" else "float32",))
+    declared = kernel(
+        dtypes=["bfloat16" if fault == "triton-grid-axis" else "float32"], assumes=["dense-tables"]
+    )
     return as_backend(declared(on_default_stream if fault == "triton-default-stream" else rope))
