@@ -43,6 +43,9 @@ def apply_rotary(x, cos, sin, seqlen_offsets=0, cu_seqlens=None, max_seqlen=None
                pairing="adjacent" if interleaved else "half")
     return (x if inplace else torch.empty_like(x)).copy_(torch.from_numpy(y).reshape(x.shape))
 """
+needs_symbolic_graphs = pytest.mark.skipif(
+    torch.__version__ < "2.11", reason="torch-compile needs torch 2.11"
+)
 
 
 def opened(text):
@@ -90,6 +93,11 @@ def test_a_fault_in_transformers_own_scaling_code_is_found(monkeypatch):
     monkeypatch.setitem(ROPE_INIT_FUNCTIONS, "llama3", ROPE_INIT_FUNCTIONS["linear"])
     case = resolve({"source": "angles", "scaling": "llama3"})
     assert "values" in run_trial(opened("transformers"), case).symptoms
+
+
+def test_com_microsoft_is_told_when_tokens_outnumber_the_tables_rows():
+    axes = {"batch": 1, "seq": 42, "source": "position-table", "positions": "scattered", "max_position": 40}
+    assert not run_trial(opened("onnxruntime:microsoft"), resolve(axes)).symptoms
 
 
 def test_liger_passes_in_the_interpreter():
@@ -156,7 +164,7 @@ def flashinfer_stand_in():
 
         return overwrite
 
-    module = types.SimpleNamespace(__version__="0")
+    module = types.SimpleNamespace(__version__="0.6.3")
     for name in ("apply_rope_pos_ids", "apply_llama31_rope_pos_ids", "apply_rope_with_cos_sin_cache"):
         function, first = (by_table, 1) if "cache" in name else (by_angles, 0)
         vars(module).update({name: function, f"{name}_inplace": in_place(function, first)})
@@ -178,11 +186,13 @@ def test_flashinfer_is_called_as_it_documents(text, scalings, monkeypatch):
     assert first.case.inplace and not first.unsupported
 
 
+@needs_symbolic_graphs
 def test_torch_compile_refuses_to_run_eagerly():
     with torch.compiler.set_stance("force_eager"), pytest.raises(rope_bench.Unavailable, match="eagerly"):
         TorchCompileBackend().open("cpu")
 
 
+@needs_symbolic_graphs
 def test_torch_compile_shares_graphs_in_verify_and_specialises_for_timing(monkeypatch):
     symbolic, compile_ = [], torch.compile
 

@@ -16,10 +16,12 @@ import torch.fx.experimental._config
 
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import autograd_launch, token_table
+from rope_backends._adapters._versions import Tested
 from rope_backends._jobs import GIVEN
 from rope_backends._operands import split_pairs
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
+TESTED = Tested("torch", "2.11.0", "2.13.0")  # 2.9 does not share its symbolic graphs among layouts
 _SHAPES = ("dynamic", "static")
 _MOST_GRAPHS = 1024
 
@@ -32,7 +34,7 @@ class TorchCompileBackend:
         self._compiled_for: Case | None = None
 
     def open(self, device: str | None) -> Profile:
-        tensors = torch_device(device)
+        library, tensors = TESTED.admit(torch.__version__), torch_device(device)
         # With fullgraph, a graph break or the recompile limit raises where it would fall back to eager.
         self._compiled = torch.compile(_rotate_both, fullgraph=True, dynamic=False)
         self._symbolic = torch.compile(_joined, fullgraph=True, dynamic=True)
@@ -51,7 +53,7 @@ class TorchCompileBackend:
             tensors=tensors,
             axes=axes,
             accepts=(*GIVEN, "mixed-layouts", "prompts"),
-            library=f"torch {torch.__version__}, {_SHAPES[self._static]} shapes",
+            library=f"{library}, {_SHAPES[self._static]} shapes",
             for_timing=None if self._static else TorchCompileBackend("static"),
         )
 
