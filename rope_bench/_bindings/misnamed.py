@@ -49,14 +49,17 @@ def misnamed(function: str, parameters: Sequence[Parameter], in_python: bool) ->
         f"{p.name}=" * (p.kind is not p.POSITIONAL_ONLY) + (meant[p.name] or "...") for p in parameters
     )
     lines = [f"{function}: {problem}" for problem in problems]
+    lines[-1] += " (any other parameter needs a default)" * in_python
     advice = [
-        "Any other parameter needs a default. Or test this wrapper, with options such as order or inplace:",
+        "Test this wrapper, with options such as order or inplace:",
         "",
         "@rope_bench.kernel()",
         f"def wrapper({', '.join(names)}):",
         f"    return {function}({', '.join(arguments)})",
     ]
-    return UsageError("\n".join(lines + advice * in_python))
+    # A slip of the keyboard needs no wrapper.
+    foreign = any(name.lower() in _OURS for name in meant)
+    return UsageError("\n".join(lines + advice * (in_python and foreign)))
 
 
 def _meant(name: str) -> str:

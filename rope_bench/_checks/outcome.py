@@ -26,7 +26,7 @@ def collected(job: Job, results: object) -> Outcome:
     try:
         results = job._restored(results)
     except WrongShape as wrong:
-        return Outcome(job, fault=(Symptom.SHAPE, str(wrong)))
+        return Outcome(job, fault=_deformed(job) or (Symptom.SHAPE, str(wrong)))
     if results is None:
         if job._memory.tensors.keys().isdisjoint(operation.results.values()):
             return Outcome(job, fault=(Symptom.NOTHING, "returned nothing, and takes no `out`"))

@@ -33,7 +33,7 @@ def print_summary(console: Console, runs: Sequence[StoredRun], *, whole: bool = 
             say_unwrapped(console, one_line(line), indent=2)
     for line in overview.not_tested_lines(merged):
         console.print()
-        say(console, one_line(line))
+        say_unwrapped(console, one_line(line))
     print_table(console, accuracy.unexplained_table(merged.rows, merged.findings))
     if merged.findings:
         heading(console, "Findings")

@@ -63,7 +63,7 @@ def cases(backend, suite):
 def test_whatever_is_new_belongs_to_a_feature():
     for name, axis in AXES.items():
         if name not in KNOWN:
-            assert axis.feature, name
+            assert axis.feature or set(axis.features) == set(axis.choices) - {axis.default}, name
         elif KNOWN[name]:
             assert all(axis.feature_of(value) for value in set(axis.choices) - set(KNOWN[name].split())), name
 

@@ -74,7 +74,7 @@ def test_data_that_is_scaled_in_place_again_and_again_stays_in_range():
     bench = Bench(open_subject(TorchBackend(), "cpu", None, None), case, cold=False)
     for _ in range(30):
         bench.sample()
-        assert bench._jobs[0].q.isfinite().all()
+        assert bench._sets._sessions[0].job.q.isfinite().all()
 
 
 def test_only_right_and_compiled_kernels_are_timed(tmp_path):
