@@ -6,7 +6,7 @@ import torch
 
 from rope_bench import Case, UsageError, kernel
 from rope_bench._bindings.function import FunctionBackend
-from rope_bench._cases.case import case_id, case_text
+from rope_bench._cases.case import FEATURES, case_id, case_text
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Scope, plan, refuse_impossible
 from rope_bench._cases.selection import select
@@ -62,14 +62,16 @@ def test_a_built_in_suite_lists_no_impossible_value(name):
 
 
 def test_standard_has_a_thousand_cases_and_every_choice():
-    cases = standard(kind="gpu")
+    everything = Scope("gpu", {}, True, lambda _: None, FEATURES)
+    cases = [planned.case for planned in plan(load_suite("standard").grids, everything)]
     assert len(set(map(case_id, cases))) == len(cases) >= 1000
     missing = {
         v for axis, values in CHOICES.items() for v in values if all(getattr(c, axis) != v for c in cases)
     }
     missing -= {"per-axis", "factors"}  # these come from models
-    # `same` is only a spelling, and `autograd` is for functions; the rest belong to `limits` and `precision`.
-    assert missing == {"same", "sparse-batch", "sparse-seq", "autograd", "sparse-heads", "upper"}
+    missing -= {"angles", True}  # a function's own form chooses `table_of` and `packed_v`
+    # `same` is only a spelling; the rest belong to `limits` and `precision`.
+    assert missing == {"same", "sparse-batch", "sparse-seq", "sparse-heads", "upper"}
 
 
 def test_coverage_holds_inside_a_narrow_backend():
@@ -78,7 +80,10 @@ def test_coverage_holds_inside_a_narrow_backend():
     layouts = ("contiguous", "heads-first", "packed-qkv", "padded", "strided", "misaligned")
     assert {(c.layout, c.backward) for c in cases} >= {(a, b) for a in layouts for b in (False, True)}
     assert {c.data for c in cases} == set(CHOICES["data"])
-    assert {c.calls for c in cases} == set(CHOICES["calls"])
+    assert {c.calls for c in cases} == set(CHOICES["calls"]) - {
+        "overtaken",
+        "inference",
+    }  # these are for autograd
     assert {c.heads for c in cases} >= {1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 28, 32, 33, 40, 65, 129}
 
 

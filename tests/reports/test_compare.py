@@ -142,7 +142,7 @@ def test_on_a_gpu_one_slower_workload_is_enough(results, timer):
         ("xfail", "fail", 0),
         ("pass", "xfail", 0),
         ("fail", "pass", 0),
-        ("pass", "unsupported", 3),
+        ("pass", "unsupported", 1),
     ],
 )
 def test_changes_of_status(results, printed, command, old, new, exit_status):
@@ -181,7 +181,7 @@ def test_runs_with_nothing_in_common(results, printed):
 
 
 def test_different_devices_compare_hardware(results, printed):
-    old = results("perf", "Large").timing(100).timing(100, seq=1).read()
+    old = results("perf", "Large").timing(100).row("fail", seq=1).read()
     new = results("perf", "Small").timing(400, copy_us=200).row("fail", seq=1).read()
     comparison = compare_runs(old, new)
     text = " ".join(printed(print_comparison, comparison).split())
