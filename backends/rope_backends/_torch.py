@@ -7,6 +7,7 @@ import torch
 
 from rope_backends._jobs import FEATURES, operands_of
 from rope_backends._operands import Operands, split_pairs
+from rope_backends._torch_chain import chain_of
 from rope_bench import Case, Job, Launch, Profile, torch_device
 
 
@@ -15,7 +16,7 @@ class TorchBackend:
         return Profile(
             tensors=torch_device(device),
             angles="exact",
-            accepts=FEATURES,
+            accepts=(*FEATURES, "norm", "fp8", "store"),
             library=f"torch {torch.__version__}",
         )
 
@@ -23,6 +24,8 @@ class TorchBackend:
         return None
 
     def prepare(self, job: Job) -> Launch:
+        if (job.case.norm, job.case.fp8, job.case.store) != ("none",) * 3:
+            return chain_of(job, rotate_eagerly)
         return partial(rotate_eagerly, operands_of(job))
 
 

@@ -1,5 +1,6 @@
 """The float64 oracle for rotary position embedding."""
 
+from rope_reference._fused import paged_store, quantize_fp8, rms_norm
 from rope_reference._rope import Rope
 from rope_reference._tables import (
     batched_rotary_position_embedding,
@@ -14,6 +15,9 @@ __all__ = [
     "batched_rotary_position_embedding",
     "complex_mul",
     "fused_partial_rope",
+    "paged_store",
+    "quantize_fp8",
+    "rms_norm",
     "rotate",
     "rotate_transpose",
 ]

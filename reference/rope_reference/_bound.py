@@ -17,7 +17,9 @@ from rope_reference._pairs import Array, Factors
 Arithmetic: TypeAlias = Literal["wide", "native"]
 Angles: TypeAlias = Literal["exact", "float32", "fast"]
 Frequencies: TypeAlias = Literal["given", "made", "scaled"]
+NormRounding: TypeAlias = Literal["once", "after-weight", "each"]
 
+FP8, FP8_LARGEST = "float8_e4m3fn", 448.0
 EXACT_ANGLE_ERROR = 2.0**-20
 
 
@@ -33,6 +35,7 @@ class Format(NamedTuple):
 
 FORMATS = {
     # Hardware keeps float16's subnormals, but may flush those of the other types.
+    FP8: Format(4, -6, 2.0**-10),
     "float16": Format(11, -14, 2.0**-25),
     "bfloat16": Format(8, -126, 2.0**-126),
     "float32": Format(24, -126, 2.0**-126),
@@ -55,6 +58,40 @@ def ulp(xp: ModuleType, size: Array, dtype: str) -> Array:
 def stored(xp: ModuleType, size: Array, error: Array, dtype: str) -> Array:
     """The error of a value of that size, once it is rounded to the nearest of `dtype`."""
     return error + ulp(xp, size + error, dtype) / 2
+
+
+def norm_error(
+    xp: ModuleType,
+    normed: Array,
+    weights: Array,
+    width: int,
+    dtype: str,
+    rounding: NormRounding,
+    offset: bool,
+) -> Array:
+    """The largest error in normed × weights, after a mean over `width` squares. The weights have any offset."""
+    wide, size, weights = FORMATS[arithmetic_dtype(dtype, "wide")], abs(normed), abs(weights)
+    error = (width / 2 + 8) * wide.roundoff * size + wide.underflow
+    if rounding == "each":
+        error = stored(xp, size, error, dtype) + FORMATS[dtype].roundoff * size * offset
+    error = error * weights + wide.underflow
+    return error if rounding == "once" else stored(xp, size * weights, error, dtype)
+
+
+def scaled_error(xp: ModuleType, size: Array, carried: Array, gain: float, dtype: str) -> Array:
+    """The largest error in a value × gain before its cast to fp8. It may be rounded to `dtype` on both sides."""
+    error = stored(xp, size, carried, dtype) * gain
+    error = error + 4 * FORMATS["float32"].roundoff * (size * gain + error)
+    return stored(xp, size * gain, error, dtype)
+
+
+def fp8_gap(xp: ModuleType, exact: Array, got: Array) -> Array:
+    """How far `exact` lies from the nearest value that rounds to `got`, which is an fp8 value."""
+    size, toward = abs(got), exact * xp.where(xp.signbit(got), -1.0, 1.0)
+    above = xp.where(size == FP8_LARGEST, math.inf, size + ulp(xp, size, FP8) / 2)
+    # Below a power of two the steps are half as long.
+    below = size - ulp(xp, size * (1 - 2.0**-10), FP8) / 2
+    return xp.clip(xp.maximum(toward - above, below - toward), 0, None)
 
 
 @dataclass(frozen=True)
@@ -82,11 +119,12 @@ class Rounding:
             second + carried[0] * second_sin + carried[1] * second_cos,
         )
 
-    def length_bound(self, xp: ModuleType, u: Array, v: Array) -> Array:
-        """The largest error allowed in a pair's length, whatever angle the kernel turned it by."""
+    def length_bound(self, xp: ModuleType, u: Array, v: Array, carried: Array = 0.0) -> Array:
+        """The largest error allowed in a pair's length, at any angle. `carried` is that of (u, v)'s own."""
         length = abs(self.magnitude) * xp.hypot(u, v)
         error = self._error(length, abs(u) + abs(v), math.sqrt(2) * abs(self.magnitude), EXACT_ANGLE_ERROR)
-        return math.sqrt(2) * stored(xp, length, error, self.dtype)
+        carried = abs(self.magnitude) * carried
+        return carried + math.sqrt(2) * stored(xp, length + carried, error, self.dtype)
 
     def _error(self, products: Array, inputs: Array, factors: Array, angle_error: Array) -> Array:
         arithmetic = FORMATS[self.arithmetic]

@@ -16,7 +16,7 @@ _UNINITIALISED = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tens
 _INITIALISED = {torch.zeros, torch.zeros_like, torch.Tensor.new_zeros, torch.clone, torch.Tensor.clone}
 _RESIZING = {torch.Tensor.resize_, torch.Tensor.resize_as_}
 _GUARDED = "_rope_bench_guarded"
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn)
 _MOST_GUARDED = 8
 
 

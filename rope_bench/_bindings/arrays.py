@@ -16,6 +16,10 @@ from rope_bench._errors import Unavailable
 
 # Before a kernel's module imports JAX, which would take most of a GPU's memory in each worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+_NOT_NUMPYS = {
+    torch.bfloat16: (ml_dtypes.bfloat16, torch.int16),
+    torch.float8_e4m3fn: (ml_dtypes.float8_e4m3fn, torch.int8),
+}
 
 
 class TorchArrays:
@@ -46,8 +50,9 @@ class NumpyArrays(TorchArrays):
         if not isinstance(result, np.ndarray):
             return result
         array = np.array(result, order="C")  # torch takes no negative stride
-        if array.dtype == ml_dtypes.bfloat16:
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        for dtype, (own, words) in _NOT_NUMPYS.items():
+            if array.dtype == own:
+                return torch.from_numpy(array.view(f"i{words.itemsize}")).view(dtype)
         return torch.from_numpy(array) if array.dtype.kind in "fiuc" else result
 
 
@@ -107,6 +112,7 @@ ARRAYS: dict[str, type[TorchArrays]] = {"torch": TorchArrays, "numpy": NumpyArra
 
 def _numpy(tensor: torch.Tensor) -> Any:
     """The same memory."""
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if tensor.dtype in _NOT_NUMPYS:
+        own, words = _NOT_NUMPYS[tensor.dtype]
+        return tensor.view(words).numpy().view(own)
     return tensor.numpy()

@@ -11,15 +11,28 @@ from typing import Any, Literal, TypeVar, get_args, overload
 from rope_bench._cases.case import ASSUMPTIONS, Case
 from rope_bench._cases.spelling import axis_value
 from rope_bench._errors import UsageError
-from rope_reference._bound import Angles, Arithmetic
+from rope_reference._bound import Angles, Arithmetic, NormRounding
 from rope_reference._pairs import Pairing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Order = Literal["bshd", "bhsd", "sbhd", "thd", "flat"]
 _Arrays = Literal["torch", "numpy", "jax"]
 _Tables = Literal["pairs", "full", "broadcast"]
+_Norm = Literal["head", "token"]
+_Scale = Literal["divide", "multiply"]
+_Padding = Literal["store", "token", "none"]
 _ATTRIBUTE = "_rope_bench_declaration"
-_CHOICES = {"order": _Order, "tables": _Tables, "arithmetic": Arithmetic, "angles": Angles, "arrays": _Arrays}
+_CHOICES = {
+    "order": _Order,
+    "tables": _Tables,
+    "arithmetic": Arithmetic,
+    "angles": Angles,
+    "arrays": _Arrays,
+    "norm": _Norm,
+    "norm_rounding": NormRounding,
+    "scale": _Scale,
+    "padding": _Padding,
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,11 @@ class Declaration:
     angles: Angles = "float32"
     position_dtypes: tuple[str, ...] = ("int64",)
     arrays: _Arrays = "torch"
+    norm: _Norm = "head"
+    norm_offset: float = 0.0
+    norm_rounding: NormRounding = "once"
+    scale: _Scale = "divide"
+    padding: _Padding = "store"
     assumes: tuple[str, ...] = ()
     when: Callable[[Case], object] | None = None
 
@@ -68,6 +86,11 @@ def kernel(
     angles: Angles = ...,
     position_dtypes: Sequence[object] = ...,
     arrays: _Arrays = ...,
+    norm: _Norm = ...,
+    norm_offset: float = ...,
+    norm_rounding: NormRounding = ...,
+    scale: _Scale = ...,
+    padding: _Padding = ...,
     assumes: Sequence[str] = ...,
     when: Callable[[Case], object] | None = ...,
 ) -> Callable[[_Function], _Function]: ...
@@ -127,7 +150,7 @@ def _spelled(option: str, value: Any) -> Any:
         return value
     if option in ("pairing", "output_pairing"):
         return None if value is None and option == "output_pairing" else axis_value("pairing", value)
-    if option == "table_dtype":
+    if option in ("table_dtype", "norm_offset"):
         return axis_value(option, value)
     if option in _CHOICES:
         if value not in get_args(_CHOICES[option]):

@@ -37,6 +37,7 @@ class FunctionBackend:
             **self.arrays.placed(device),
             arithmetic=self.declared.arithmetic,
             angles=self.declared.angles,
+            norm_rounding=self.declared.norm_rounding,
             frequencies=self.signature.frequencies,
             axes=self.signature.axes(),
             accepts=self.signature.accepts(),
@@ -87,6 +88,9 @@ class FunctionBackend:
         """As a Backend would return them. The function may return anything; the harness judges that."""
         if outs is not None or "qkv" in self._names:
             return outs
+        if "k_cache" in self._names:
+            alone = results[0] if isinstance(results, tuple | list) and len(results) == 1 else results
+            return self._shaped(self.arrays.tensor(alone), inputs[0], "q")
         if not isinstance(results, tuple | list) or len(results) != 2 - self._skips_k(inputs):
             return results
         if results[0] is None:

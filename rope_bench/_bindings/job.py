@@ -37,7 +37,7 @@ class Job:
         self._restored: Callable[[object], object] = lambda results: results  # a binding may set its own
         operands = {name: self._as_given(operand) for name, operand in operation.operands.items()}
         self._memory = Workspace(operands, operation.kernel_device, guarding, operation.room)
-        self._inputs = {name: self._memory[name] for name in operation.results}
+        self._inputs = {name: self._memory[name] for name in ("q", "k")}
 
     def __getattr__(self, name: str) -> torch.Tensor:
         """The operands of the case's other stages."""
@@ -92,9 +92,14 @@ class Job:
         operands = operation.operands | {name: make(operation) for name, make in self._recipes.items()}
         self._memory.refill({name: o for name, o in operands.items() if o.name not in unchanged})
 
-    def _changing(self, positions: bool) -> list[torch.Tensor]:
-        names = {*self._inputs, *["positions"] * positions}
+    def _changing(self, positions: bool, slots: bool) -> list[torch.Tensor]:
+        names = {*self._inputs, "v", *["positions"] * positions, *["slots"] * slots}
         return [x for name, x in self._memory.tensors.items() if self._memory.operands[name].name in names]
+
+    def _spoiled(self) -> str:
+        return next(
+            filter(None, (stage.spoiled(self._memory.tensors) for stage in self._operation.stages)), ""
+        )
 
     def _written(self) -> list[torch.Tensor]:
         return [

@@ -104,6 +104,7 @@ ON_DEMAND: dict[str, Callable[[Call], Any]] = {
     "alternating": lambda call: call.job.case.sections.startswith("alternating"),
     **{name: _named(name) for name in ("heads", "k_heads", "head_dim")},
     **{name: _named(name) for stage in stage_classes().values() for name in stage.parameters},
+    "v": lambda call: ordered(call.job.v, call.declared.order),
 }
 PARAMETERS = ALWAYS | ON_DEMAND
 KNOWN = (*TENSORS, "qkv", *PARAMETERS)

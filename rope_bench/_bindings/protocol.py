@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from rope_bench._cases.case import Case
-from rope_reference._bound import Angles, Arithmetic, Frequencies
+from rope_reference._bound import Angles, Arithmetic, Frequencies, NormRounding
 
 if TYPE_CHECKING:
     from rope_bench._bindings.job import Job
@@ -20,6 +20,7 @@ class Profile:
     arithmetic: Arithmetic = "wide"
     angles: Angles = "float32"
     frequencies: Frequencies = "given"
+    norm_rounding: NormRounding = "once"
     axes: Mapping[str, Sequence[object]] = field(default_factory=dict)  # the values it takes; absent: all
     accepts: Sequence[str] = ()  # the features that it opts in to
     takes_k: bool = True  # False: sampled grids give it q alone

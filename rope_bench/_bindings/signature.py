@@ -42,11 +42,22 @@ class Signature:
         self._placed = bool(names & {"positions", "offsets", "cu_seqlens"})
         if problem := next(self._problems(), None):
             raise UsageError(f"{self._name}{problem}")
+        self._stages = {
+            n: stage for n, stage in stage_classes().items() if names.intersection(stage.parameters)
+        }
+        self._stage_axes: dict[str, tuple[object, ...]] = {}
+        try:
+            for stage in self._stages.values():
+                self._stage_axes |= stage.axes_for(names, vars(self.declared))
+        except ValueError as error:
+            raise UsageError(f"{self._name}: {error}") from None
 
     def _problems(self) -> Iterator[str]:
         declared, names = self.declared, self.names
         if names & {"x", "q", "k", "qkv"} not in ({"x"}, {"q", "k"}, {"qkv"}):
             yield " must take either x, or q and k, or qkv"
+        if "x" in names and any(names.intersection(stage.parameters) for stage in stage_classes().values()):
+            yield ": a fused kernel takes q and k, or qkv"
         if "out" in names and "x" not in names:
             yield ": out goes with x, not with q and k"
         if len(names & {"cos", "sin"}) == 1 or not names & {*TABLES, "inv_freq", "base", "config"}:
@@ -63,7 +74,7 @@ class Signature:
             yield ": sections goes with positions"
         if declared.arrays != "torch" and declared.backward:
             yield ': backward is checked through autograd, so it needs arrays="torch"'
-        if declared.arrays == "jax" and (declared.inplace or names & {"out", "inplace"}):
+        if declared.arrays == "jax" and (declared.inplace or names & {"out", "inplace", "k_cache"}):
             yield ": a JAX array cannot be written, so return the result"
 
     @property
@@ -108,10 +119,7 @@ class Signature:
             axes["layout"] = ("contiguous",)  # it has no strides
         elif declared.order == "sbhd":
             axes["layout"] = tuple(dict.fromkeys(("seq-first", *CHOICES["layout"])))
-        for name, stage in stage_classes().items():
-            if names.intersection(stage.parameters):
-                axes[name] = CHOICES[name][1:]
-        return axes
+        return axes | self._stage_axes
 
     def _position_kinds(self) -> tuple[str, ...]:
         """Empty for all."""
@@ -128,13 +136,13 @@ class Signature:
         names, declared = self.names, self.declared
         strided = declared.arrays != "jax"
         takes = {
-            **dict.fromkeys(("prompts", "ragged"), True),
+            **dict.fromkeys(("prompts", "ragged", *self._stages), True),
             "mixed-layouts": "k" in names,
             "autograd": declared.backward,
             "table-halves": "cos" in names and strided,
             "rewritten-tables": self._tables,
             "sliced-positions": "positions" in names and strided,
-            NEW_POSITIONS: bool(names & {"positions", "offsets"}),
+            NEW_POSITIONS: bool(names & {"positions", "offsets", "slots"}),
             # `config` can state neither of these, and `base` no frequencies but its ladder.
             "imrope": not names & {"config", "sections"},
             "given-frequencies": "config" not in names and (self._tables or "inv_freq" in names),

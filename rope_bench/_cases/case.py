@@ -62,6 +62,9 @@ Calls: TypeAlias = Literal[
     "overtaken",
     "inference",
 ]
+CacheLayout: TypeAlias = Literal[
+    "dense", "heads-first", "k-then-v", "v-then-k", "padded", "strided", "misaligned", "sparse"
+]
 Arguments: TypeAlias = Literal["plain", "table-halves", "rewritten-tables", "sliced-positions"]
 
 # The layouts of q and of k, where they differ.
@@ -96,6 +99,7 @@ _PAIRING_NAMES = {"interleaved": "adjacent", "neox": "half"}
 _GIVEN_FREQUENCIES = dict.fromkeys(("per-axis", "factors"), "given-frequencies")
 _LAYOUT_FEATURES = dict.fromkeys(MIXED_LAYOUTS, "mixed-layouts") | {"seq-first": "seq-first"}
 _POSITION_FEATURES = dict.fromkeys(PROMPTS, "prompts") | dict.fromkeys(RAGGED, "ragged")
+_NORM, _FP8, _STORE = (Axis(feature=stage) for stage in ("norm", "fp8", "store"))
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**40)]
 
 
@@ -137,6 +141,21 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False)
     position_dtype: Annotated[Literal["int64", "int32"], Axis(feature="int32-positions")] = "int64"
     table_of: Annotated[Literal["factors", "angles"], Axis(feature="angle-tables")] = "factors"
     packed_v: Annotated[bool, Axis(feature="packed-v")] = False
+    norm: Annotated[Literal["none", "head", "token"], _NORM] = "none"
+    weights: Annotated[Literal["random", "none", "ones"], _NORM] = "random"
+    norm_offset: Annotated[float, Meta(ge=-16, le=16), _NORM] = 0.0
+    eps: Annotated[float, Meta(ge=1e-20, le=1), _NORM] = 1e-6
+    head_sizes: Annotated[Literal["wide", "even"], _NORM] = "wide"
+    fp8: Annotated[Literal["none", "kv", "qkv", "qk", "q", "k", "v", "qv"], _FP8] = "none"
+    scale: Annotated[Literal["divide", "multiply"], _FP8] = "divide"
+    fp8_range: Annotated[Literal["middle", "saturating", "subnormal", "unit"], _FP8] = "middle"
+    store: Annotated[Literal["none", "kv", "k"], _STORE] = "none"
+    v_dim: Annotated[int, Meta(ge=0, le=2**20), _STORE] = 0
+    page: Annotated[int, Meta(ge=1, le=2**20), _STORE] = 16
+    spare_pages: Annotated[int, Meta(ge=1, le=2**24), _STORE] = 2
+    cache_layout: Annotated[CacheLayout, _STORE] = "dense"
+    slot_order: Annotated[Literal["scattered", "paged"], _STORE] = "scattered"
+    padding: Annotated[Literal["none", "store", "token"], _STORE] = "none"
 
     @property
     def partial(self) -> bool:
@@ -151,7 +170,7 @@ FEATURES = (
     NEW_POSITIONS,
 )
 # In the order in which they run. Each is a folder of _stages; an axis of its name turns it on and off.
-STAGES = ("rotation",)
+STAGES = ("norm", "rotation", "fp8", "store")
 _DEFAULTS = msgspec.structs.asdict(Case())
 
 
@@ -175,7 +194,8 @@ def case_id(case: Case) -> str:
     keys = f"k{case.k_heads}" if case.k_heads else ""
     span = f"r{case.rotary_dim}" if case.partial else ""
     shape = f"b{case.batch}s{case.seq}h{case.heads}{keys}d{case.head_dim}{span}"
-    return f"{SHORT_DTYPES[case.dtype]}-{shape}-{case.pairing}-{case.source}-{digest(case)}"
+    chain = "".join(f"-{stage}" for stage in stages_of(case) if stage in AXES)
+    return f"{SHORT_DTYPES[case.dtype]}-{shape}-{case.pairing}-{case.source}{chain}-{digest(case)}"
 
 
 def case_text(case: Case) -> str:
@@ -191,11 +211,22 @@ def case_text(case: Case) -> str:
 
 
 def is_sparse(case: Case) -> bool:
-    return case.layout.startswith("sparse")
+    return case.layout.startswith("sparse") or case.cache_layout == "sparse"
 
 
 def element_count(case: Case) -> int:
     return case.batch * case.seq * (case.heads + case.k_heads) * case.head_dim
+
+
+def page_count(case: Case) -> int:
+    return -(-case.batch * case.seq // case.page) + case.spare_pages
+
+
+def cache_elements(case: Case) -> int:
+    """Of the larger cache, gaps aside."""
+    return (
+        page_count(case) * case.page * case.k_heads * max(case.head_dim, case.v_dim) * (case.store != "none")
+    )
 
 
 def table_dtype(case: Case) -> str:

@@ -5,17 +5,24 @@ from typing import Any
 
 from rope_bench._cases import scaling
 from rope_bench._cases.case import (
+    AXES,
     COUNTED,
     INDEXED_TABLES,
     MIXED_LAYOUTS,
     PROMPTS,
     RAGGED,
     ROW_TABLES,
+    STAGES,
     Case,
     all_axes,
 )
 
 _OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
+# The axes of each stage that can be turned off, with their defaults.
+_STAGE_AXES = {
+    s: {name: a.default for name, a in AXES.items() if a.feature == s} for s in STAGES if s in AXES
+}
+_WIDEST_TOKEN = 2**18  # a piece holds whole tokens
 _LARGEST_TABLE = 2**22
 _DEFAULT_MAX_POSITION = 40
 _DEFAULT_SECTIONS = {"blocked": (2, 3, 3), "alternating": (6, 5, 5), "imrope": (11, 10, 10, 1)}
@@ -32,6 +39,7 @@ def resolve(values: Mapping[str, Any]) -> Case:
     _fit_factors(axes)
     _fit_positions(axes)
     _fit_use(axes)
+    _fit_stages(axes)
     if axes["output_pairing"] == "same":
         axes["output_pairing"] = axes["pairing"]
     if axes["inplace"] or axes["layout"] == "contiguous":
@@ -131,6 +139,29 @@ def _fit_sections(sections: str, pairs: int, rope_type: str) -> str:
     except ValueError:
         raise Impossible(f"{pairs} pairs cannot be shared among sections {sections}") from None
     return f"{layout}:{','.join(map(str, sizes))}"
+
+
+def _fit_stages(axes: dict[str, Any]) -> None:
+    for stage, defaults in _STAGE_AXES.items():
+        axes |= defaults if axes[stage] == "none" else {}
+    norm, fp8, store = axes["norm"], axes["fp8"], axes["store"]
+    if norm == fp8 == store == "none":
+        return
+    if axes["backward"] or axes["context"] == "autograd":
+        raise Impossible("a fused chain has no backward pass")
+    if (norm, fp8) != ("none", "none") and axes["data"] not in ("normal", "asymmetric"):
+        raise Impossible(f"a norm and fp8 have their own ranges, which {axes['data']} data would leave")
+    if norm == "token" and max(axes["heads"], axes["k_heads"]) * axes["head_dim"] > _WIDEST_TOKEN:
+        raise Impossible(f"a norm over a token takes up to {_WIDEST_TOKEN:,} channels")
+    if store != "none" and not axes["k_heads"]:
+        raise Impossible("a cache store needs key heads")
+    if any(name in fp8 and name not in store and (name == "v" or axes["inplace"]) for name in "qkv"):
+        raise Impossible(f"fp8 = {fp8} needs a cache or a new tensor for each of those results")
+    shared = axes["cache_layout"] in ("k-then-v", "v-then-k")
+    if shared and (store != "kv" or ("k" in fp8) != ("v" in fp8)):
+        raise Impossible("a shared row holds k and v in one dtype")
+    axes["norm_offset"] *= axes["weights"] != "none"
+    axes["v_dim"] *= store == "kv" and axes["v_dim"] != axes["head_dim"] and not axes["packed_v"]
 
 
 def _fit_use(axes: dict[str, Any]) -> None:

@@ -4,12 +4,14 @@ import contextlib
 import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from rope_bench._bindings.job import Job
 from rope_bench._errors import WrongShape
 from rope_bench._results.records import Symptom
+from rope_bench._stages.operation import Operation
 
 
 @dataclass
@@ -21,38 +23,49 @@ class Outcome:
     error: BaseException | None = None  # if the fault is an exception
 
 
-def collected(job: Job, results: object) -> Outcome:
+def collected(job: Job, results: Any) -> Outcome:
     operation = job._operation
     try:
         results = job._restored(results)
     except WrongShape as wrong:
         return Outcome(job, fault=_deformed(job) or (Symptom.SHAPE, str(wrong)))
+    holders = {
+        name: job._memory[holder]
+        for name, holder in operation.results.items()
+        if name not in operation.returned
+    }
     if results is None:
-        if job._memory.tensors.keys().isdisjoint(operation.results.values()):
+        if job._memory.tensors.keys().isdisjoint(operation.results[name] for name in operation.returned):
             return Outcome(job, fault=(Symptom.NOTHING, "returned nothing, and takes no `out`"))
-        outputs = {name: job._memory[result] for name, result in operation.results.items()}
-        return Outcome(job, outputs, fault=_deformed(job))
-    if not isinstance(results, tuple | list) or len(results) != len(operation.results):
-        return Outcome(
-            job, fault=(Symptom.SHAPE, f"returned a {type(results).__name__}, not the pair (q, k)")
-        )
-    for (name, holder), result in zip(operation.results.items(), results, strict=True):
+        results = [job._memory[operation.results[name]] for name in operation.returned]
+    elif len(operation.returned) == 1 and not isinstance(results, tuple | list):
+        results = [results]
+    if fault := _deformed(job) or _misshapen(operation, results):
+        return Outcome(job, fault=fault)
+    returned = {name: r.detach().resolve_neg() for name, r in zip(operation.returned, results, strict=True)}
+    if not job.case.inplace:
+        return Outcome(job, operation.gathered(returned | holders))
+    apart = {name: r for name, r in returned.items() if not r.is_set_to(job._inputs[name]) and r.numel()}
+    return Outcome(job, operation.gathered(job._inputs | holders), operation.gathered(apart))
+
+
+def _misshapen(operation: Operation, results: object) -> tuple[Symptom, str] | None:
+    if not isinstance(results, tuple | list) or len(results) != len(operation.returned):
+        wanted = "the pair (q, k)" if len(operation.returned) == 2 else "q alone"
+        return Symptom.SHAPE, f"returned a {type(results).__name__}, not {wanted}"
+    for name, result in zip(operation.returned, results, strict=True):
         if not isinstance(result, torch.Tensor) or result.layout != torch.strided or result.is_nested:
             kind = "sparse or nested tensor" if isinstance(result, torch.Tensor) else type(result).__name__
-            return Outcome(job, fault=(Symptom.SHAPE, f"returned a {kind}, not a tensor"))
-        due = operation.operands[holder]
-        for symptom, found, wanted in (
+            return Symptom.SHAPE, f"returned a {kind}, not a tensor"
+        due = operation.operands[operation.results[name]]
+        for symptom, found, right in (
             (Symptom.SHAPE, list(result.shape), list(due.placement.shape)),
             (Symptom.DTYPE, result.dtype, due.dtype),
             (Symptom.DEVICE, result.device, operation.kernel_device.tensors),
         ):
-            if found != wanted:
-                return Outcome(job, fault=(symptom, f"returned {name} with {symptom} {found}, not {wanted}"))
-    returned = {name: r.detach().resolve_neg() for name, r in zip(operation.results, results, strict=True)}
-    if (fault := _deformed(job)) or not job.case.inplace:
-        return Outcome(job, returned, fault=fault)
-    apart = {name: r for name, r in returned.items() if not r.is_set_to(job._inputs[name]) and r.numel()}
-    return Outcome(job, dict(job._inputs), apart)
+            if found != right:
+                return symptom, f"returned {name} with {symptom} {found}, not {right}"
+    return None
 
 
 def _deformed(job: Job) -> tuple[Symptom, str] | None:

@@ -17,7 +17,6 @@ from rope_bench._devices.runtime import run_all
 from rope_bench._operands.memory import Guarding
 from rope_bench._results.records import Symptom
 from rope_bench._stages.operation import Operation
-from rope_bench._stages.stage import Draw
 from rope_bench._wording import NEEDS_A_GPU, NOT_DECLARED
 
 _STREAM_USES = ("graph replay", "stream order", "dependent launch")
@@ -43,11 +42,11 @@ class Serving:
     def __init__(self, subject: Subject, operation: Operation, fault_in: Callable[[Outcome], str]) -> None:
         self._subject, self._operation, self._fault_in = subject, operation, fault_in
         case = self._case = operation.case
-        self._other = operation.redrawn(Draw(1, int(subject.takes_new_positions(case))))
+        self._other = operation.redrawn(subject.other_draw(case))
         tables = int(case.arguments == "rewritten-tables")
         first = operation.redrawn(self._other.draw._replace(tables=1)) if tables else self._other
         self.session = Session(subject, first, Guarding(fenced=True))
-        new = ["inputs", *["positions"] * self._other.draw.positions]
+        new = ["inputs", *["positions"] * self._other.draw.positions, *["slots"] * self._other.draw.slots]
         self._new = "gradients" if case.backward else " and ".join(new)
         self._first_new, self._delay = "tables" if tables else self._new, _LONGEST_DELAY
         self.uncaptured = False
@@ -103,6 +102,7 @@ class Serving:
             # Any work of the harness's would come between the producer and the kernel.
             with session.guards.paused():
                 session.call()
+            session.job._operation = self._operation  # its results are to be found at the slots that arrive
             first = collected(session.job, session.results)
             seen.append(replace(first, outputs={name: x.clone() for name, x in first.outputs.items()}))
 

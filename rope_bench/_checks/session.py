@@ -51,7 +51,8 @@ class Session:
 
     def changing(self) -> list[torch.Tensor]:
         """The tensors that get new contents from one launch to the next."""
-        return self.job._changing(self.subject.takes_new_positions(self.job.case))
+        draw = self.subject.other_draw(self.job.case)
+        return self.job._changing(bool(draw.positions), bool(draw.slots))
 
     def call(self) -> None:
         launch = self.prepare()

@@ -12,7 +12,7 @@ from rope_bench._devices.choosing import device_named
 from rope_bench._devices.cpu import Device
 from rope_bench._devices.runtime import Runtime
 from rope_bench._errors import Unavailable, UsageError
-from rope_bench._stages.stage import Contract
+from rope_bench._stages.stage import Contract, Draw
 from rope_reference._bound import Angles, Arithmetic
 
 
@@ -31,10 +31,14 @@ class Subject:
         declared = profile.axes, profile.takes_k, self._why_unsupported, profile.accepts, profile.interpreted
         return Scope(self.runtime.kind, *declared)
 
-    def takes_new_positions(self, case: Case) -> bool:
-        """Not where tables are made from them, nor between a forward pass and its backward pass."""
-        read = case.source in ("position-table", "angles") and case.positions != "sequence"
-        return read and not case.backward and NEW_POSITIONS in self.profile.accepts
+    def other_draw(self, case: Case) -> Draw:
+        """What may change between two launches of one job."""
+        # Not where tables are made from them, nor between a forward pass and its backward pass.
+        read = (
+            case.source in ("position-table", "angles") and case.positions != "sequence" and not case.backward
+        )
+        live = NEW_POSITIONS in self.profile.accepts
+        return Draw(data=1, positions=int(live and read), slots=int(live and case.store != "none"))
 
     def _why_unsupported(self, case: Case) -> str | None:
         with kernel_code(Unavailable, UsageError):
@@ -52,7 +56,9 @@ def open_subject(
     if not profile.device:
         name, driver = holder.names()
         profile = replace(profile, device=name, driver=driver)
-    contract = Contract(arithmetic or profile.arithmetic, angles or profile.angles, profile.frequencies)
+    contract = Contract(
+        arithmetic or profile.arithmetic, angles or profile.angles, profile.frequencies, profile.norm_rounding
+    )
     return Subject(backend, profile, holder, profile.runtime or holder, contract)
 
 

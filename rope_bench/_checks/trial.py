@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from rope_bench._bindings.job import Job
-from rope_bench._cases.case import Case, element_count
+from rope_bench._cases.case import Case
 from rope_bench._cases.resolve import vary
 from rope_bench._checks.outcome import Outcome
 from rope_bench._checks.serving import Serving
@@ -102,7 +102,7 @@ def _inspected(subject: Subject, operation: Operation, outcome: Outcome, at_firs
         elif returned.worst and not errors.worst:
             trial.errors = errors = returned
     if errors.worst:
-        total = element_count(operation.case)
+        total = sum(output.numel() for output in outcome.outputs.values())
         trial.symptoms[Symptom.VALUES] = f"{errors.wrong:,} of {total:,} elements are wrong; {errors.worst}"
         if math.isfinite(errors.bound_ratio) and not outcome.returned:
             looser = looser_contracts(subject.contract, operation.case)
@@ -111,6 +111,15 @@ def _inspected(subject: Subject, operation: Operation, outcome: Outcome, at_firs
             )
     if changed := _changed_input(outcome.job):
         trial.symptoms[Symptom.MODIFIED] = f"changes {changed}, which it may only read"
+    if (
+        operation.case.inplace
+        and "k" not in operation.returned
+        and not errors.worst
+        and not judge.leaves_k_rightly(outcome.job.k)
+    ):
+        trial.symptoms[Symptom.MODIFIED] = "leaves in k neither its result nor what it held"
+    if stray := outcome.job._spoiled():
+        trial.symptoms[Symptom.STRAY] = stray
     if damage := outcome.job._memory.first_damage(operation.device):
         trial.symptoms[Symptom.WRAPPED_OFFSET if damage.wrapped else Symptom.GUARD] = f"writes {damage}"
     return trial

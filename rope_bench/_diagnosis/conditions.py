@@ -111,6 +111,7 @@ def _neighbours(case: Case) -> Iterator[Case]:
     ]
     changes += [{"pairing": pairing, "output_pairing": pairing} for pairing in CHOICES["pairing"]]
     changes += [{"sections": "none"}, {"base": 10000.0}, {"spare_rows": 0}, {"spare_rows": 3}]
+    changes += [{"v_dim": 0}, {"page": 16}, {"eps": 1e-6}]
     changes += [{"rotary_start": 0}, {"head_dim": case.rotary_dim, "rotary_start": 0}]
     changes += [{"head_dim": case.head_dim + 8, "rotary_dim": case.rotary_dim}]
     for one, other in (("heads", "seq"), ("batch", "seq"), ("batch", "heads")):

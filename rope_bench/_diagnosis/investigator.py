@@ -91,7 +91,13 @@ class Investigator:
         if not (trial := self.trial(case)) or not trial.symptoms:
             return None
         found, spoiled = self._found(case, trial), trial.errors.spoiled if trial.errors else ()
-        if len(spoiled) == 1 and case.heads and case.k_heads and self._subject.profile.takes_k:
+        if (
+            len(spoiled) == 1
+            and found.cause not in ("cache", "scale")
+            and case.heads
+            and case.k_heads
+            and self._subject.profile.takes_k
+        ):
             return Explanation(found.cause, f"{found.sentence}; only {spoiled[0]} is wrong")
         return found
 
@@ -112,6 +118,8 @@ class Investigator:
             return Explanation(
                 "position", f"it is right with int64 positions, but not with {case.position_dtype}"
             )
+        if found := self._by_a_remedy(case, trial):
+            return found
         seen = self._observed(case, trial, passes_with)
         guards_only = set(symptoms) <= {Symptom.GUARD, Symptom.MODIFIED} or Symptom.WRAPPED_OFFSET in symptoms
         if not guards_only and not trial.meets and passes_with(layout="contiguous"):
@@ -127,8 +135,21 @@ class Investigator:
         kind, text = next(iter(symptoms.items()))
         return explain_refusal(case, kind, text, passes_with, partial(self._runs_with, case))
 
+    def _by_a_remedy(self, case: Case, trial: Trial) -> Explanation | None:
+        """A stage's own axis, without which the case passes; or else what a stage has found spoiled."""
+        symptom, text = list(trial.symptoms.items())[-1]
+        stray = trial.symptoms.get(Symptom.STRAY)
+        does = stray or (
+            f"raises {text}" if symptom in EXCEPTIONS else "is wrong" if symptom == Symptom.VALUES else text
+        )
+        stages = Operation(case, self._subject.device).stages if not trial.meets else ()
+        for cause, words, changes in (remedy for stage in stages for remedy in stage.remedies()):
+            if self._passes_with(case, **changes):
+                return Explanation(cause, f"{words}, it {does}")
+        return Explanation("cache", f"it {stray}") if stray else None
+
     def _observed(self, case: Case, trial: Trial, passes_with: PassesWith) -> Observation | None:
-        if not trial.errors or not trial.errors.worst:
+        if not trial.errors or not trial.errors.clearest:
             return None
         subject, operation = self._subject, Operation(case, self._subject.device)
 
@@ -136,7 +157,15 @@ class Investigator:
             outcome = launch_once(subject, operation, *arguments)
             return {} if outcome.fault else outcome.outputs | outcome.returned
 
-        return Observation(operation, subject.contract, trial.meets, passes_with, rerun, trial.errors.worst)
+        return Observation(
+            operation,
+            subject.contract,
+            trial.meets,
+            passes_with,
+            trial.errors.spoiled,
+            rerun,
+            trial.errors.clearest,
+        )
 
 
 def _manner(trial: Trial) -> str | None:
@@ -150,10 +179,13 @@ def _wrong_values(seen: Observation) -> Explanation:
     case, passes_with = seen.case, seen.passes_with
     if case.calls != "once" and not seen.wrong.any():
         return Explanation("state", "its result depends on the calls that came before")
-    if not seen.wrong.any() or not torch.allclose(seen.run(), seen.output, 0, 0, equal_nan=True):
+    if not seen.wrong.any() or not torch.allclose(
+        seen.run().double(), seen.output.double(), 0, 0, equal_nan=True
+    ):
         return _flaky(case, passes_with)
-    # The rotation is asked last, as it always has an answer.
-    stages = sorted(seen.operation.stages, key=lambda stage: stage is seen.operation.rotation)
+    # From the result backwards, but the rotation last, as it always has an answer.
+    rotation = seen.operation.rotation
+    stages = [*(stage for stage in reversed(seen.operation.stages) if stage is not rotation), rotation]
     found = next(filter(None, (stage.explain(seen) for stage in stages)))
     if passes_with(context="plain"):
         sentence = f"under {case.context}, {found.sentence}"

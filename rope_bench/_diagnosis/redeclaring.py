@@ -49,6 +49,15 @@ def _options(
         yield [{"table_dtype": "float32"}] * (declared.table_dtype == "same")
     if "input-modified" in causes and not names & {"out", "inplace"} and declared.arrays != "jax":
         yield [{"inplace": True}, {"inplace": "may"}]
+    if "norm" in causes:
+        yield [
+            {"norm_offset": 1 - declared.norm_offset},
+            {"norm": "token" if declared.norm == "head" else "head"},
+        ]
+    if "scale" in causes:
+        yield [{"scale": "multiply" if declared.scale == "divide" else "divide"}]
+    if "slots" in names and any(case.padding != "none" for case in failing):
+        yield [{"padding": "token"}] * (declared.padding == "store")
     # A function that names the span, or ever gets it right, means to support it.
     if any(case.partial for case in failing) and not names & {"rotary_dim", "rotary_start"}:
         yield [{"partial": False}] * (not _rotates_a_part(subject))
@@ -91,7 +100,8 @@ def _passing(
             subject = replace(subject, contract=trial.meets)
         elif trial.symptoms:
             return None
-    return replace(declared, arithmetic=subject.contract.arithmetic, angles=subject.contract.angles)
+    arithmetic, angles, _, norm_rounding, *_ = subject.contract
+    return replace(declared, arithmetic=arithmetic, angles=angles, norm_rounding=norm_rounding)
 
 
 def _evidence(subject: Subject, failing: Sequence[Case]) -> Iterator[Case | None]:

@@ -40,10 +40,10 @@ def place(case: Case, layout: str) -> dict[str, tuple[str, Placement]]:
         strides = dense_strides((batch, seq, case.heads + case.k_heads + max(case.k_heads, 1), dim))
         offsets = {"q": 0, "k": case.heads * dim}
         return {name: ("qkv", Placement(shape, strides, offsets[name])) for name, shape in shapes.items()}
-    return {name: (name, _alone(shape, layout)) for name, shape in shapes.items()}
+    return {name: (name, laid_out(shape, layout)) for name, shape in shapes.items()}
 
 
-def _alone(shape: tuple[int, int, int, int], layout: str) -> Placement:
+def laid_out(shape: tuple[int, int, int, int], layout: str) -> Placement:
     batch, seq, heads, dim = shape
     if layout == "heads-first":
         by_batch, by_head, by_seq, _ = dense_strides((batch, heads, seq, dim))

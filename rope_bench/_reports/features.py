@@ -6,7 +6,21 @@ from rope_bench._cases.case import Case
 from rope_bench._reports.accuracy import passed_cell
 from rope_bench._reports.table import Cell, Group, Table
 
-_AXES = ("source", "layout", "pairing", "positions", "scaling", "data", "context", "calls", "arguments")
+_AXES = (
+    "source",
+    "layout",
+    "pairing",
+    "positions",
+    "scaling",
+    "data",
+    "context",
+    "calls",
+    "arguments",
+    "norm",
+    "fp8",
+    "store",
+    "cache_layout",
+)
 
 
 def feature_tables(rows: pd.DataFrame) -> list[Table]:

@@ -22,7 +22,11 @@ def _description(record: BackendRecord) -> Cell:
     device = ", ".join(
         filter(None, (record.device, "interpreted" * record.interpreted, record.driver, record.library))
     )
-    contract = [f"{name}={value}" for name in ("arithmetic", "angles") if (value := getattr(record, name))]
+    contract = [
+        f"{name}={value}"
+        for name in ("arithmetic", "angles", "norm_rounding")
+        if (value := getattr(record, name))
+    ]
     untested = f"untested parameters: {', '.join(record.untested)}" if record.untested else ""
     return Cell(device, detail="; ".join(filter(None, (" ".join(contract), untested))))
 

@@ -27,6 +27,9 @@ Cause: TypeAlias = Literal[
     "input-modified",
     "aliasing",
     "state",
+    "norm",
+    "scale",
+    "cache",
     "unknown",
 ]
 FAILING: tuple[Status, ...] = ("fail", "error", "crash", "timeout")
@@ -45,6 +48,7 @@ class Symptom(StrEnum):
     NOT_IN_PLACE = "not-in-place"
     VALUES = "values"
     MODIFIED = "modified"
+    STRAY = "stray"
     GUARD = "guard"
     WRAPPED_OFFSET = "wrapped-offset"
     OVERWRITTEN = "overwritten"
@@ -97,6 +101,7 @@ class BackendRecord(_Record, tag="backend", kw_only=True):
     library: str = ""  # the name and version of the kernel's own project
     arithmetic: str = ""
     angles: str = ""
+    norm_rounding: str = ""
     interpreted: bool = False
     planned: int = 0  # the rows that this shard has for it when complete
     supported: int = 0  # the cases that it supports, over all shards

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from rope_bench._cases.case import MIXED_LAYOUTS, Case, element_count, is_sparse
+from rope_bench._cases.case import MIXED_LAYOUTS, Case, cache_elements, element_count, is_sparse
 from rope_bench._cases.resolve import vary
 from rope_bench._diagnosis.layouts import explain_assumption, layout_trait
 from rope_bench._errors import Unavailable
@@ -22,12 +22,12 @@ _ELEMENTS_PER_TIMEOUT = 2**26
 
 def is_large(case: Case) -> bool:
     """Whether it should have the device's memory to itself."""
-    return element_count(case) > _LARGE_ELEMENTS or is_sparse(case)
+    return max(element_count(case), cache_elements(case)) > _LARGE_ELEMENTS or is_sparse(case)
 
 
 def patience(case: Case) -> float:
     """A large case gets longer, as the harness's own checks take part of the time."""
-    return 1.0 + element_count(case) / _ELEMENTS_PER_TIMEOUT
+    return 1.0 + (element_count(case) + cache_elements(case)) / _ELEMENTS_PER_TIMEOUT
 
 
 def checked(worker: Worker, case: Case, repeat: bool = True) -> Result:

@@ -7,9 +7,9 @@ from functools import lru_cache, partial
 import numpy as np
 import torch
 
-from rope_bench._cases.case import Case, digest
+from rope_bench._cases.case import MIXED_LAYOUTS, Case, digest
 from rope_bench._devices.cpu import Device
-from rope_bench._operands.layouts import place
+from rope_bench._operands.layouts import Placement, laid_out, place
 from rope_bench._operands.operand import Operand, Piece, Role
 from rope_bench._stages.rotation.stage import Rotation
 
@@ -50,14 +50,15 @@ class Activations:
         case = self._case
         width, expanded = case.rotary_dim if case.inplace else case.head_dim, case.layout == "expanded"
         moved = {name: case.batch * case.seq * heads * width for name, heads in self._heads.items()}
-        for name, (buffer, view) in place(case, case.layout).items():
-            read = partial(int, moved[name] // (max(case.seq, 1) if expanded else 1))
+        placed = place(case, case.layout)
+        for name, (buffer, view) in placed.items():
+            touched = partial(
+                int, 2 * moved[name] if case.inplace else moved[name] // (max(case.seq, 1) if expanded else 1)
+            )
             role = Role.BOTH if case.inplace else Role.READ
-            yield Operand(name, role, self._dtype, view, self._values, read, buffer)
-        if case.packed_v:
-            buffer, k = place(case, case.layout)["k"]
-            view = k._replace(offset=k.offset + case.k_heads * case.head_dim)
-            yield Operand("v", Role.READ, self._dtype, view, self._values, buffer=buffer)
+            yield Operand(name, role, self._dtype, view, self._values, touched, buffer)
+        if case.packed_v or case.store == "kv":
+            yield self._v(*placed["k"])
         layout = case.layout if case.out_layout == "same" and not expanded else "contiguous"
         for name, (buffer, view) in () if case.inplace else place(case, layout).items():
             written, label = partial(int, moved[name]), f"the output for {name}"
@@ -65,18 +66,31 @@ class Activations:
                 f"{name}_out", Role.WRITTEN, self._dtype, view, None, written, f"{buffer}_out", label
             )
 
+    def _v(self, buffer: str, k: Placement) -> Operand:
+        """Behind k in a packed buffer, or else laid out like k."""
+        case, packed = self._case, buffer == "qkv" and not self._case.v_dim
+        layout = MIXED_LAYOUTS.get(case.layout, [case.layout])[-1]
+        behind = k._replace(offset=k.offset + case.k_heads * case.head_dim)
+        view = (
+            behind
+            if packed
+            else laid_out((case.batch, case.seq, case.k_heads, case.v_dim or case.head_dim), layout)
+        )
+        read = partial(math.prod, view.shape) if case.store == "kv" else None
+        return Operand("v", Role.READ, self._dtype, view, self._values, read, buffer if packed else "")
+
     def _values(self, piece: Piece) -> torch.Tensor:
         case, rotation, heads = self._case, self._rotation, self._heads.get(piece.tensor, self._case.k_heads)
-        seed = self._seed + _STARTS[piece.tensor]
+        seed, width = self._seed + _STARTS[piece.tensor], case.v_dim * (piece.tensor == "v") or case.head_dim
         if case.data == "normal" and case.layout != "expanded":
-            shape = (*(part.stop - part.start for part in piece.index), case.head_dim)
+            shape = (*(part.stop - part.start for part in piece.index), width)
             row, token, head = (part.start for part in piece.index)
-            start = (((row * case.seq + token) * heads + head) * case.head_dim + seed) % _POOL_SIZE
+            start = (((row * case.seq + token) * heads + head) * width + seed) % _POOL_SIZE
             return _normal_pool(self._device, self._dtype)[start : start + math.prod(shape)].view(shape)
         b, s, h = (torch.arange(part.start, part.stop, device=rotation.device) for part in piece.index)
         vector = (b[:, None, None] * case.seq + s[:, None] * (case.layout != "expanded")) * heads + h
-        channels = torch.arange(case.head_dim, device=rotation.device)
-        index = (vector[..., None] * case.head_dim + seed + channels) % _POOL_SIZE
+        channels = torch.arange(width, device=rotation.device)
+        index = (vector[..., None] * width + seed + channels) % _POOL_SIZE
         x = _normal_pool(self._device, torch.float64)[index]
         if case.data == "asymmetric":
             x = x.abs() * 2.0 ** (index % 13 - 8)
@@ -86,7 +100,7 @@ class Activations:
         elif case.data == "nonfinite":
             for remainder, special in enumerate((torch.nan, torch.inf, -torch.inf, -0.0)):
                 x[index % 47 == 11 * remainder] = special
-        elif case.data == "cancelling" and case.layout != "expanded":
+        elif case.data == "cancelling" and case.layout != "expanded" and piece.tensor != "v":
             (first, second), factors = rotation.reads, rotation.factors(piece)
             size = x[..., first] * 16
             x[..., first], x[..., second] = size * factors.sin, size * factors.cos

@@ -1,7 +1,7 @@
 """A kernel's output against the oracle and the bound."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
@@ -12,9 +12,9 @@ from rope_bench._operands.memory import bits
 from rope_bench._operands.operand import Piece
 from rope_bench._results.records import Worst
 from rope_bench._stages.operation import Operation
-from rope_bench._stages.stage import Bounded, Contract
+from rope_bench._stages.stage import Bounded, Contract, Stage
 from rope_reference import _bound as bound
-from rope_reference._bound import Angles, Arithmetic
+from rope_reference._bound import Angles, Arithmetic, NormRounding
 
 
 def looser_contracts(contract: Contract, case: Case) -> list[Contract]:
@@ -28,7 +28,13 @@ def looser_contracts(contract: Contract, case: Case) -> list[Contract]:
     arithmetic: list[Arithmetic] = [contract.arithmetic]
     if contract.arithmetic == "wide" and ITEM_SIZES[case.dtype] == 2:
         arithmetic.append("native")
-    return [Contract(a, b, contract.frequencies) for a in arithmetic for b in angles][1:]
+    ladder = get_args(NormRounding)
+    roundings = (
+        ladder[ladder.index(contract.norm_rounding) :] if case.norm != "none" else (contract.norm_rounding,)
+    )
+    return [Contract(a, b, contract.frequencies, r) for a in arithmetic for b in angles for r in roundings][
+        1:
+    ]
 
 
 class Comparison(NamedTuple):
@@ -50,6 +56,7 @@ class Errors:
     precision_ratio: float | None = None  # against angles as good as the dtype
     worst: Worst | None = None  # only where the bound is broken
     wrong: int = 0
+    clearest: Worst | None = None  # the same, but of a result that is not fp8 if one is wrong
     spoiled: tuple[str, ...] = ()  # the tensors that hold those
 
 
@@ -59,31 +66,63 @@ class Judge:
     def __init__(self, operation: Operation, contract: Contract) -> None:
         self._operation, self._contract = operation, contract
 
+    def flow(self, piece: Piece, given: Bounded, stages: Sequence[Stage]) -> list[Bounded]:
+        """What each stage is given, and what the last one makes."""
+        flow = [given]
+        for stage in stages:
+            flow.append(stage.step(piece, flow[-1], self._contract))
+        return flow
+
     def compare(self, piece: Piece, x: torch.Tensor, output: torch.Tensor) -> Comparison:
-        operation, contract = self._operation, self._contract
-        flow, got = [Bounded(x.double())], output.double()
-        for stage in operation.stages:
-            flow.append(stage.step(piece, flow[-1], contract))
+        return self.compare_from(piece, Bounded(x.double()), self._operation.stages, output)
+
+    def compare_from(
+        self, piece: Piece, given: Bounded, stages: Sequence[Stage], output: torch.Tensor
+    ) -> Comparison:
+        flow, got, in_fp8 = self.flow(piece, given, stages), output.double(), output.element_size() == 1
         expected, carried = flow[-1]
-        assert carried is not None
-        allowed = bound.stored(torch, expected.abs(), carried, operation.case.dtype)
+        carried = torch.zeros_like(expected) if carried is None else carried
+        if in_fp8:
+            # It passes if some value within the bound rounds to it.
+            ratio = bound.fp8_gap(torch, expected, got) / carried
+            expected = expected.clamp(-bound.FP8_LARGEST, bound.FP8_LARGEST)
+        allowed = bound.stored(torch, expected.abs(), carried, _dtype_name(output))
         error = (got - expected).abs_()
-        ratio = error / allowed
-        if not carried.all():
-            # Only the same bits pass; one NaN is as good as another.
-            exact, same = carried == 0, (bits(got) == bits(expected)) | (got.isnan() & expected.isnan())
-            allowed.masked_fill_(exact, 0.0)
-            ratio.masked_fill_(exact, math.inf).masked_fill_(exact & same, 0.0)
-        for stage, given in zip(operation.stages, flow, strict=False):
-            ratio = stage.tightened(given.value, got, ratio, contract)
-        if operation.case.data == "nonfinite":
+        if not in_fp8:
+            ratio = error / allowed
+            if not carried.all():
+                # Only the same bits pass; one NaN is as good as another.
+                exact, same = carried == 0, (bits(got) == bits(expected)) | (got.isnan() & expected.isnan())
+                allowed.masked_fill_(exact, 0.0)
+                ratio.masked_fill_(exact, math.inf).masked_fill_(exact & same, 0.0)
+            for stage, own in zip(stages, flow, strict=False) if piece.tensor != "v" else ():
+                ratio = stage.tightened(own, got, ratio, self._contract)
+        for unjudged in (stage.unjudged(piece) for stage in self._operation.stages):
+            if unjudged is not None:
+                got, error, ratio = (
+                    got.where(~unjudged, expected),
+                    error.where(~unjudged, 0),
+                    ratio.where(~unjudged, 0),
+                )
+        if self._operation.case.data == "nonfinite":
             error.masked_fill_(ratio == 0, 0.0)
         return Comparison(got, expected, allowed, error, ratio.nan_to_num_(math.inf, math.inf))
+
+    def leaves_k_rightly(self, k: torch.Tensor) -> bool:
+        """In place beside a cache, each head of k may hold its result before any fp8, or stay as it was."""
+        operation = self._operation
+        stages = operation.stages[: operation.stages.index(operation.rotation) + 1]
+        for piece in operation.pieces("k"):
+            x, got = operation.values(piece), k[piece.index].to(operation.device)
+            right = self.compare_from(piece, Bounded(x.double()), stages, got).ratio <= 1
+            if not (right | (bits(got) == bits(x)).all(-1, True)).all():
+                return False
+        return True
 
     def errors(self, outputs: Mapping[str, torch.Tensor]) -> Errors:
         operation, errors = self._operation, Errors()
         squared_error = squared_size = 0.0
-        scale = operation.scale
+        scale, clearest = operation.scale, (False, 0.0)
         for name, output in outputs.items():
             for piece in operation.pieces(name):
                 x, got = operation.values(piece), output[piece.index].to(operation.device)
@@ -92,7 +131,7 @@ class Judge:
                     found.error.nan_to_num(math.inf, math.inf),
                     found.expected.abs().nan_to_num(0, 0),
                 )
-                ulps = error / bound.ulp(torch, size, operation.case.dtype)
+                ulps = error / bound.ulp(torch, size, _dtype_name(got))
                 sums = (error / scale).square().sum(), (size / scale).square().sum()
                 figures = torch.stack([error.max(), ulps.max(), found.ratio.max(), *sums]).tolist()
                 errors.max_abs_error = max(errors.max_abs_error, figures[0])
@@ -103,9 +142,15 @@ class Judge:
                     errors.wrong += int((found.ratio > 1).sum())
                     if figures[2] > errors.bound_ratio:
                         errors.worst = _worst(piece, found)
+                    if (rank := (got.element_size() > 1, figures[2])) > clearest:
+                        errors.clearest, clearest = _worst(piece, found), rank
                 errors.bound_ratio = max(errors.bound_ratio, figures[2])
                 del found, error, size, ulps
-                if operation.case.source == "angles" and operation.case.positions == "upper":
+                if (operation.case.source, operation.case.positions, operation.case.fp8) == (
+                    "angles",
+                    "upper",
+                    "none",
+                ):
                     errors.precision_ratio = max(
                         errors.precision_ratio or 0.0, self._precision(piece, x, got)
                     )
@@ -118,6 +163,10 @@ class Judge:
         floor = bound.angle_error(inv_freq, dtype=dtype, angles="exact", frequencies="given").floor
         strict = self._contract._replace(angle_limit=max(floor, bound.FORMATS[dtype].roundoff))
         return float(Judge(self._operation, strict).compare(piece, x, got).ratio.max())
+
+
+def _dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _worst(piece: Piece, found: Comparison) -> Worst:

@@ -1,5 +1,6 @@
 """What a failing kernel did to one piece of a case, and probes of the same piece with other inputs."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from rope_bench._results.records import Worst
 from rope_bench._stages.explanation import PassesWith, numbered
 from rope_bench._stages.judge import Judge
 from rope_bench._stages.operation import Operation
-from rope_bench._stages.stage import Contract
+from rope_bench._stages.stage import Bounded, Contract, Stage
 
 # The kernel's results with these guards and inputs; none if it fails to give any.
 Rerun = Callable[[Guarding, Callable[[Piece], torch.Tensor] | None], Mapping[str, torch.Tensor]]
@@ -27,6 +28,7 @@ class Observation:
     contract: Contract
     meets: Contract | None  # a looser one, under which the values would pass
     passes_with: PassesWith
+    spoiled: tuple[str, ...]  # the tensors that have a wrong element
     _rerun: Rerun
     at: InitVar[Worst]
 
@@ -41,8 +43,33 @@ class Observation:
         self.input = self.operation.values(self.piece)
         self.output = self.run()
         found = Judge(self.operation, self.contract).compare(self.piece, self.input, self.output)
-        self.x, self.got, self.expected = self.input.double(), found.got, found.expected
-        self.allowed, self.wrong = found.allowed, found.ratio > 1
+        # In the units of the rotation's result, whatever scale comes after it.
+        gain = math.prod(stage.gain(self.piece) for stage in self.operation.stages)
+        self.got, self.expected, self.allowed = found.got / gain, found.expected / gain, found.allowed / gain
+        self.x, self.wrong = self.input.double(), found.ratio > 1
+        self.loosest = self.contract._replace(norm_rounding="each")
+        self._judge = Judge(self.operation, self.loosest)
+
+    def given_to(self, stage: Stage) -> Bounded:
+        earlier = self.operation.stages[: self.operation.stages.index(stage)]
+        return self._judge.flow(self.piece, Bounded(self.input.double()), earlier)[-1]
+
+    def result_of(self, stage: Stage, piece: Piece) -> Bounded:
+        """For the same place in any tensor."""
+        stages = self.operation.stages[: self.operation.stages.index(stage) + 1]
+        return self._judge.flow(piece, Bounded(self.operation.values(piece).double()), stages)[-1]
+
+    def follows(self, stage: Stage, result: Bounded) -> bool:
+        """Whether the kernel would be right, near enough, if that were the stage's result."""
+        later = self.operation.stages[self.operation.stages.index(stage) + 1 :]
+        widened = Bounded(result.value, None if result.error is None else 2 * result.error)
+        found = self._judge.compare_from(self.piece, widened, later, self.output)
+        fits = (found.ratio <= 1.5) | ~(found.expected.isfinite() | found.got.isfinite())
+        # A result that the right one allows as well explains nothing.
+        differs = self._judge.compare(self.piece, self.input, self.output).ratio > 1.5
+        return bool(fits.all()) and (
+            bool(differs.any()) or not torch.allclose(result.value, self.result_of(stage, self.piece).value)
+        )
 
     def run(
         self, guarding: Guarding = _AS_USUAL, x: torch.Tensor | None = None, kept: str = ""
@@ -69,14 +96,17 @@ class Observation:
         return self._is_near(candidate, self.gross)
 
     def _is_near(self, candidate: torch.Tensor, compared: torch.Tensor) -> bool:
-        slack = 3 * self.allowed.amax(-1, keepdim=True) + 0.05 * (self.got - self.expected).abs()
+        slack = (3 if self.output.element_size() > 1 else 1.5) * self.allowed.amax(
+            -1, keepdim=True
+        ) + 0.05 * (self.got - self.expected).abs()
         close = ((self.got - candidate).abs() <= slack)[compared]
         return len(close) >= 2 and float(close.double().mean()) >= 0.98
 
     @cached_property
     def gross(self) -> torch.Tensor:
         """The elements that are wrong by enough to tell one explanation from another."""
-        return self.wrong & ~((self.got - self.expected).abs() <= 8 * self.allowed.amax(-1, keepdim=True))
+        margin = self.allowed.amax(-1, keepdim=True) * (8 if self.output.element_size() > 1 else 2)
+        return self.wrong & ~((self.got - self.expected).abs() <= margin)
 
     def covers(self, axis: int) -> bool:
         """Whether every index along an axis has a wrong element."""

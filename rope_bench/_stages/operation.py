@@ -8,10 +8,10 @@ from typing import Self
 
 import torch
 
-from rope_bench._cases.case import STAGES, Case, element_count, is_sparse, stages_of
+from rope_bench._cases.case import STAGES, Case, cache_elements, element_count, is_sparse, stages_of
 from rope_bench._devices.choosing import device_named
 from rope_bench._devices.cpu import Device
-from rope_bench._operands.operand import Operand, Piece, Role
+from rope_bench._operands.operand import Operand, Piece
 from rope_bench._operands.workspace import checksum
 from rope_bench._stages.activations import Activations
 from rope_bench._stages.rotation.stage import Rotation
@@ -31,7 +31,11 @@ class Operation:
 
     def __init__(self, case: Case, kernel_device: Device, draw: Draw = _OWN, on_device: bool = False) -> None:
         self.case, self.kernel_device = case, kernel_device
-        small = element_count(case) <= _SMALL_CASE and not is_sparse(case) and not on_device
+        small = (
+            max(element_count(case), cache_elements(case)) <= _SMALL_CASE
+            and not is_sparse(case)
+            and not on_device
+        )
         self._worker = device_named("cpu") if small else kernel_device
         self.device, self.room = self._worker.tensors, self._worker.piece_elements
         self._assemble(draw, [stage_classes()[name](case, self._worker, draw) for name in stages_of(case)])
@@ -40,10 +44,13 @@ class Operation:
         self.draw, self.stages = draw, stages
         self.rotation = next(stage for stage in stages if isinstance(stage, Rotation))
         activations = Activations(self.case, self._worker, self.rotation, draw.data)
-        self.scale, self.results = activations.scale, activations.results
+        self.scale, self.results = activations.scale, dict(activations.results)
         self.operands: dict[str, Operand] = {operand.name: operand for operand in activations.operands()}
         for stage in stages:
             self.operands |= {operand.name: operand for operand in stage.operands(self.operands)}
+            self.results |= stage.holders()
+        # The results that a call hands back, or leaves in place; the others stay where a stage has put them.
+        self.returned = [name for name, holder in activations.results.items() if self.results[name] == holder]
 
     def redrawn(self, draw: Draw) -> Self:
         """The same shapes with other contents. Stages are shared if only q and k differ."""
@@ -51,8 +58,15 @@ class Operation:
         other._assemble(draw, [s if same else type(s)(self.case, self._worker, draw) for s in self.stages])
         return other
 
-    def pieces(self, name: str) -> Iterator[Piece]:
-        return self.operands[name].pieces(self.room)
+    def pieces(self, name: str, room: int | None = None) -> Iterator[Piece]:
+        token = self.operands[name].placement.shape[2] * self.case.head_dim * (self.case.norm == "token")
+        return self.operands[name].pieces(max(self.room if room is None else room, token))
+
+    def gathered(self, holders: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Each result in the shape of its input."""
+        for stage in self.stages:
+            holders = {name: stage.gathered(name, holder) for name, holder in holders.items()}
+        return dict(holders)
 
     def values(self, piece: Piece) -> torch.Tensor:
         """Of an operand that is read. They may be shared, so they are never written to."""
@@ -69,7 +83,5 @@ class Operation:
     def needed_bytes(self) -> int:
         """What the job needs to move, whatever a kernel really does. docs/timing.md states the formula."""
         return sum(
-            operand.needed() * operand.dtype.itemsize * (2 if operand.role is Role.BOTH else 1)
-            for operand in self.operands.values()
-            if operand.needed
+            operand.needed() * operand.dtype.itemsize for operand in self.operands.values() if operand.needed
         )

@@ -1,25 +1,31 @@
 """One step of an operation. docs/architecture.md says how to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 
 from rope_bench._cases.case import Case
 from rope_bench._devices.cpu import Device
 from rope_bench._operands.operand import Operand, Piece
+from rope_bench._results.records import Cause
 from rope_bench._stages.explanation import Explanation
-from rope_reference._bound import Angles, Arithmetic, Frequencies
+from rope_reference._bound import Angles, Arithmetic, Frequencies, NormRounding
 
 if TYPE_CHECKING:
     from rope_bench._stages.observation import Observation
+
+
+# A cause; words for when it fails; and the axes with which it must then pass.
+Remedy = tuple[Cause, str, dict[str, object]]
 
 
 class Contract(NamedTuple):
     arithmetic: Arithmetic
     angles: Angles
     frequencies: Frequencies
+    norm_rounding: NormRounding = "once"
     # For measuring against another rule, in place of what the names above allow.
     working_dtype: str | None = None
     angle_limit: float | None = None
@@ -31,6 +37,7 @@ class Draw(NamedTuple):
     data: int = 0
     positions: int = 0
     tables: int = 0
+    slots: int = 0
 
 
 class Bounded(NamedTuple):
@@ -49,6 +56,15 @@ class Stage(ABC):
     def __init__(self, case: Case, device: Device, draw: Draw) -> None:
         self.case, self.device, self.draw = case, device.tensors, draw
 
+    @classmethod
+    def axes_for(cls, names: Collection[str], options: Mapping[str, Any]) -> dict[str, tuple[object, ...]]:
+        """What a function with these parameters and options takes. Raises ValueError if they do not fit."""
+        return {}
+
+    def holders(self) -> dict[str, str]:
+        """The results that end in operands of this stage, each with its operand."""
+        return {}
+
     @abstractmethod
     def operands(self, earlier: Mapping[str, Operand]) -> Iterable[Operand]:
         """Its own, and any that take the place of earlier ones."""
@@ -58,10 +74,30 @@ class Stage(ABC):
         """The oracle. The error leaves out the rounding of the operation's final store."""
 
     def tightened(
-        self, given: torch.Tensor, got: torch.Tensor, ratio: torch.Tensor, contract: Contract
+        self, given: Bounded, got: torch.Tensor, ratio: torch.Tensor, contract: Contract
     ) -> torch.Tensor:
         """Each element's error ÷ bound, with any rule that an error bound cannot express."""
         return ratio
+
+    def gathered(self, name: str, holder: torch.Tensor) -> torch.Tensor:
+        """A result in the shape of its input."""
+        return holder
+
+    def unjudged(self, piece: Piece) -> torch.Tensor | None:
+        """True for the elements that have no result."""
+        return None
+
+    def spoiled(self, tensors: Mapping[str, torch.Tensor]) -> str:
+        """What a launch has done to this stage's operands, beside writing its results there."""
+        return ""
+
+    def gain(self, piece: Piece) -> float:
+        """By how much it scales its input, if that is all that it does."""
+        return 1.0
+
+    def remedies(self) -> Iterable[Remedy]:
+        """Changes to the case that would pin any kind of failure on this stage."""
+        return ()
 
     @abstractmethod
     def explain(self, seen: "Observation") -> Explanation | None:

@@ -12,7 +12,7 @@ from rope_bench._checks.outcome import collected
 from rope_bench._checks.session import Session
 from rope_bench._checks.subject import Subject
 from rope_bench._devices.runtime import Launch
-from rope_bench._operands.memory import Guarding
+from rope_bench._operands.memory import Guarding, bits
 from rope_bench._operands.operand import Role
 from rope_bench._stages.judge import Judge
 from rope_bench._stages.operation import Operation
@@ -37,7 +37,7 @@ class BufferSets:
         self._renewed = math.ceil(count * _MIRRORED_SHARE) if transfers else count
         self._turns, self._fresh = itertools.cycle(self._sessions), list[Session]()
         room = int(operation.room * _SPOT_SHARE) // self._renewed
-        self._spots = [piece for name in operation.results for piece in operation.operands[name].pieces(room)]
+        self._spots = [piece for name in operation.results for piece in operation.pieces(name, room)]
         self.replayed: bool | None = None  # whether the launches run from a graph, once that is known
 
     def prepared(self) -> list[Launch]:
@@ -81,7 +81,8 @@ class BufferSets:
         """One place, chosen now, in every set. The last, which may be unfinished, is read first."""
         piece, fresh = self._random.choice(self._spots), self._fresh[::-1]
         self._finish(fresh)
-        got = torch.stack([self._outputs(session)[piece.tensor][piece.index].clone() for session in fresh])
+        parts = [self._outputs(session)[piece.tensor][piece.index].clone() for session in fresh]
+        got = torch.stack([bits(part) for part in parts]).view(parts[0].dtype)
         x = torch.stack([session.job._operation.values(piece) for session in fresh])
         wrong = Judge(self._operation, self._subject.contract).compare(piece, x, got).ratio > 1
         if count := int(wrong.flatten(1).any(1).sum()):
@@ -92,6 +93,8 @@ class BufferSets:
         judge = Judge(session.job._operation, self._subject.contract)
         if worst := judge.errors(self._outputs(session)).worst:
             raise WrongWhileTimed(f"it gave a wrong result for new data: {worst}")
+        if stray := session.job._spoiled():
+            raise WrongWhileTimed(f"it {stray}")
 
     def checksums(self) -> list[list[int]]:
         return [self._operation.checksums(self._outputs(session)) for session in self._fresh]

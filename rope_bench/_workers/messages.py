@@ -30,6 +30,7 @@ class Description:
     interpreted: bool
     untested: list[str]
     source: str = ""
+    norm_rounding: str = ""  # if it takes a norm
 
 
 @dataclass

@@ -84,6 +84,7 @@ class Service:
             profile.interpreted,
             list(profile.untested),
             source_digest(self._subject.backend),
+            contract.norm_rounding if "norm" in profile.accepts else "",
         )
 
     def plan(self, grids: Sequence[Grid]) -> list[Planned]:

@@ -32,6 +32,8 @@ class Rotation(FactorSource, Stage):
         return self.constants
 
     def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
+        if piece.tensor == "v":
+            return given
         (first, second), factors = ((..., channels) for channels in self.writes), self.factors(piece)
         u, v = (given.value[..., channels] for channels in self.reads)
         carried = None if given.error is None else [given.error[..., channels] for channels in self.reads]
@@ -44,14 +46,15 @@ class Rotation(FactorSource, Stage):
         return Bounded(value, error)
 
     def tightened(
-        self, given: torch.Tensor, got: torch.Tensor, ratio: torch.Tensor, contract: Contract
+        self, given: Bounded, got: torch.Tensor, ratio: torch.Tensor, contract: Contract
     ) -> torch.Tensor:
-        u, v = (given[..., channels] for channels in self.reads)
+        u, v = (given.value[..., channels] for channels in self.reads)
         first, second = ((..., channels) for channels in self.writes)
         if self.makes_sines and contract.angles != "exact":
             # A loose angle would let any short vector pass, so the pair's length is held as well.
             error = (torch.hypot(got[first], got[second]) - self.magnitude * torch.hypot(u, v)).abs()
-            length_ratio = error / self._rounding(contract).length_bound(torch, u, v)
+            carried = 0.0 if given.error is None else torch.hypot(*(given.error[..., c] for c in self.reads))
+            length_ratio = error / self._rounding(contract).length_bound(torch, u, v, carried)
             for part in (first, second):
                 ratio[part] = torch.maximum(ratio[part], length_ratio)
         if self.case.data == "nonfinite":
@@ -65,6 +68,8 @@ class Rotation(FactorSource, Stage):
         from rope_bench._stages.rotation.probes.pairs import Pairs
         from rope_bench._stages.rotation.probes.values import explain_values
 
+        if seen.piece.tensor == "v":
+            return Explanation("cache", f"it does not store v as it came: it is wrong in {seen.where()}")
         return explain_values(Pairs(seen), seen.meets, seen.passes_with)
 
     def _rounding(self, contract: Contract) -> bound.Rounding:

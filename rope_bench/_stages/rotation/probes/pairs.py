@@ -11,6 +11,9 @@ class Pairs(Observation):
     def __init__(self, seen: Observation) -> None:
         vars(self).update(vars(seen))
         self.rotation = self.operation.rotation
+        self.x = self.given_to(self.rotation).value
+        # Whether an impulse goes through the whole operation as it goes through the rotation.
+        self.is_linear = (self.case.norm, self.case.fp8) == ("none", "none")
         self.factors = self.rotation.factors(self.piece)
         self.u, self.v = (self.x[..., channels] for channels in self.rotation.reads)
         channel = torch.arange(self.case.head_dim, device=self.x.device) - self.case.rotary_start

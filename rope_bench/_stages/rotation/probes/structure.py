@@ -11,10 +11,10 @@ def explain_missing(seen: Pairs) -> Explanation | None:
     """Elements that the kernel never wrote, or made from memory that is not its input."""
     stray = seen.wrong & seen.got.isnan()
     if stray.any():
-        if not seen.run(Guarding(zero_poison=True))[stray].isnan().all():
+        if not seen.run(Guarding(zero_poison=True)).double()[stray].isnan().all():
             copy = "" if seen.wrong[..., seen.in_span].any() else "; channels outside the span must be copied"
             return Explanation("unwritten", f"it never writes {seen.where()}{copy}")
-        if not seen.run(Guarding(zero_canaries=True))[stray].isnan().all():
+        if not seen.run(Guarding(zero_canaries=True)).double()[stray].isnan().all():
             sentence = f"it computes {seen.where()} from memory outside the tensors that it was given"
             return Explanation("out-of-bounds", sentence)
     if (seen.got[seen.wrong] == 0).all():
@@ -24,10 +24,11 @@ def explain_missing(seen: Pairs) -> Explanation | None:
 
 def explain_unrotated(seen: Pairs) -> Explanation | None:
     """Wrong elements that all keep their input values."""
-    if not ((seen.got == seen.x)[seen.wrong].all() and seen.gross.any()):
+    kept = seen.got == seen.x if seen.is_linear else (seen.got - seen.x).abs() <= 2 * seen.allowed
+    if not (kept[seen.wrong].all() and seen.gross.any()):
         return None
     # A slow pair can look right although it stood still, but a fast one cannot.
-    moved = seen.by_pair(seen.got != seen.x, torch.logical_or)
+    moved = seen.by_pair(~kept, torch.logical_or)
     if moved[seen.wrong.any(-1)].any():
         wrong_pairs = seen.by_pair(seen.wrong, torch.logical_or).flatten(0, 2).any(0)
         pairs = numbered("pair", wrong_pairs.nonzero()[:, 0].tolist())
@@ -35,6 +36,8 @@ def explain_unrotated(seen: Pairs) -> Explanation | None:
         return Explanation(
             "frequency" if scaled else "span", f"it does not rotate {pairs} of {len(wrong_pairs)}"
         )
+    if not seen.is_linear:
+        return Explanation("unwritten", f"it does not rotate {seen.where()}")
     # A turn by zero still carries a NaN over to its partner; a skipped pair does not.
     marked = seen.input.clone()
     marked[..., seen.rotation.reads[0]] = torch.nan
@@ -60,14 +63,16 @@ def explain_pass_through(seen: Pairs) -> Explanation | None:
 
 
 def _keeps_its_result(seen: Pairs, output: torch.Tensor) -> bool:
-    return torch.allclose(output[seen.worst].double(), seen.got[seen.worst], 1e-3, 0, equal_nan=True)
+    return torch.allclose(
+        output.double()[seen.worst], seen.output.double()[seen.worst], 1e-3, 0, equal_nan=True
+    )
 
 
 def explain_routing(seen: Pairs) -> Explanation | None:
     """Data that reaches an output from another head, or from a channel that is not its partner."""
     alone = torch.zeros_like(seen.input)
     alone[seen.worst] = seen.input[seen.worst]
-    if not _keeps_its_result(seen, seen.run(x=alone)):
+    if seen.case.norm != "token" and not _keeps_its_result(seen, seen.run(x=alone)):
         name, other = ("q", "k") if seen.piece.tensor == "q" else ("k", "q")
         crossed = not _keeps_its_result(seen, seen.run(x=seen.input, kept=name))
         origin = f"the data of {other}" if crossed else "another token's or head's data"
@@ -88,6 +93,8 @@ def explain_routing(seen: Pairs) -> Explanation | None:
 
 def explain_blocks(seen: Pairs) -> Explanation | None:
     """Each pair's own 2 × 2 matrix, for a kernel that keeps to its pairs but does not rotate them."""
+    if not seen.is_linear:
+        return None
     first, second = seen.rotation.writes
     from_u, from_v = map(seen.response, seen.rotation.reads)
     c1, s1, c2, s2 = from_u[..., first], -from_v[..., first], from_v[..., second], from_u[..., second]

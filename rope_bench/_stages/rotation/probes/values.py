@@ -49,7 +49,7 @@ def _pair_by_pair(seen: Pairs, meets: Contract | None) -> Explanation | None:
     # Short pairs would drown the measurement in their rounding.
     clear = wrong & (due.abs() >= due.abs()[wrong].median() / 4)
     factor = (seen.by_pair(seen.got, torch.complex) / due)[clear]
-    roundoff, contract = FORMATS[seen.case.dtype].roundoff, seen.contract
+    roundoff, contract = FORMATS[str(seen.output.dtype).removeprefix("torch.")].roundoff, seen.contract
     gain, turn = float(factor.abs().median()), float(factor.angle().abs().max())
     spread = float((factor.abs() - gain).abs().max())
     steady = len(factor) > 2 and spread <= abs(gain - 1) / 3 and turn <= abs(gain - 1) / 2

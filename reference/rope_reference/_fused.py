@@ -1,0 +1,73 @@
+"""What serving engines fuse with the rotation: RMSNorm, fp8 and the paged store.
+
+The private functions take `xp`, which is numpy or torch, and float64 arrays.
+"""
+
+from types import ModuleType
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rope_reference._arguments import finite, positive, reals
+from rope_reference._bound import FP8, FP8_LARGEST, ulp
+from rope_reference._pairs import Array
+from rope_reference._tables import head_vectors
+
+
+def mean_square(x: Array, over: str) -> Array:
+    squares = (x * x).mean(-1)[..., None]
+    return squares.mean(-2)[..., None] if over == "token" else squares
+
+
+def nearest_fp8(xp: ModuleType, x: Array) -> Array:
+    """Ties go to even, and what is too large saturates."""
+    x = xp.clip(x, -FP8_LARGEST, FP8_LARGEST)
+    step = ulp(xp, abs(x), FP8)
+    return xp.round(x / step) * step
+
+
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    eps: float,
+    offset: float = 0.0,
+    over: Literal["head", "token"] = "head",
+) -> NDArray[np.float64]:
+    """x ÷ √(mean x² + eps) × (weight + offset), for [batch, seq, heads, head_dim].
+
+    The weight is [head_dim]; or [heads·head_dim] where one mean is taken over all of a token's heads.
+    """
+    if over not in ("head", "token"):
+        raise ValueError(f"over must be 'head' or 'token', not {over!r}")
+    values = head_vectors("x", x)
+    normed: NDArray[np.float64] = values / np.sqrt(mean_square(values, over) + positive("eps", eps))
+    if weight is None:
+        return normed
+    weights, shape = reals("weight", weight), values.shape[2 if over == "token" else 3 :]
+    if weights.shape != (np.prod(shape),):
+        raise ValueError(f"weight must hold {np.prod(shape)} numbers, not shape {weights.shape}")
+    return normed * (weights.reshape(shape) + finite("offset", offset))
+
+
+def quantize_fp8(x: ArrayLike, scale: float, *, multiply: bool = False) -> NDArray[np.float64]:
+    """The float8_e4m3fn nearest to x ÷ scale, or to x × scale. It saturates at ±448, and keeps a NaN."""
+    values, scale = reals("x", x), positive("scale", scale)
+    return np.asarray(nearest_fp8(np, np.asarray(values * scale if multiply else values / scale)))
+
+
+def paged_store(cache: ArrayLike, x: ArrayLike, slots: ArrayLike) -> NDArray[np.float64]:
+    """A copy of the [pages, page, heads, width] cache, with each token of x at its slot. −1 stores nothing."""
+    result, values, places = reals("cache", cache).copy(), head_vectors("x", x), np.ravel(slots)
+    if result.ndim != 4 or result.shape[2:] != values.shape[2:]:
+        raise ValueError(f"cache must be [pages, page, *{list(values.shape[2:])}], not shape {result.shape}")
+    count, stored = result.shape[0] * result.shape[1], places != -1
+    if places.dtype.kind not in "iu" or len(places) != values.shape[0] * values.shape[1]:
+        raise ValueError("slots must hold one integer for each token")
+    if ((places < -1) | (places >= count)).any() or len(set(places[stored])) < stored.sum():
+        raise ValueError(f"slots must be -1, or all different and below {count}")
+    result[np.divmod(places[stored], result.shape[1])] = values.reshape(len(places), *values.shape[2:])[
+        stored
+    ]
+    return result

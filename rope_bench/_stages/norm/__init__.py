@@ -1,0 +1,1 @@
+"""RMSNorm of q and k, before the rotation."""

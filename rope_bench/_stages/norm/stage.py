@@ -1,0 +1,111 @@
+"""The norm's weights, the data that shows its faults, and its step of the oracle."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from rope_bench._operands.operand import Operand, Piece, constant
+from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.stage import Bounded, Contract, Stage
+from rope_reference._bound import norm_error
+from rope_reference._fused import mean_square
+
+if TYPE_CHECKING:
+    from rope_bench._stages.observation import Observation
+
+# From far below √eps to past the root of float16's largest. Neighbours differ, so that few heads see much.
+_HEAD_SIZES = (1.0, 1e-3, 700.0, 3e-5, 30.0, 4e-3, 0.0, 0.1, 3e-4, 5.0, 0.02)
+_OUTLIER_HEAD = 9
+
+
+class Norm(Stage):
+    parameters = ("q_weight", "k_weight", "eps")
+
+    @classmethod
+    def axes_for(cls, names: Collection[str], options: Mapping[str, Any]) -> dict[str, tuple[object, ...]]:
+        weighted = "q_weight" in names
+        if "eps" not in names or weighted != ("k_weight" in names):
+            raise ValueError("a norm takes eps, alone or with both q_weight and k_weight")
+        return {
+            "norm": (options["norm"],),
+            "weights": ("random", "ones") if weighted else ("none",),
+            "norm_offset": (options["norm_offset"] * weighted,),
+        }
+
+    def operands(self, earlier: Mapping[str, Operand]) -> Iterator[Operand]:
+        for name in ("q", "k"):
+            x = earlier[name]
+            # Every channel is now read and written, whatever the span.
+            whole = partial(int, x.size * (2 if self.case.inplace else 1))
+            yield replace(x, values=partial(self._sized, x), needed=whole)
+        yield from self._weight_operands
+
+    @cached_property
+    def _weight_operands(self) -> list[Operand]:
+        return [
+            constant(f"{name}_weight", w.dtype, (w.numel(),), w.flatten, w.numel)
+            for name, w in self._given.items()
+        ]
+
+    @cached_property
+    def _given(self) -> dict[str, torch.Tensor]:
+        """The weights in the tensor's dtype: of both signs, and far from 1."""
+        case, random, given = self.case, np.random.RandomState(self.case.head_dim), {}
+        for name, heads in () if case.weights == "none" else (("q", case.heads), ("k", case.k_heads)):
+            shape = (heads, case.head_dim) if case.norm == "token" else (case.head_dim,)
+            factors = random.uniform(0.4, 1.9, shape) * random.choice([1, 1, 1, -1], shape)
+            weights = (np.ones(shape) if case.weights == "ones" else factors) - case.norm_offset
+            given[name] = torch.from_numpy(weights).to(self.device, getattr(torch, case.dtype))
+        return given
+
+    def weights(self, name: str) -> torch.Tensor | float:
+        """With the offset."""
+        return self._given[name].double() + self.case.norm_offset if self._given else 1.0
+
+    @cached_property
+    def _gains(self) -> torch.Tensor:
+        """A row for each size. What lies outside the span is larger, so that a mean over the span differs."""
+        case = self.case
+        gains = torch.tensor(_HEAD_SIZES, device=self.device)[:, None].repeat(1, case.head_dim) * 2
+        gains[:, case.rotary_start : case.rotary_start + case.rotary_dim] /= 2
+        gains[_OUTLIER_HEAD, case.head_dim // 3] *= 50
+        return gains
+
+    def _sized(self, plain: Operand, piece: Piece) -> torch.Tensor:
+        assert plain.values is not None
+        case, x = self.case, plain.values(piece)
+        if case.head_sizes == "even":
+            return x
+        b, s, h = (torch.arange(part.start, part.stop, device=self.device) for part in piece.index)
+        token = (b[:, None, None] * case.seq + s[:, None]) * (case.layout != "expanded")
+        if case.norm == "token":
+            return (x * self._gains[token % len(_HEAD_SIZES)] / (1 + h[:, None] % 3)).to(x.dtype)
+        return (x * self._gains[(token * plain.placement.shape[2] + h) % len(_HEAD_SIZES)]).to(x.dtype)
+
+    def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
+        if piece.tensor == "v":
+            return given
+        normed = given.value / (mean_square(given.value, self.case.norm) + self.case.eps).sqrt()
+        return self.weighted(normed, self.weights(piece.tensor), contract)
+
+    def weighted(self, normed: torch.Tensor, weights: torch.Tensor | float, contract: Contract) -> Bounded:
+        case = self.case
+        width = case.head_dim * (normed.shape[-2] if case.norm == "token" else 1)
+        weights = torch.as_tensor(weights, dtype=torch.float64, device=self.device)
+        rounding = (
+            contract.norm_rounding if self._given or contract.norm_rounding == "once" else "after-weight"
+        )
+        error = norm_error(torch, normed, weights, width, case.dtype, rounding, bool(case.norm_offset))
+        return Bounded(normed * weights, error)
+
+    def explain(self, seen: "Observation") -> Explanation | None:
+        from rope_bench._stages.norm.probes import explain_norm
+
+        return explain_norm(self, seen)
+
+
+STAGE = Norm

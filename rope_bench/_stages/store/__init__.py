@@ -1,0 +1,1 @@
+"""Writing k and v into a paged cache."""
