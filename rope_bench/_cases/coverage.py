@@ -59,7 +59,7 @@ def not_tested(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> 
     cases = [planned.case for planned in plan if not planned.unsupported]
     tried = cases[:: 1 + len(cases) // _CASES_TRIED]
     names = {grid.name for grid in grids}
-    absent = [suite for suite in _SUITES if names.isdisjoint(grid.name for grid in load_suite(suite).grids)]
+    absent = [suite for suite in _SUITES if not names.issuperset(g.name for g in load_suite(suite).grids)]
     for trait in _TRAITS if cases else ():
         if not any(map(trait.holds, cases)):
             others = filter(None, (vary(case, **way) for case in tried for way in trait.ways))

@@ -21,11 +21,12 @@ class Grid:
     seed: str = field(default="", repr=False)
     compiled: bool = field(default=False, repr=False)  # leave the grid out for an interpreted backend
     distinct_axes: bool = field(default=False, repr=False)  # scatter positions that agree on every axis
+    each: str = field(default="", repr=False)  # an axis, of which each value gets a sample of its own
 
     @property
     def size(self) -> int:
         crossed = math.prod(len(values) for values in self.axes.values())
-        return min(crossed, self.sample or crossed)
+        return min(crossed, (self.sample or crossed) * len(self.axes.get(self.each, [0])))
 
     def with_axes(self, axes: Axes) -> "Grid":
         # Parameters belong to the scaling that they came with.

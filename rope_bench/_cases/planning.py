@@ -62,7 +62,15 @@ def plan(grids: Iterable[Grid], scope: Scope) -> list[Planned]:
         if grid.device in (None, scope.device_kind) and not (grid.compiled and scope.interpreted):
             axes = _all_axes(grid, scope)
             seed = grid.seed or grid.name
-            cases = _sampled(seed, axes, grid.sample, scope) if grid.sample else _crossed(axes)
+            parts = (
+                [({**axes, grid.each: (v,)}, f"{seed} {v}") for v in axes[grid.each]]
+                if grid.each
+                else [(axes, seed)]
+            )
+            cases = itertools.chain.from_iterable(
+                _sampled(own, part, grid.sample, scope) if grid.sample else _crossed(part)
+                for part, own in parts
+            )
             for case in (_with_distinct_axes(case, scope) for case in cases) if grid.distinct_axes else cases:
                 if case not in planned:
                     planned[case] = Planned(case, grid.name, scope.why_unsupported(case))
@@ -201,4 +209,6 @@ def _sampled(seed: str, listed: Axes, limit: int, scope: Scope) -> list[Case]:
     sizes = [count for values in listed.values() if (count := len(set(values))) > 1]
     all_pairs = sum(a * b for a, b in itertools.combinations(sizes, 2))
     share = len(covered) / all_pairs if all_pairs else 1.0
-    return list(chosen | dict.fromkeys(candidates))[: min(limit, max(len(chosen), math.ceil(limit * share)))]
+    return list(chosen | dict.fromkeys(candidates))[
+        : min(limit, max(1, len(chosen), math.ceil(limit * share)))
+    ]

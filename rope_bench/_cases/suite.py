@@ -42,6 +42,7 @@ class _GridOptions(msgspec.Struct):
     prefer: dict[str, Any] = {}
     compiled: bool = False
     distinct_axes: bool = False
+    each: str = ""
 
 
 def builtin_suites() -> dict[str, Path]:
@@ -122,15 +123,9 @@ def _grid(table: dict[str, Any], defaults: dict[str, Any], suite: str, number: i
         except UsageError as error:
             raise UsageError(f"grid {name!r}: {error}") from None
     prefer = {axis_name(key): axis_value(axis_name(key), value) for key, value in options.prefer.items()}
-    seed = options.name or str(number)
+    if options.each and options.each not in axes:
+        raise UsageError(f"grid {name!r}: each = {options.each!r} names no axis of this grid")
+    chosen = options.compiled, options.distinct_axes, options.each
     return Grid(
-        name,
-        axes,
-        options.sample,
-        options.device,
-        prefer,
-        origin,
-        seed,
-        options.compiled,
-        options.distinct_axes,
+        name, axes, options.sample, options.device, prefer, origin, options.name or str(number), *chosen
     )

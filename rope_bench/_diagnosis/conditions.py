@@ -1,12 +1,13 @@
 """What sets a group of failing cases apart from the passing ones."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from rope_bench._cases.case import INDEXED_TABLES, Case, element_count, is_sparse
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import context_length
-from rope_bench._cases.spelling import CHOICES
+from rope_bench._cases.spelling import CHOICES, axis_value
 from rope_bench._diagnosis.clauses import NAMED_AXES, SIZES, Clause, clauses_true_of
 
 _MOST_CASES = 5000
@@ -113,6 +114,10 @@ def _neighbours(case: Case) -> Iterator[Case]:
     changes += [{"sections": "none"}, {"base": 10000.0}, {"spare_rows": 0}, {"spare_rows": 3}]
     changes += [{"rotary_start": 0}, {"head_dim": case.rotary_dim, "rotary_start": 0}]
     changes += [{"head_dim": case.head_dim + 8, "rotary_dim": case.rotary_dim}]
+    given = json.loads(case.scaling_parameters or "{}")
+    for dropped in given:
+        rest = {key: value for key, value in given.items() if key != dropped}
+        changes.append({"scaling_parameters": axis_value("scaling_parameters", rest)})
     for one, other in (("heads", "seq"), ("batch", "seq"), ("batch", "heads")):
         changes.append({one: getattr(case, other), other: getattr(case, one)})
     for axis in (*SIZES, "max_position"):

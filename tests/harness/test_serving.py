@@ -208,3 +208,17 @@ def test_prompts_have_the_positions_of_real_ones():
     assert padded[0].tolist() == list(range(40)) and padded[1, 0] == 1 and padded[1, -1] < 39
     steps = np.diff(made("tree")[0])
     assert (steps == 0).any() and (steps < 0).any()
+
+
+def test_a_grid_that_a_backend_narrows_to_one_case_keeps_it():
+    narrow = Scope(
+        "cpu", {"source": ["table"], "table_dtype": ["same"], "positions": ["sequence"]}, True, lambda _: None
+    )
+    grids = [planned.grid for planned in plan(load_suite("real-sizes").grids, narrow)]
+    assert grids == ["real prefill", "real prefill, heads of 256", "real decode"]
+
+
+def test_each_value_gets_a_sample_of_its_own():
+    [grid] = [grid for grid in load_suite("standard").grids if grid.each == "scaling"]
+    cases = [planned.case for planned in plan([grid], Scope("cpu", {}, True, lambda _: None))]
+    assert [case.scaling + case.scaling_parameters for case in cases] == list(grid.axes["scaling"])
