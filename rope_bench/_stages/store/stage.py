@@ -48,9 +48,9 @@ class Store(Stage):
         case, tokens = self.case, self.case.batch * self.case.seq
         random, pages = np.random.RandomState([tokens, case.page, self.draw.slots]), page_count(case)
         if case.slot_order == "scattered":
-            # The last slot is sometimes left free, where a padding token that wraps round to it then shows.
+            # The last slot is mostly left free beside padding, so that a -1 that wraps round to it shows.
             last = pages * case.page - 1
-            ends = [last, 0][tokens % 2 * (case.padding != "none") :]
+            ends = [last, 0][case.padding != "none" and tokens % 5 > 0 :]
             slots = random.permutation(np.append(ends, 1 + random.permutation(last - 1))[:tokens])
         else:
             slots = (random.permutation(pages)[:, None] * case.page + np.arange(case.page)).flatten()[:tokens]
