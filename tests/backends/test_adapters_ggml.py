@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import rope_bench
+from rope_backends._adapters._ggml_library import find_library
 
 PACKAGE = Path(__file__).parents[2] / ".venv" / "ggml"
 BUILD = Path(os.environ.get("GGML_UNDER_TEST", PACKAGE))
@@ -120,8 +121,8 @@ def test_an_rpc_server_is_shared_by_the_workers(ggml):
 
 
 @pytest.mark.parametrize("place", ["bin", "*/libggml.so", "*/libggml-base.so"])
-def test_a_folder_or_a_library_names_the_build(ggml, one_case, place):
-    assert list(rope_bench.verify(f"ggml:{next(BUILD.glob(place))}", suite=one_case).status) == ["pass"]
+def test_a_folder_or_a_library_names_the_build(ggml, place):
+    assert find_library(str(next(BUILD.glob(place)))).samefile(next(BUILD.glob("*/libggml.so")))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from rope_backends._adapters._versions import Tested
 from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, Unavailable
 
-# Some builds of 0.9.4 lack the alternating mode, and would silently take it for the blocked one.
+# An older build may lack the alternating mode, and would silently take it for the blocked one.
 TESTED = Tested("ggml", "0.9.5", "1.0.0")
 # Older backends say that they take bfloat16, and then abort.
 _FIRST_WITH_BFLOAT16 = Version("1.0.0")
