@@ -37,7 +37,7 @@ def holds_interpreted_kernel(namespace: Mapping[str, object]) -> bool:
 
     kinds = (InterpretedFunction, JITFunction) if state.mended else (InterpretedFunction,)
     for value in namespace.values():
-        while isinstance(value, KernelInterface):
+        while isinstance(value, KernelInterface | InterpretedFunction):
             if isinstance(value, kinds):
                 return True
             value = getattr(value, "fn", None)
@@ -65,8 +65,9 @@ def _mend() -> None:
 
 def _refuse_launches(reason: str) -> None:
     from triton.runtime import KernelInterface
+    from triton.runtime.interpreter import InterpretedFunction
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise Unsupported(reason)
 
-    KernelInterface.__getitem__ = lambda kernel, grid: refuse
+    KernelInterface.__getitem__ = InterpretedFunction.__getitem__ = lambda kernel, grid: refuse

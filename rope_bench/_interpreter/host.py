@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from triton.language.extra.cuda import libdevice
 from triton.runtime import Autotuner, KernelInterface
-from triton.runtime.interpreter import InterpreterBuilder
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
 from rope_bench._errors import Unsupported
 from rope_bench._interpreter.patching import replace, wrap
@@ -32,7 +32,7 @@ def _unless_cpu(device: Any) -> Any:
 
 
 def _wrap_triton(stock: Callable[..., Any], kernel: Any) -> Any:
-    return kernel if isinstance(kernel, KernelInterface) else stock(kernel)
+    return kernel if isinstance(kernel, KernelInterface | InterpretedFunction) else stock(kernel)
 
 
 def _count_store(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,9 @@ _SCALAR_TYPES = frozenset(type_canonicalisation_dict.values())
 def install() -> None:
     # A JITFunction is a kernel, or a part of Triton's library, defined before interpreting began.
     for kind in (InterpretedFunction, JITFunction):
-        replace(kind, "run", _launch)
+        # A property, since before Triton 3.6 an interpreted kernel sets a `run` of its own.
+        kind.run = property(lambda kernel: functools.partial(_launch, kernel), lambda kernel, stock: None)
+        replace(kind, "__getitem__", JITFunction.__getitem__)
         replace(kind, "__call__", lambda kernel, *args, **kwargs: rewrite(kernel.fn)(*args, **kwargs))
     for name, member in list(vars(tl.tensor).items()):
         if isinstance(member, JITFunction):
@@ -43,7 +45,7 @@ def install() -> None:
 def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     if warmup:
         return
-    for hook in kernel.pre_run_hooks:
+    for hook in getattr(kernel, "pre_run_hooks", ()):
         hook(*args, **kwargs)
     signature, annotations = _parameters(kernel.fn)
     # The other keywords, such as num_warps, are for the compiler.
