@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from rope_reference._arguments import whole
 from rope_reference._pairs import Pairing
+from rope_reference._qk_norm import QkNorm
 from rope_reference._scaling import Scaled, scaled_frequencies
 from rope_reference._sections import SectionLayout, pair_axes
 
@@ -30,6 +31,7 @@ class Layer:
     sections: tuple[int, ...] = ()
     axis_order: tuple[int, ...] = ()  # each section's position axis, where that is not the section's place
     negative_positions: bool = False
+    qk_norm: QkNorm | None = None
 
     def __post_init__(self) -> None:
         whole("the count of heads", self.heads)

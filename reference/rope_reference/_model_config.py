@@ -9,6 +9,7 @@ from rope_reference._families import Family, families
 from rope_reference._layer import Layer
 from rope_reference._layer_types import split_by_layer_type
 from rope_reference._pairs import Pairing
+from rope_reference._qk_norm import read_qk_norm
 from rope_reference._rope_block import normalised_block
 from rope_reference._sections import SectionLayout, pair_axes
 from rope_reference._spellings import Settings, text_model
@@ -82,6 +83,7 @@ def _layer(model_type: str, family: Family, settings: Settings, name: str | None
         rope_parameters=parameters,
         section_layout=layout,
         sections=sections,
+        qk_norm=read_qk_norm(model_type, settings),
     )
 
 

@@ -1,12 +1,14 @@
 """Grids made from what was read of a model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.scaling import PARAMETER_TYPES
 from rope_bench._cases.spelling import CHOICES, axis_value
 from rope_reference._formats.reading import MAIN_PARTS, Reading
 from rope_reference._layer import Layer
+from rope_reference._qk_norm import QkNorm
 
 _LONGEST_SEQUENCE_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
 _SMALL_TABLE_ROWS = 8193
@@ -39,11 +41,30 @@ def describe_model(name: str, model: Reading) -> Iterator[str]:
             _SCALING_WORDS.get(parameters["rope_type"], f"{parameters['rope_type']} scaling"),
             *([f"{layer.section_layout} sections {list(layer.sections)}"] if layer.sections else []),
             f"context {_context(layer):,}{', negative positions too' * layer.negative_positions}",
+            *([_norm_words(layer.qk_norm)] if layer.qk_norm else []),
         ]
         yield f"{title} ({model.kind or 'no model_type'}): {'; '.join(facts)}."
     if model.notes:
         yield from model.notes
         yield "To override, use --set, as in --set pairing=adjacent or --set rotary_dim=64."
+
+
+def _norm_words(norm: QkNorm) -> str:
+    weights = ", with no weight" if not norm.weighted else ", with 1 added to the weight" * bool(norm.offset)
+    return f"q and k are normed over each {norm.over}{weights}, eps {norm.eps:g}"
+
+
+def _with_norm(layer: Layer, grids: Sequence[Grid]) -> list[Grid]:
+    """Sampled, so that a kernel without the norm is judged on the rest."""
+    if (norm := layer.qk_norm) is None:
+        return []
+    values = {"norm": norm.over, "eps": norm.eps, "norm_offset": norm.offset}
+    axes = {axis: (axis_value(axis, value),) for axis, value in values.items()}
+    axes["weights"] = ("random" if norm.weighted else "none",)
+    return [
+        replace(grid.with_axes(axes), name=f"{grid.name}, with its norm", sample=min(grid.sample or 1, 12))
+        for grid in grids
+    ]
 
 
 def model_gaps(name: str, model: Reading, *, pairing_is_set: bool = False) -> list[str]:
@@ -64,7 +85,10 @@ def needed_values(model: Reading) -> Iterator[tuple[str, str]]:
 def model_grids(name: str, model: Reading, command: str) -> dict[str, list[Grid]]:
     """The grids of each part and layer type, by its title."""
     make = _workloads if command == "perf" else _checks
-    return {title: make(title, layer) for title, layer in _titled(name, model).items()}
+    plain = {title: make(title, layer) for title, layer in _titled(name, model).items()}
+    return {
+        title: plain[title] + _with_norm(layer, plain[title]) for title, layer in _titled(name, model).items()
+    }
 
 
 def _titled(name: str, model: Reading) -> dict[str, Layer]:

@@ -5,7 +5,9 @@ import torch
 
 import rope_bench
 from rope_bench import kernel
+from rope_bench._cases.planning import Scope, plan
 from rope_bench._cases.resolve import resolve
+from rope_bench._cases.selection import select
 from rope_bench._devices.choosing import device_named
 from rope_bench._stages.operation import Operation
 
@@ -169,3 +171,21 @@ def test_a_chain_is_timed_on_its_own_workloads(quick_start):
 def test_a_chain_that_cannot_work_is_refused(function, options, words):
     with pytest.raises(rope_bench.UsageError, match=words):
         rope_bench.as_backend(kernel(**options)(function))
+
+
+@pytest.mark.parametrize(
+    ("config", "norm"),
+    [
+        ({"model_type": "qwen3", "rms_norm_eps": 1e-5}, ("head", 1e-5, 0.0)),
+        ({"model_type": "gemma3", "text_config": {"head_dim": 64}}, ("head", 1e-6, 1.0)),
+        ({"model_type": "olmo2"}, ("token", 1e-5, 0.0)),
+        ({"model_type": "glm4_moe", "head_dim": 64}, None),
+        ({"model_type": "llama"}, None),
+    ],
+)
+def test_a_model_brings_its_norm(config, norm):
+    cases = plan(
+        select("verify", model_sources=[config]).grids, Scope("cpu", {}, True, lambda _: None, ["norm"])
+    )
+    norms = {(case.norm, case.eps, case.norm_offset) for case, *_ in cases if case.norm != "none"}
+    assert norms == ({norm} if norm else set())

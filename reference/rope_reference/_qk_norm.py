@@ -1,0 +1,34 @@
+"""The RMSNorm that a model's q and k go through before they are rotated."""
+
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from typing import Any, NamedTuple
+
+from rope_reference._arguments import positive
+
+_OPTIONAL = ("glm4_moe",)  # these have it only with use_qk_norm
+
+
+class QkNorm(NamedTuple):
+    over: str  # "head" or "token"
+    eps: float
+    offset: float = 0.0
+    weighted: bool = True
+
+
+@cache
+def qk_norms() -> dict[str, QkNorm]:
+    rows = tomllib.loads((resources.files(__package__) / "_qk_norms.toml").read_text(encoding="utf-8"))[
+        "norm"
+    ]
+    return {family: QkNorm(**row) for row in rows for family in row.pop("families")}
+
+
+def read_qk_norm(model_type: str, settings: Mapping[str, Any]) -> QkNorm | None:
+    norm = qk_norms().get(model_type)
+    if norm is None or (model_type in _OPTIONAL and not settings.get("use_qk_norm")):
+        return None
+    key = "norm_eps" if "norm_eps" in settings else "rms_norm_eps"
+    return norm._replace(eps=positive(key, settings.get(key, norm.eps)))
