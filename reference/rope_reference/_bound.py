@@ -69,7 +69,7 @@ def norm_error(
     rounding: NormRounding,
     offset: bool,
 ) -> Array:
-    """The largest error in normed × weights, after a mean over `width` squares. The weights have any offset."""
+    """The error in normed × weights, after a mean over `width` squares. Weights include the offset."""
     wide, size, weights = FORMATS[arithmetic_dtype(dtype, "wide")], abs(normed), abs(weights)
     error = (width / 2 + 8) * wide.roundoff * size + wide.underflow
     if rounding == "each":
@@ -79,7 +79,7 @@ def norm_error(
 
 
 def scaled_error(xp: ModuleType, size: Array, carried: Array, gain: float, dtype: str) -> Array:
-    """The largest error in a value × gain before its cast to fp8. It may be rounded to `dtype` on both sides."""
+    """The error in a value × gain before its cast to fp8. It may be rounded to `dtype` on both sides."""
     error = stored(xp, size, carried, dtype) * gain
     error = error + 4 * FORMATS["float32"].roundoff * (size * gain + error)
     return stored(xp, size * gain, error, dtype)

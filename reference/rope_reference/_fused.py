@@ -58,7 +58,7 @@ def quantize_fp8(x: ArrayLike, scale: float, *, multiply: bool = False) -> NDArr
 
 
 def paged_store(cache: ArrayLike, x: ArrayLike, slots: ArrayLike) -> NDArray[np.float64]:
-    """A copy of the [pages, page, heads, width] cache, with each token of x at its slot. −1 stores nothing."""
+    """A copy of the [pages, page, heads, width] cache, with x's tokens at their slots. −1 stores nothing."""
     result, values, places = reals("cache", cache).copy(), head_vectors("x", x), np.ravel(slots)
     if result.ndim != 4 or result.shape[2:] != values.shape[2:]:
         raise ValueError(f"cache must be [pages, page, *{list(values.shape[2:])}], not shape {result.shape}")

@@ -32,7 +32,7 @@ class Operand:
     dtype: torch.dtype
     placement: Placement
     values: Callable[[Piece], torch.Tensor] | None = None  # None: it starts as poison
-    # How many elements the operation has to read or write. None: it is on offer, but the operation can do without.
+    # How many elements must be read or written. None: it is on offer, but the operation can do without.
     needed: Callable[[], int] | None = None
     buffer: str = ""  # operands that name the same one lie in it together
     label: str = ""  # what a message calls it, if not by its name

@@ -70,6 +70,7 @@ def test_standard_has_a_thousand_cases_and_every_choice():
     }
     missing -= {"per-axis", "factors"}  # these come from models
     missing -= {"angles", True}  # a function's own form chooses `table_of` and `packed_v`
+    missing -= {"ones", "even", "unit", "sparse"}  # for the diagnosis, and for `limits`
     # `same` is only a spelling; the rest belong to `limits` and `precision`.
     assert missing == {"same", "sparse-batch", "sparse-seq", "sparse-heads", "upper"}
 

@@ -106,7 +106,7 @@ def _after_the_rotation(norm: Norm, seen: Observation) -> Explanation | None:
 
 
 def _by_elimination(seen: Observation) -> Explanation | None:
-    """A turn keeps each head's length, so a length that is wrong by another share in each head is the norm's."""
+    """A turn keeps lengths, so heads that are right but for their length are the norm's doing."""
     wrong, found = f"it is wrong in {seen.where()}", partial(Explanation, "norm")
     if seen.passes_with(weights="ones"):
         return found(f"{wrong}, but right when every weight is 1")
