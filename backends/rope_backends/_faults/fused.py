@@ -27,7 +27,8 @@ class Fused(Rotation):
         k_scale: Tensor,
         v_scale: Tensor,
     ) -> Tensor:
-        self.call, self.dtype = Call(*cos_sin_cache[positions][:, :, None].chunk(2, -1)), q.dtype
+        cos, sin = cos_sin_cache[positions][:, :, None].chunk(2, -1)
+        self.call, self.dtype = Call(cos, sin), q.dtype
         q_weight, k_weight = self.weights(q_weight.float(), k_weight.float())
         keys, values = self.stored(self.normed(k.float(), k_weight, eps), v.float())
         for cache, x, scale in zip(

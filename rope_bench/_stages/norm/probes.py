@@ -98,7 +98,7 @@ def _after_the_rotation(norm: Norm, seen: Observation) -> Explanation | None:
             norm.weights(seen.piece.tensor),
         )
         assert turned.error is not None
-        return Bounded(turned.value * weights, 2 * turned.error * abs(weights))
+        return Bounded(turned.value * weights, (2 * turned.error * weights).abs())
 
     divided = seen.x / (mean_square(seen.x, seen.case.norm) + seen.case.eps).sqrt()
     fits = seen.follows(seen.operation.rotation, weighted_late(norm.weighted(divided, 1.0, seen.loosest)))
