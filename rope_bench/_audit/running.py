@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rope_bench._audit.catalogue import Fault
 from rope_bench._bindings.spec import Spec
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import Case, element_count
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.suite import load_suite
@@ -26,6 +26,7 @@ from rope_bench._workers.worker import Worker
 
 _CASES_AFTER_A_FAILURE = 40
 _CASES_FOR_A_TWIN = 60
+_SLOW_ELEMENTS = 2**20
 _TIMED = Grid("timed", {"batch": (1,), "seq": (512,), "heads": (8,), "k_heads": (2,), "head_dim": (64,)})
 _device_memory = threading.Lock()
 
@@ -110,13 +111,13 @@ def _timed(worker: Worker, case: Case) -> Result | None:
 
 
 def _in_turns(plan: Sequence[Planned]) -> list[Case]:
-    """The supported cases, one from each grid in turn, so that every hazard comes early."""
+    """The supported cases, one from each grid in turn, so that every hazard comes early. Slow ones wait."""
     drawn, turn = Counter[str](), {}
     for case, grid, unsupported in plan:
         if not unsupported:
             drawn[grid] += 1
             turn[case] = drawn[grid]
-    return sorted(turn, key=lambda case: (is_large(case), turn[case]))
+    return sorted(turn, key=lambda case: (is_large(case), element_count(case) > _SLOW_ELEMENTS, turn[case]))
 
 
 def _room_for(case: Case) -> contextlib.AbstractContextManager[object]:
