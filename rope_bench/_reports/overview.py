@@ -40,13 +40,12 @@ def not_tested_line(record: BackendRecord) -> str:
 
 
 def not_tested_lines(merged: Merged) -> list[str]:
-    """Backends with the same gaps share a line."""
+    """Backends with the same gaps share a line, which names them unless it is the only one."""
     labels: dict[str, dict[str, None]] = {}
     for record in merged.backends:
         if not record.unavailable:
             labels.setdefault(not_tested_line(record), {})[record.backend] = None
-    named = len({label for own in labels.values() for label in own}) > 1
-    return [line.replace(":", f" on {', '.join(own)}:", named) for line, own in labels.items()]
+    return [line.replace(":", f" on {', '.join(own)}:", len(labels) > 1) for line, own in labels.items()]
 
 
 def note_lines(merged: Merged) -> list[str]:

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from rope_reference._angles import reduced_angles, turn_fractions
-from rope_reference._bound import FORMATS, Rounding, angle_error, arithmetic_dtype, stored, ulp
+from rope_reference._bound import Rounding, angle_error, arithmetic_dtype, stored, ulp
 from rope_reference._pairs import Factors
 from rope_reference._scaling import ladder
 
-DTYPES = list(FORMATS)
+DTYPES = ["float64", "float32", "float16", "bfloat16"]
 INV_FREQ = ladder(10000.0, 64)
 TOKENS = 512
 
