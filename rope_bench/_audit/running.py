@@ -51,7 +51,10 @@ def audit(request: Request, faults: Sequence[Fault], on_each: Callable[[Audited]
 
     try:
         with fork_server() as server:
-            return list(pool.map(one, faults))
+            found = {a.fault: a for a in pool.map(one, [f for f in faults if not f.limits])}
+            # While one of these fills the device, no other worker can open it.
+            found |= {fault: one(fault) for fault in faults if fault.limits}
+            return [found[fault] for fault in faults]
     finally:
         # On Ctrl-C the threads end as their workers are killed.
         pool.shutdown(wait=False, cancel_futures=True)

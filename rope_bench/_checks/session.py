@@ -126,12 +126,11 @@ def _overtaken(session: Session) -> None:
 
 @contextlib.contextmanager
 def case_context(operation: Operation) -> Iterator[None]:
-    """The case's settings of torch. Afterwards the harness has its own again, whatever the kernel set."""
-    case, precision, dtype = operation.case, torch.get_float32_matmul_precision(), torch.get_default_dtype()
+    """The case's settings of torch, undone afterwards."""
+    case, precision = operation.case, torch.get_float32_matmul_precision()
     # Under bfloat16 autocast, torch.cat itself raises on float16.
     lower = torch.float16 if case.dtype == "float16" else torch.bfloat16
     with contextlib.ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, dtype)
         if case.context == "autocast":
             stack.enter_context(torch.autocast(operation.kernel_device.tensors.type, dtype=lower))
         elif case.context == "tf32":

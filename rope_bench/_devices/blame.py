@@ -18,10 +18,36 @@ class KernelRaised(Exception):
         self.error = error
 
 
+# Each side has its own default device and dtype of torch, as a kernel's must not reach the oracle.
+_defaults = dict.fromkeys(("kernel", "harness"), (torch.device("cpu"), torch.float32))
+_sides = ["harness"]
+
+
+def _hand_over(old: str, new: str) -> None:
+    current = torch.get_default_device(), torch.get_default_dtype()
+    if old == "kernel":
+        _defaults[old] = current
+    if _defaults[new] != current:
+        device, dtype = _defaults[new]
+        torch.set_default_device(None if device.type == "cpu" else device)
+        torch.set_default_dtype(dtype)
+
+
+@contextlib.contextmanager
+def _defaults_of(side: str) -> Iterator[None]:
+    _hand_over(_sides[-1], side)
+    _sides.append(side)
+    try:
+        yield
+    finally:
+        _hand_over(_sides.pop(), _sides[-1])
+
+
 @contextlib.contextmanager
 def kernel_code(*passing: type[Exception]) -> Iterator[None]:
     try:
-        yield
+        with _defaults_of("kernel"):
+            yield
     except (Exception, SystemExit) as error:
         if isinstance(error, (Unsupported, HarnessFault, KernelRaised, *passing)):
             raise
@@ -32,7 +58,8 @@ def kernel_code(*passing: type[Exception]) -> Iterator[None]:
 def own_code() -> Iterator[None]:
     """For what a kernel calls of ours. A device reports a kernel's error late, so that one is not ours."""
     try:
-        yield
+        with _defaults_of("harness"):
+            yield
     except (Unsupported, HarnessFault, torch.AcceleratorError, *EXHAUSTED):
         raise
     except Exception:

@@ -57,6 +57,19 @@ def test_what_a_kernel_does_to_the_harness_is_the_kernels(quick_start, kernels, 
     assert set(rows.status) == {status} and words in rows.reason[0]
 
 
+@pytest.mark.parametrize(("sign", "status"), [(1, "pass"), (-1, "fail")])
+def test_a_kernel_keeps_its_own_defaults_of_torch(quick_start, kernels, lengths, sign, status):
+    path = kernels(
+        "torch.set_default_device('meta'); torch.set_default_dtype(torch.bfloat16)\n"
+        "def rope(x, cos, sin):\n"
+        "    torch.empty_like(x)\n"
+        "    assert torch.ones(1).is_meta and torch.ones(1).dtype == torch.bfloat16\n"
+        f"    return right(x, cos, {sign} * sin)"
+    )
+    rows = rope_bench.verify(f"{path}:rope", suite=lengths(2), device="cpu")
+    assert set(rows.status) == {status}
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.bool, torch.uint8, torch.int8, torch.float8_e4m3fn, torch.complex64, torch.complex128]
 )
