@@ -18,6 +18,9 @@ def make_positions(case: Case, draw: int = 0) -> _Positions:
     shape = (axis_count(case), case.batch, case.seq)
     if 0 in shape:
         return np.zeros(shape, dtype=np.int64)
+    if draw and case.positions == "tree" and case.seq > 4:
+        # The same ends, sum and largest, so that a cache that is keyed on such a summary goes stale.
+        return make_positions(case)[..., np.r_[0, case.seq - 2, 1 : case.seq - 2, case.seq - 1]]
     (random := _RANDOM).seed([case.batch % 2**32, case.seq % 2**32, case.max_position, *[draw] * draw])
     if case.positions == "image":
         return np.stack([_around_an_image(shape[0], case.seq, random) for _ in range(case.batch)], axis=1)

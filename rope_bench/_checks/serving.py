@@ -16,6 +16,7 @@ from rope_bench._devices.cpu import Uncaptured
 from rope_bench._devices.runtime import run_all
 from rope_bench._operands.memory import Guarding
 from rope_bench._results.records import Symptom
+from rope_bench._stages.judge import Judge
 from rope_bench._stages.operation import Operation
 from rope_bench._wording import NEEDS_A_GPU, NOT_DECLARED
 
@@ -56,6 +57,12 @@ class Serving:
         session, case = self.session, self._case
         calls = 1 if case.calls == "once" or self._subject.profile.interpreted else _LONG_RUN
         outcome = session.run(lambda: run_all([session.call] * calls))
+        if not outcome.fault and case.positions == "tree" and self._other.draw.positions:
+            # A cache that is keyed on a summary of the positions is stale here, and right again afterwards.
+            judge = Judge(session.job._operation, self._subject.contract)
+            if worst := judge.errors(outcome.outputs).worst:
+                stale = Outcome(session.job, fault=(Symptom.STALE, f"says {worst}"))
+                return stale, "called next with the same positions in another order"
         if not outcome.fault:
             del outcome
             session.refill(self._operation)

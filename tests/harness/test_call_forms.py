@@ -195,6 +195,18 @@ def test_a_fault_of_the_form_is_named(form, suite):
     assert "fail" in set(rows.status) and (not cause or set(rows.cause.dropna()) == {cause})
 
 
+@pytest.mark.parametrize(("sign", "passes"), [(-1, True), (1, False)])
+def test_a_full_table_of_angles(quick_start, sign, passes):
+    @kernel(tables="full", partial=False)
+    def rope(x, freqs):
+        u, v = x.float().chunk(2, -1)
+        angles = freqs[..., None, :]
+        return (x * angles.cos() + torch.cat([sign * v, u], -1) * angles.sin()).to(x.dtype)
+
+    rows = rope_bench.verify(rope, suite="smoke", device="cpu", max_failures=1)
+    assert (set(rows.status) == {"pass"}) == passes
+
+
 def test_a_new_name_with_a_default_keeps_it(suite):
     def rope(x, cos, sin, offsets=None, head_dim=0):
         assert (offsets, head_dim) == (None, 0)

@@ -222,3 +222,16 @@ def test_each_value_gets_a_sample_of_its_own():
     [grid] = [grid for grid in load_suite("standard").grids if grid.each == "scaling"]
     cases = [planned.case for planned in plan([grid], Scope("cpu", {}, True, lambda _: None))]
     assert [case.scaling + case.scaling_parameters for case in cases] == list(grid.axes["scaling"])
+
+
+@pytest.mark.parametrize(("key", "causes"), [("positions.sum()", ["state"]), ("positions", [])])
+def test_a_cache_that_is_keyed_on_a_summary_goes_stale(quick_start, kernels, lengths, key, causes):
+    path = kernels(
+        "rows = {}\n"
+        "def rope(x, cos, sin, positions):\n"
+        f"    at = rows.setdefault(str({key}.tolist()), positions[0].clone())\n"
+        "    return right(x, cos[at], sin[at])"
+    )
+    axes = {"batch": 1, "source": "position-table", "positions": "tree", "max_position": 100}
+    rows = rope_bench.verify(f"{path}:rope", suite=lengths(1), axes=axes | {"seq": 12}, device="cpu")
+    assert rows.cause.dropna().tolist() == causes

@@ -43,7 +43,7 @@ def _statistics(norm: Norm, seen: Observation) -> _Candidates:
     narrow = mean_square(x.half().square().double().sqrt(), case.norm)
     divisors = [
         (mean.sqrt() + eps, "eps is added outside the root"),
-        (mean.sqrt(), "eps is left out"),
+        (mean.sqrt(), "eps is left out, or taken to be far smaller"),
         ((mean + eps / width).sqrt(), "eps is added to the sum of squares, not to their mean"),
         (mean.clamp(min=eps).sqrt(), "eps is a floor for the mean square, not added to it"),
         *(
@@ -123,6 +123,5 @@ def _by_elimination(seen: Observation) -> Explanation | None:
     # The same share everywhere may be the magnitude's, unless what lies outside the span has it too.
     if high / low - 1 < 2**-7 and not seen.case.partial and seen.operation.rotation.magnitude != 1:
         return None
-    return found(
-        f"the norm leaves heads of {seen.piece.tensor} at {low:.4g} to {high:.4g} times their right size"
-    )
+    span = " to ".join(dict.fromkeys((f"{low:.4g}", f"{high:.4g}")))
+    return found(f"the norm leaves heads of {seen.piece.tensor} at {span} times their right size")

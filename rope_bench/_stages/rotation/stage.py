@@ -50,7 +50,8 @@ class Rotation(FactorSource, Stage):
     ) -> torch.Tensor:
         u, v = (given.value[..., channels] for channels in self.reads)
         first, second = ((..., channels) for channels in self.writes)
-        if self.makes_sines and contract.angles != "exact":
+        # A full table's halves hold different angles, so it keeps no pair's length.
+        if self.makes_sines and contract.angles != "exact" and self.case.source != "full-table":
             # A loose angle would let any short vector pass, so the pair's length is held as well.
             error = (torch.hypot(got[first], got[second]) - self.magnitude * torch.hypot(u, v)).abs()
             carried = 0.0 if given.error is None else torch.hypot(*(given.error[..., c] for c in self.reads))

@@ -126,7 +126,11 @@ class Store(Stage):
         yield "cache", f"when the cache's layout is {case.cache_layout}", {"cache_layout": "dense"}
         yield "cache", f"when v is {case.v_dim} wide and k is {case.head_dim}", {"v_dim": 0}
         yield "cache", f"when pages hold {case.page} tokens, and not 16", {"page": 16}
-        yield "cache", "when slots do not follow each other in a page", {"slot_order": "paged"}
+        yield (
+            "cache",
+            "on these scattered slots, which may include the first and the last",
+            {"slot_order": "paged"},
+        )
 
     def explain(self, seen: "Observation") -> Explanation | None:
         from rope_bench._stages.store.probes import explain_store
