@@ -94,7 +94,7 @@ def _audited(request: Request, fault: Fault, grids: Sequence[Grid], server: Fork
 def _results(worker: Worker, fault: Fault, cases: Sequence[Case]) -> Iterator[tuple[Case, Result]]:
     checker = Checker(strict=True)
     for case in cases:
-        with _room_for(case):
+        with _room_for(worker, case):
             result = checker.result(worker, case)
             if fault.timed and result.status == "pass":
                 result = _timed(worker, case) or result
@@ -123,14 +123,19 @@ def _in_turns(plan: Sequence[Planned]) -> list[Case]:
     return sorted(turn, key=lambda case: (is_large(case), element_count(case) > _SLOW_ELEMENTS, turn[case]))
 
 
-def _room_for(case: Case) -> contextlib.AbstractContextManager[object]:
-    """Large cases run one at a time."""
-    return _device_memory if is_large(case) else contextlib.nullcontext()
+@contextlib.contextmanager
+def _room_for(worker: Worker, case: Case) -> Iterator[None]:
+    """Large cases run one at a time, and slow ones give their memory back to the other workers."""
+    with _device_memory if is_large(case) else contextlib.nullcontext():
+        yield
+        if element_count(case) > _SLOW_ELEMENTS:
+            with contextlib.suppress(WorkerLost):
+                worker.call("release")
 
 
 def _allclose_rejects(worker: Worker, case: Case) -> bool:
     try:
-        with _room_for(case):
+        with _room_for(worker, case):
             return bool(worker.call("allclose_rejects", case, patience=patience(case)))
     except WorkerLost:
         return True

@@ -61,7 +61,7 @@ class Serving:
             # A cache that is keyed on a summary of the positions is stale here, and right again afterwards.
             judge = Judge(session.job._operation, self._subject.contract)
             if worst := judge.errors(outcome.outputs).worst:
-                stale = Outcome(session.job, fault=(Symptom.STALE, f"says {worst}"))
+                stale = Outcome(session.job, fault=(Symptom.STALE, f"gives a result where {worst}"))
                 return stale, "called next with the same positions in another order"
         if not outcome.fault:
             del outcome

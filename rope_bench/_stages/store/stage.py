@@ -128,7 +128,7 @@ class Store(Stage):
         yield "cache", f"when pages hold {case.page} tokens, and not 16", {"page": 16}
         yield (
             "cache",
-            "on these scattered slots, which may include the first and the last",
+            "on these slots, scattered from first to last",
             {"slot_order": "paged"},
         )
 
