@@ -51,9 +51,10 @@ def audit(request: Request, faults: Sequence[Fault], on_each: Callable[[Audited]
 
     try:
         with fork_server() as server:
-            found = {a.fault: a for a in pool.map(one, [f for f in faults if not f.limits])}
             # While one of these fills the device, no other worker can open it.
-            found |= {fault: one(fault) for fault in faults if fault.limits}
+            alone = [fault for fault in faults if fault.limits or fault.timed]
+            found = {a.fault: a for a in pool.map(one, [f for f in faults if f not in alone])}
+            found |= {fault: one(fault) for fault in alone}
             return [found[fault] for fault in faults]
     finally:
         # On Ctrl-C the threads end as their workers are killed.
