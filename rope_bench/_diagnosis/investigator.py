@@ -118,9 +118,9 @@ class Investigator:
             return Explanation(
                 "position", f"it is right with int64 positions, but not with {case.position_dtype}"
             )
-        if found := self._by_a_remedy(case, trial):
-            return found
         seen = self._observed(case, trial, passes_with)
+        if found := self._by_a_remedy(case, trial, seen):
+            return found
         guards_only = set(symptoms) <= {Symptom.GUARD, Symptom.MODIFIED} or Symptom.WRAPPED_OFFSET in symptoms
         if not guards_only and not trial.meets and passes_with(layout="contiguous"):
             return explain_layout(case, symptoms, bool(seen and torch.equal(seen.got, seen.x)), passes_with)
@@ -135,7 +135,7 @@ class Investigator:
         kind, text = next(iter(symptoms.items()))
         return explain_refusal(case, kind, text, passes_with, partial(self._runs_with, case))
 
-    def _by_a_remedy(self, case: Case, trial: Trial) -> Explanation | None:
+    def _by_a_remedy(self, case: Case, trial: Trial, seen: Observation | None) -> Explanation | None:
         """A stage's own axis, without which the case passes; or else what a stage has found spoiled."""
         symptom, text = list(trial.symptoms.items())[-1]
         stray = trial.symptoms.get(Symptom.STRAY)
@@ -143,7 +143,7 @@ class Investigator:
             f"raises {text}" if symptom in EXCEPTIONS else "is wrong" if symptom == Symptom.VALUES else text
         )
         stages = Operation(case, self._subject.device).stages if not trial.meets else ()
-        for cause, words, changes in (remedy for stage in stages for remedy in stage.remedies()):
+        for cause, words, changes in (remedy for stage in stages for remedy in stage.remedies(seen)):
             if self._passes_with(case, **changes):
                 return Explanation(cause, f"{words}, it {does}")
         return Explanation("cache", f"it {stray}") if stray else None

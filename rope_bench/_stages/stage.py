@@ -95,7 +95,7 @@ class Stage(ABC):
         """By how much it scales its input, if that is all that it does."""
         return 1.0
 
-    def remedies(self) -> Iterable[Remedy]:
+    def remedies(self, seen: "Observation | None") -> Iterable[Remedy]:
         """Changes to the case that would pin any kind of failure on this stage."""
         return ()
 

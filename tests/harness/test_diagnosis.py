@@ -58,6 +58,10 @@ def two_ahead(x, positions, inv_freq):
     return by_angles(x, positions + 2, inv_freq)
 
 
+def counts_on(x, positions, inv_freq):
+    return by_angles(x, positions[:, :1] + torch.arange(x.shape[1]), inv_freq)
+
+
 def slow_tail(x, positions, inv_freq):
     return by_angles(x, positions, torch.cat([inv_freq[:2], inv_freq[2:] / 4]))
 
@@ -143,6 +147,13 @@ def test_one_fault_is_one_finding(run, name, cause, words, when):
     assert set(rows[rows.status == "fail"].cause) == {cause}
     assert (finding.cause, finding.condition, finding.declaration) == (cause, when, "")
     assert words in finding.summary
+
+
+def test_rules_that_one_case_cannot_tell_apart_are_all_named(run):
+    stored = run("counts_on", "batch=2 seq=9 source=angles positions=packed")
+    (reason,), (finding,) = flat_rows([stored]).reason, stored.findings
+    assert "by its index in the sequence, or it counts on from each row's first position" in reason
+    assert finding.summary.startswith("it counts on from each row's first position:")
 
 
 @pytest.mark.parametrize("name", ["slightly_fast", "slightly_drifting"])

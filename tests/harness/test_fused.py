@@ -122,6 +122,16 @@ def test_the_stage_and_the_mistake_are_named(cli, fault, case, cause, words):
     assert (ran.status, rows.cause[0]) == (1, cause) and words in rows.reason[0] and words in ran.out
 
 
+def test_a_slot_0_that_is_taken_for_padding_is_named(quick_start):
+    @kernel(order="thd", inplace=True)
+    def reserves_slot_0(q, k, v, positions, cos, sin, k_cache, v_cache, slots):
+        like_mla(q, k, v, positions, cos, sin, k_cache, v_cache, slots.masked_fill(slots == 0, -1))
+
+    rows = rope_bench.verify(reserves_slot_0, suite="chains", device="cpu", max_failures=8)
+    reasons = rows[rows.status == "fail"].reason
+    assert len(reasons) >= 8 and all("never stores the token whose slot is 0" in text for text in reasons)
+
+
 def test_in_place_k_holds_its_result_or_what_it_held(quick_start):
     @kernel(order="thd", inplace=True, padding="none")
     def scratch(q, k, v, positions, cos, sin, k_cache, v_cache, slots):

@@ -11,14 +11,14 @@ _MOST_ROWS_MATCHED = 512
 
 
 def explain_store(store: Store, seen: Observation) -> Explanation | None:
-    sentence = _unstored(seen) or _other_data(seen) or _other_rows(seen)
+    sentence = _unstored(store, seen) or _other_data(seen) or _other_rows(seen)
     return Explanation("cache", sentence) if sentence else None
 
 
-def _unstored(seen: Observation) -> str:
-    name, held = seen.piece.tensor, seen.output.double()[seen.wrong]
-    if (held == FILLERS[name]).all():
-        return f"it never stores {seen.where()}"
+def _unstored(store: Store, seen: Observation) -> str:
+    name = seen.piece.tensor
+    if store.holds_filler(seen):
+        return f"it never stores {'the token whose slot is 0' if store.skips_slot_0(seen) else seen.where()}"
     added = (seen.got - seen.expected - FILLERS[name]).abs() <= 2
     return f"it adds {name} to what the cache held" if added[seen.wrong].all() else ""
 

@@ -120,17 +120,26 @@ class Store(Stage):
                 return f"changes row {row} of page {page} in {name}_cache, which is no token's slot"
         return ""
 
-    def remedies(self) -> Iterator[Remedy]:
+    def skips_slot_0(self, seen: "Observation") -> bool:
+        """Some engines keep that slot for padding."""
+        name = seen.piece.tensor
+        slots = self.slots.view(self.case.batch, self.case.seq)[seen.piece.index[:2]]
+        only_there = slots[seen.wrong.flatten(2).any(2)].tolist() == [0]
+        return only_there and name in self.case.store and self.holds_filler(seen)
+
+    def holds_filler(self, seen: "Observation") -> bool:
+        return bool((seen.output.double()[seen.wrong] == FILLERS[seen.piece.tensor]).all())
+
+    def remedies(self, seen: "Observation | None") -> Iterator[Remedy]:
         case = self.case
+        # These draw other slots, which may leave slot 0 out by luck.
+        if seen and self.skips_slot_0(seen):
+            return
         yield "cache", "when a slot is -1", {"padding": "none"}
         yield "cache", f"when the cache's layout is {case.cache_layout}", {"cache_layout": "dense"}
         yield "cache", f"when v is {case.v_dim} wide and k is {case.head_dim}", {"v_dim": 0}
         yield "cache", f"when pages hold {case.page} tokens, and not 16", {"page": 16}
-        yield (
-            "cache",
-            "on these slots, scattered from first to last",
-            {"slot_order": "paged"},
-        )
+        yield "cache", "on these slots, scattered from first to last", {"slot_order": "paged"}
 
     def explain(self, seen: "Observation") -> Explanation | None:
         from rope_bench._stages.store.probes import explain_store

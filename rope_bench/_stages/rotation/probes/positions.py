@@ -32,7 +32,10 @@ def explain_position(turns: Turns) -> Explanation | None:
     for name in _SHORT_FLOATS:
         if torch.equal(used[wrong], due[wrong].to(getattr(torch, name)).double()):
             return Explanation("angle-precision", f"positions are rounded to {name}: {example}")
-    if rule := next((words for guess, words in _rules(turns, due, used) if (guess == used).all()), None):
+    # Where positions count from 0, several rules give the same turns.
+    rule = ", or ".join(words for guess, words in _rules_of_place(turns) if (guess == used).all())
+    rule = rule or next((words for guess, words in _rules_of_value(due, used) if (guess == used).all()), "")
+    if rule and len(due) > 2:
         return Explanation("position", f"{rule}: {example}")
     if not by_row:
         if (shift.abs() <= ROUNDED * due[wrong].abs()).all() and several and (used == used.round()).all():
@@ -42,24 +45,27 @@ def explain_position(turns: Turns) -> Explanation | None:
     return Explanation("position", f"tokens turn by the wrong {word}: {example}")
 
 
-def _rules(turns: Turns, due: torch.Tensor, used: torch.Tensor) -> Iterator[tuple[torch.Tensor, str]]:
+def _rules_of_place(turns: Turns) -> Iterator[tuple[torch.Tensor, str]]:
     """What each token's position would be under a rule that a kernel may wrongly follow."""
-    (batch, seq), rotation = turns.places, turns.seen.rotation
-    given = rotation.positions[0].cpu().double()
-    if len(due) > 2:
-        if turns.seen.case.positions != "sequence":
-            yield seq.double(), "it turns each token by its index in the sequence, whatever its position"
-            yield given[0, seq], "the positions of batch row 0 serve every row"
-            yield given[batch, 0] + seq, "it counts on from each row's first position"
-        yield (batch * rotation.case.seq + seq).double(), "its count runs on from one batch row to the next"
-        yield due.abs(), "it drops the sign of a position"
-        yield due.clamp(min=0), "negative positions count as 0"
-        if used.max() > 64:
-            yield due.clamp(max=used.max()), f"positions are clamped at {used.max():,.0f}"
-        # Of the moduli that fit, the largest is the one that the right tokens below it leave possible.
-        for bits in range(31, 7, -1):
-            yield due % 2**bits, f"positions wrap around at {2**bits:,}"
-            yield _signed(due, bits), f"positions wrap around as {bits}-bit integers do"
+    (batch, seq), case = turns.places, turns.seen.case
+    given = turns.seen.rotation.positions[0].cpu().double()
+    if case.positions != "sequence":
+        yield seq.double(), "it turns each token by its index in the sequence"
+        yield given[0, seq], "the positions of batch row 0 serve every row"
+        yield given[batch, 0] + seq, "it counts on from each row's first position"
+    if case.batch > 1:
+        yield (batch * case.seq + seq).double(), "its count runs on from one batch row to the next"
+
+
+def _rules_of_value(due: torch.Tensor, used: torch.Tensor) -> Iterator[tuple[torch.Tensor, str]]:
+    yield due.abs(), "it drops the sign of a position"
+    yield due.clamp(min=0), "negative positions count as 0"
+    if used.max() > 64:
+        yield due.clamp(max=used.max()), f"positions are clamped at {used.max():,.0f}"
+    # Of the moduli that fit, the largest is the one that the right tokens below it leave possible.
+    for bits in range(31, 7, -1):
+        yield due % 2**bits, f"positions wrap around at {2**bits:,}"
+        yield _signed(due, bits), f"positions wrap around as {bits}-bit integers do"
 
 
 def _signed(values: torch.Tensor, bits: int) -> torch.Tensor:
