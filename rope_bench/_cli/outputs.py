@@ -1,7 +1,8 @@
 """Output paths, checked before a run spends its time."""
 
+import contextlib
 import os.path
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -9,11 +10,30 @@ from pathlib import Path
 from rope_bench._errors import UsageError
 
 
-def new_results_path(command: str, shard: tuple[int, int]) -> Path:
+@contextlib.contextmanager
+def new_results_path(command: str, shard: tuple[int, int]) -> Iterator[Path]:
+    """The name is held by an empty file, as another run may start in the same second."""
     part = f"-{shard[0]}of{shard[1]}" if shard[1] > 1 else ""
     stem = f"run-{datetime.now():%Y%m%d-%H%M%S}-{command}{part}"
     paths = (Path("results", f"{stem}{f'-{n}' if n > 1 else ''}.jsonl") for n in count(1))
-    return next(path for path in paths if not path.exists())
+    path = next(filter(_created, paths))
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):
+            if not path.stat().st_size:
+                path.unlink()
+
+
+def _created(path: Path) -> bool:
+    try:
+        path.parent.mkdir(exist_ok=True)
+        path.touch(exist_ok=False)
+    except OSError as error:
+        if os.path.lexists(path):
+            return False
+        raise UsageError(f"{path}: cannot be written ({error.strerror})") from None
+    return True
 
 
 def refuse_bad_exports(kept: Sequence[Path], exports: Sequence[Path | None]) -> None:

@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -81,10 +82,15 @@ def _run(command: Command, out: Path | None, resume: bool, **given: Any) -> None
         raise UsageError("--resume needs --out, the results file to finish")
     exports = {name: given.pop(name) for name in ("csv", "html", "markdown", "junit")}
     request = _request(command, **given)
-    path = out or new_results_path(command, request.shard)
     typed = [*(given["suites"] or ()), *(given["models"] or ()), given["known_failures"]]
     inputs = [*(spec.file for spec in request.specs), *(typed_path(str(name)) for name in typed if name)]
-    refuse_bad_exports([path, *filter(None, inputs)], list(exports.values()))
+    with nullcontext(out) if out else new_results_path(command, request.shard) as path:
+        refuse_bad_exports([path, *filter(None, inputs)], list(exports.values()))
+        _execute(request, path, resume)
+    present([path], exports, whole=False)
+
+
+def _execute(request: Request, path: Path, resume: bool) -> None:
     console, progress = Console(), RunProgress(Console(stderr=True))
     for remark in request.selection.remarks:
         say(console, remark)
@@ -97,12 +103,11 @@ def _run(command: Command, out: Path | None, resume: bool, **given: Any) -> None
 
             execute(request, path, resume, progress, server)
     except KeyboardInterrupt:
-        if path.exists():
+        if path.exists() and path.stat().st_size:
             flags = shlex.join(["--out", str(path), "--resume"])
             say_unwrapped(console, f"Interrupted. The finished rows are in {path}; {flags} finishes the run.")
         raise typer.Exit(options.INTERRUPTED) from None
     say_unwrapped(console, f"Results: {path}", "dim")
-    present([path], exports, whole=False)
 
 
 def _request(

@@ -2,12 +2,14 @@ import shlex
 import subprocess
 import sys
 from importlib.metadata import EntryPoint, EntryPoints
+from pathlib import Path
 
 import pytest
 
 import rope_bench
 from rope_bench._bindings import loading
 from rope_bench._bindings.spec import Spec
+from rope_bench._cli.outputs import new_results_path
 
 
 def test_help_imports_neither_torch_nor_pandas():
@@ -36,6 +38,14 @@ def test_a_finding_with_an_awkward_path_can_be_pasted(cli, kernels, label):
     (line,) = (line for line in first.out.splitlines() if "rope-bench verify" in line)
     assert cli(*shlex.split(line)[1:], "--out", "again.jsonl").status == 1
     assert list(rope_bench.load_results("again.jsonl").cause) == ["direction"]
+
+
+def test_runs_that_start_together_get_a_file_each_and_leave_no_empty_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with new_results_path("verify", (1, 1)) as first, new_results_path("verify", (1, 1)) as second:
+        assert first != second
+        first.write_text("rows")
+    assert list(Path("results").iterdir()) == [first]
 
 
 def test_backends_proves_each_by_running_it(cli, kernels):
