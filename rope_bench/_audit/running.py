@@ -46,7 +46,11 @@ def audit(request: Request, faults: Sequence[Fault], on_each: Callable[[Audited]
 
     def one(fault: Fault) -> Audited:
         grids = request.selection.grids or load_suite("limits" if fault.limits else "standard").grids
-        on_each(audited := _audited(request, fault, [_TIMED] if fault.timed else grids, server))
+        try:
+            audited = _audited(request, fault, [_TIMED] if fault.timed else grids, server)
+        except Unavailable as error:
+            audited = Audited(fault, not_run=str(error))
+        on_each(audited)
         return audited
 
     try:
@@ -69,10 +73,7 @@ def _audited(request: Request, fault: Fault, grids: Sequence[Grid], server: Fork
         return contextlib.closing(Worker(server, opening, request.timeout))
 
     with worker_of(fault.name) as worker:
-        try:
-            cases = _in_turns(worker.plan(grids))
-        except Unavailable as error:
-            return Audited(fault, not_run=str(error))
+        cases = _in_turns(worker.plan(grids))
         failures, tried, since_first = list[Failure](), 0, 0
         for case, result in _results(worker, fault, cases):
             tried, since_first = tried + 1, since_first + bool(failures)

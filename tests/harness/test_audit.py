@@ -91,6 +91,16 @@ def test_a_wrong_cause_fails_the_audit(monkeypatch):
     assert result.exit_code == 1 and "caught 1 of 1, 0 with the right cause" in result.stdout
 
 
+def test_a_device_that_cannot_be_opened_again_leaves_a_fault_not_run(monkeypatch):
+    def refuse(*_):
+        raise rope_bench.Unavailable("the device is full")
+
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("rope_bench._audit.running._allclose_rejects", refuse)
+    result = CliRunner().invoke(app, ["audit", "-s", "smoke", "--device", "cpu", "sine-flipped"])
+    assert result.exit_code == 3 and "not run: sine-flipped: the device is full" in result.stdout
+
+
 def test_a_mistyped_fault_is_refused():
     with pytest.raises(rope_bench.UsageError, match="did you mean 'sine-flipped'"):
         planted_faults(["sine-fliped"])
