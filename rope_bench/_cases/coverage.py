@@ -28,6 +28,8 @@ def _value(name: str, axis: str, value: object, *company: dict[str, Any]) -> _Tr
 
 
 _BY_POSITION = [{"source": source, "positions": "scattered"} for source in ("position-table", "angles")]
+_HALF = {"pairing": "half", "output_pairing": "half"}
+_RESULTS = ({"out_layout": "contiguous"}, {"inplace": True})
 _TRAITS = (
     *(_value(dtype, "dtype", dtype, {"table_dtype": "float32"}) for dtype in AXES["dtype"].choices),
     *(_value(f"{p} pairing", "pairing", p, {"output_pairing": p}) for p in AXES["pairing"].choices),
@@ -44,13 +46,13 @@ _TRAITS = (
     _Trait(
         "several position axes",
         lambda case: case.sections != "none",
-        [way | {"sections": "blocked"} for way in ({}, *_BY_POSITION)],
+        [way | pairs | {"sections": "blocked"} for way in ({}, *_BY_POSITION) for pairs in ({}, _HALF)],
     ),
     _Trait("scaling", lambda case: case.scaling != "none", [{"scaling": "linear"}]),
-    _value("heads-first tensors", "layout", "heads-first"),
-    _value("packed QKV", "layout", "packed-qkv"),
-    _value("a channel stride", "layout", "strided"),
-    _value("misaligned tensors", "layout", "misaligned"),
+    _value("heads-first tensors", "layout", "heads-first", *_RESULTS),
+    _value("packed QKV", "layout", "packed-qkv", *_RESULTS),
+    _value("a channel stride", "layout", "strided", *_RESULTS),
+    _value("misaligned tensors", "layout", "misaligned", *_RESULTS),
 )
 
 

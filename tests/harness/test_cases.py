@@ -7,6 +7,7 @@ import torch
 from rope_bench import Case, UsageError, kernel
 from rope_bench._bindings.function import FunctionBackend
 from rope_bench._cases.case import FEATURES, case_id, case_text
+from rope_bench._cases.coverage import not_tested
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Scope, plan, refuse_impossible
 from rope_bench._cases.selection import select
@@ -138,3 +139,14 @@ def test_a_setting_may_make_a_grid_possible(tmp_path):
     (path := tmp_path / "mine.toml").write_text("[[grid]]\nrotary_dim = [16, 64]")
     grids = select("verify", [path], settings={"head_dim": (128,)}).grids
     assert [planned.case.rotary_dim for planned in plan(grids, scope_of())] == [16, 64]
+
+
+def test_what_a_backend_takes_in_other_company_is_not_called_declined():
+    def refusal(case):
+        if case.layout != "contiguous" and case.out_layout != "contiguous":
+            return "writes a contiguous result"
+        return "has no channel stride" if case.layout == "strided" else None
+
+    scope, grids = Scope("cpu", {}, True, refusal), [Grid("plain", {"inplace": (False,)})]
+    gaps = list(not_tested(grids, plan(grids, scope), scope))
+    assert [what for why, what in gaps if why == "declined by the backend"] == ["a channel stride"]
