@@ -9,7 +9,8 @@ from rope_bench._results.records import Cause
 # Whether the failing case passes once the axes given as keywords are changed.
 PassesWith = Callable[..., bool]
 
-_PLACE_WORDS = {"pair", "channel", "head", "token", "batch", "row", "all", "of", "and", "to", "between", "e"}
+# Not "all": a fault in one head must not shrink to a case of one head, where it would read as the whole.
+_PLACE_WORDS = {"pair", "channel", "head", "token", "batch", "row", "of", "and", "to", "between", "e"}
 
 
 class Explanation(NamedTuple):

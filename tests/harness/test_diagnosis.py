@@ -88,6 +88,10 @@ def odd_head_skipped(x, cos, sin):
     return out
 
 
+def last_head_skipped(x, cos, sin):
+    return torch.cat([by_rows(x, cos, sin)[:, :, :-1], x[:, :, -1:]], 2)
+
+
 def first_base_kept(x, positions, base):
     return by_angles(x, positions, KEPT.setdefault(x.shape[-1], ladder(base, x.shape[-1])))
 
@@ -138,6 +142,7 @@ def run(tmp_path_factory):
         ("slow_tail", "frequency", "pairs 2 and 3 turn 4.00 times too slow", "in every case of this run"),
         ("too_long", "magnitude", "scaled by 1.25, not 1", "in every case of this run"),
         ("odd_head_skipped", "unwritten", "never writes", "only when heads is odd"),
+        ("last_head_skipped", "unwritten", "skips head 1 of q", "in every case of this run"),
         ("first_base_kept", "state", "after a call with another base", ""),
     ],
 )
