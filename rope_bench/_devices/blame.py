@@ -23,13 +23,21 @@ _defaults = dict.fromkeys(("kernel", "harness"), (torch.device("cpu"), torch.flo
 _sides = ["harness"]
 
 
+def _default_device() -> torch.device:
+    try:
+        return torch.get_default_device()
+    except AttributeError:  # As torch 2.9 answers after set_default_device(None).
+        return torch.device("cpu")
+
+
 def _hand_over(old: str, new: str) -> None:
-    current = torch.get_default_device(), torch.get_default_dtype()
+    old_device, old_dtype = _default_device(), torch.get_default_dtype()
     if old == "kernel":
-        _defaults[old] = current
-    if _defaults[new] != current:
-        device, dtype = _defaults[new]
+        _defaults[old] = old_device, old_dtype
+    device, dtype = _defaults[new]
+    if device != old_device:
         torch.set_default_device(None if device.type == "cpu" else device)
+    if dtype != old_dtype:
         torch.set_default_dtype(dtype)
 
 

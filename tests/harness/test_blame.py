@@ -49,6 +49,11 @@ def test_from_python_it_is_raised(quick_start, kernels):
         ("y = right(x, cos, sin); x.transpose_(1, 2); return y", "fail", "changes the shape"),
         ("y = right(x, cos, sin); cos.unsqueeze_(0); return y", "fail", "changes the shape"),
         ("torch.set_default_dtype(torch.half); return right(x, cos, sin)", "pass", ""),
+        (
+            "torch.set_default_dtype(torch.half); return right(x, cos, sin).to(torch.get_default_device())",
+            "pass",
+            "",
+        ),
     ],
 )
 def test_what_a_kernel_does_to_the_harness_is_the_kernels(quick_start, kernels, lengths, body, status, words):
