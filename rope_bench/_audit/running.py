@@ -36,18 +36,20 @@ class Audited:
     fault: Fault
     not_run: str = ""  # why it cannot run here
     named: Cause | None = None  # the main finding's cause; None if no case failed
-    allclose_catches: bool = False
+    allclose_catches: bool | None = None  # None if it was not asked
     false_alarm: str = ""  # why its correct twin failed
 
 
-def audit(request: Request, faults: Sequence[Fault], on_each: Callable[[Audited], None]) -> list[Audited]:
+def audit(
+    request: Request, faults: Sequence[Fault], allclose: bool, on_each: Callable[[Audited], None]
+) -> list[Audited]:
     """With no suite in the request, each fault gets `standard`, or `limits` if it shows only there."""
     pool = ThreadPoolExecutor(request.worker_count)
 
     def one(fault: Fault) -> Audited:
         grids = request.selection.grids or load_suite("limits" if fault.limits else "standard").grids
         try:
-            audited = _audited(request, fault, [_TIMED] if fault.timed else grids, server)
+            audited = _audited(request, fault, [_TIMED] if fault.timed else grids, server, allclose)
         except Unavailable as error:
             audited = Audited(fault, not_run=str(error))
         on_each(audited)
@@ -65,7 +67,9 @@ def audit(request: Request, faults: Sequence[Fault], on_each: Callable[[Audited]
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _audited(request: Request, fault: Fault, grids: Sequence[Grid], server: ForkServer | None) -> Audited:
+def _audited(
+    request: Request, fault: Fault, grids: Sequence[Grid], server: ForkServer | None, allclose: bool
+) -> Audited:
     device = "cpu" if fault.device == "cpu" else request.device
 
     def worker_of(name: str) -> "contextlib.closing[Worker]":
@@ -82,7 +86,8 @@ def _audited(request: Request, fault: Fault, grids: Sequence[Grid], server: Fork
             if len(failures) == request.max_failures or since_first == _CASES_AFTER_A_FAILURE:
                 break
         # A case that passed has no wrong element for allclose to find.
-        caught = any(_allclose_rejects(worker, case) for case in [f.case for f in failures] + cases[tried:])
+        open_cases = [f.case for f in failures] + cases[tried:]
+        caught = any(_allclose_rejects(worker, case) for case in open_cases) if allclose else None
     with worker_of(fault.twin) as worker:
         shown = dict.fromkeys([*(f.case for f in failures), *cases[:_CASES_FOR_A_TWIN]] if fault.twin else ())
         alarms = (

@@ -8,15 +8,17 @@ from rope_bench._reports.table import Cell, Group, Table
 
 def audit_table(results: Sequence[Audited]) -> Table:
     kinds = sorted({result.fault.kind for result in results}, key=str.lower)
-    groups = [Group(kind, [_row(r) for r in results if r.fault.kind == kind]) for kind in kinds]
+    compared = any(result.allclose_catches is not None for result in results)
+    groups = [
+        Group(kind, [_row(r)[: 4 + compared] for r in results if r.fault.kind == kind]) for kind in kinds
+    ]
     caption = (
         "allclose: whether allclose(atol=1e-2, rtol=1e-2) against the oracle rejects a wrong result on any "
         "of the suite's cases, given the same tensors. An exception or a crash counts for it; the rejection "
         "of an element that is within the bound does not."
     )
-    return Table(
-        "Planted faults", ["fault", "suite", "expected", "named", "allclose"], "<<<<<", groups, [caption]
-    )
+    headings = ["fault", "suite", "expected", "named"] + ["allclose"] * compared
+    return Table("Planted faults", headings, "<" * len(headings), groups, [caption] * compared)
 
 
 def _row(result: Audited) -> list[Cell]:
@@ -44,9 +46,11 @@ def totals(results: Sequence[Audited]) -> str:
     ran = [result for result in results if not result.not_run]
     caught = sum(bool(result.named) for result in ran)
     right = sum(result.named == result.fault.cause for result in ran)
-    by_allclose = sum(result.allclose_catches for result in ran)
+    by_allclose = [result.allclose_catches for result in ran if result.allclose_catches is not None]
     twins = [not result.false_alarm for result in ran if result.fault.twin]
     return (
         f"caught {caught} of {len(ran)}, {right} with the right cause; "
-        f"allclose would catch {by_allclose}; {len(results) - len(ran)} not run"
-    ) + f"; {sum(twins)} of {len(twins)} correct twins pass" * bool(twins)
+        + f"allclose would catch {sum(by_allclose)}; " * bool(by_allclose)
+        + f"{len(results) - len(ran)} not run"
+        + f"; {sum(twins)} of {len(twins)} correct twins pass" * bool(twins)
+    )

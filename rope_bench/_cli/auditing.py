@@ -18,6 +18,7 @@ _Faults = Annotated[
     list[str] | None, typer.Argument(metavar="[FAULT]...", help="Only these faults.", show_default=False)
 ]
 _Failures = Annotated[int, typer.Option("--max-failures", metavar="N", help="Stop a fault after N failures.")]
+_Allclose = Annotated[bool, typer.Option(help="Also find what allclose would catch, which takes longest.")]
 
 
 def audit(
@@ -27,6 +28,7 @@ def audit(
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     max_failures: _Failures = 3,
     jobs: options.Jobs = None,
+    allclose: _Allclose = True,
 ) -> None:
     """Run a suite against the planted faults. The default is `standard`, and `limits` for faults of size."""
     from rope_bench._audit import running, summary
@@ -46,7 +48,7 @@ def audit(
     try:
         with progress.bars:
             bar = progress.bars.add_task("faults", total=len(faults), failures="")
-            results = running.audit(request, faults, lambda _: progress.bars.advance(bar))
+            results = running.audit(request, faults, allclose, lambda _: progress.bars.advance(bar))
     except KeyboardInterrupt:
         raise typer.Exit(options.INTERRUPTED) from None
     # Names that are folded cannot be pasted or searched for.

@@ -101,6 +101,14 @@ def test_a_device_that_cannot_be_opened_again_leaves_a_fault_not_run(monkeypatch
     assert result.exit_code == 3 and "not run: sine-flipped: the device is full" in result.stdout
 
 
+def test_without_allclose_nothing_is_said_of_it(monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.delattr("rope_bench._audit.running._allclose_rejects")
+    arguments = ["audit", "-s", "smoke", "--device", "cpu", "--no-allclose", "sine-flipped"]
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 0 and "caught 1 of 1" in result.stdout and "allclose" not in result.stdout
+
+
 def test_a_mistyped_fault_is_refused():
     with pytest.raises(rope_bench.UsageError, match="did you mean 'sine-flipped'"):
         planted_faults(["sine-fliped"])
