@@ -149,6 +149,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False)
     fp8: Annotated[Literal["none", "kv", "qkv", "qk", "q", "k", "v", "qv"], _FP8] = "none"
     scale: Annotated[Literal["divide", "multiply"], _FP8] = "divide"
     fp8_range: Annotated[Literal["middle", "saturating", "subnormal", "unit"], _FP8] = "middle"
+    kv_scales: Annotated[Literal["apart", "shared"], _FP8] = "apart"
     store: Annotated[Literal["none", "kv", "k"], _STORE] = "none"
     v_dim: Annotated[int, Meta(ge=0, le=2**20), _STORE] = 0
     page: Annotated[int, Meta(ge=1, le=2**20), _STORE] = 16

@@ -160,6 +160,8 @@ def _fit_stages(axes: dict[str, Any]) -> None:
     shared = axes["cache_layout"] in ("k-then-v", "v-then-k")
     if shared and (store != "kv" or ("k" in fp8) != ("v" in fp8)):
         raise Impossible("a shared row holds k and v in one dtype")
+    if "kv" not in fp8:
+        axes["kv_scales"] = "apart"
     axes["norm_offset"] *= axes["weights"] != "none"
     axes["v_dim"] *= store == "kv" and axes["v_dim"] != axes["head_dim"] and not axes["packed_v"]
 

@@ -176,7 +176,7 @@ def flashinfer_stand_in():
 )
 def test_flashinfer_is_called_as_it_documents(text, scalings, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer_stand_in())
-    monkeypatch.setattr(flashinfer_adapter, "torch_device", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(flashinfer_adapter, "nvidia_gpu", lambda _: torch.device("cpu"))
     backend = load_backend(parse_specs([text])[0])
     monkeypatch.setattr(backend, "_load", lambda device, load=backend._load: str(load(device)))
     subject = open_subject(backend, None, None, None)

@@ -23,6 +23,14 @@ def existing_file(text: str) -> Path:
     return path
 
 
+def folder_with(file: str, text: str, *within: str) -> Path:
+    """The given folder, or one of those within it: the first that holds the file."""
+    folders = [Path(text).expanduser().resolve() / inner for inner in ("", *within)]
+    if not (found := next((folder for folder in folders if (folder / file).is_file()), None)):
+        raise UsageError(f"{text}: no {file} there, nor in its {' or '.join(within)}")
+    return found
+
+
 def import_file(path: Path) -> ModuleType:
     """A .py file or a compiled extension."""
     stem = path.name.partition(".")[0]

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from rope_backends._adapters._engines import packed_table
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements, tokens
 from rope_backends._adapters._versions import Tested
+from rope_backends._building import nvidia_gpu
 from rope_backends._jobs import GIVEN
-from rope_bench import Case, Job, Launch, Profile, Unavailable, rope_config, torch_device
+from rope_bench import Case, Job, Launch, Profile, rope_config
 
 TESTED = Tested("flashinfer", "0.6.3", "0.6.3")
 _AXES: dict[str, tuple[object, ...]] = {
@@ -26,15 +28,19 @@ _VECTOR = 8  # 16-bit elements in one 16-byte access
 _UNALIGNED = "needs {} on 16-byte boundaries; it does not check, and faults"
 
 
+def load_flashinfer(tensors: str) -> tuple[Any, str]:
+    """The library and its version."""
+    library = require("flashinfer", "pip install flashinfer-python")
+    version = TESTED.admit(library.__version__)
+    # The first call compiles every rope kernel, which must not count against a case's time.
+    q = torch.zeros(1, 1, 64, dtype=torch.float16, device=tensors)
+    library.apply_rope_pos_ids(q, q, torch.zeros(1, dtype=torch.int64, device=tensors))
+    return library, version
+
+
 class _FlashInfer:
     def _load(self, device: str | None) -> str:
-        if (tensors := torch_device(device or "cuda")) == "cpu":
-            raise Unavailable("FlashInfer runs on NVIDIA GPUs only")
-        self._library = require("flashinfer", "pip install flashinfer-python")
-        self._version = TESTED.admit(self._library.__version__)
-        # The first call compiles every rope kernel, which must not count against a case's time.
-        q = torch.zeros(1, 1, 64, dtype=torch.float16, device=tensors)
-        self._library.apply_rope_pos_ids(q, q, torch.zeros(1, dtype=torch.int64, device=tensors))
+        self._library, self._version = load_flashinfer(tensors := nvidia_gpu(device))
         return tensors
 
     def _function(self, name: str, case: Case) -> Any:
@@ -71,7 +77,7 @@ class FlashInferTableBackend(_FlashInfer):
     def prepare(self, job: Job) -> Launch:
         case = job.case
         q, k = (x.view(case.batch * case.seq, x.shape[HEADS] * case.head_dim) for x in (job.q, job.k))
-        table = job.constant("cos_sin_cache", torch.cat([job.cos, job.sin], dim=-1))
+        table = packed_table(job)
         apply = self._function("apply_rope_with_cos_sin_cache", case)
         is_neox = case.pairing == "half"
         return _launch(job, partial(apply, job.positions.flatten(), q, k, case.head_dim, table, is_neox))

@@ -1,17 +1,17 @@
 """The `cuda` backend."""
 
+from rope_backends._building import nvidia_gpu
 from rope_backends._jobs import FEATURES, launch_of
 from rope_backends.cuda import rotate_
 from rope_backends.cuda._build import extension
-from rope_bench import Case, Job, Launch, Profile, Unavailable, __version__, torch_device
+from rope_bench import Case, Job, Launch, Profile, __version__
 
 _SHARED_BYTES = 48 * 1024
 
 
 class CudaBackend:
     def open(self, device: str | None) -> Profile:
-        if (tensors := torch_device(device or "cuda")) == "cpu":
-            raise Unavailable("it runs on a GPU only")
+        tensors = nvidia_gpu(device)
         extension()
         return Profile(tensors=tensors, angles="exact", accepts=FEATURES, library=f"rope-bench {__version__}")
 

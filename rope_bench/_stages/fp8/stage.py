@@ -37,8 +37,9 @@ class Fp8(Stage):
     def scales(self) -> dict[str, float]:
         """As float32 holds them."""
         case = self.case
+        apart = _APART | {"v": _APART["k"]} if case.kv_scales == "shared" else _APART
         gains = {
-            name: 1.0 if case.fp8_range == "unit" else _GAINS[case.fp8_range] * _APART[name]
+            name: 1.0 if case.fp8_range == "unit" else _GAINS[case.fp8_range] * apart[name]
             for name in case.fp8
         }
         power = 1 if case.scale == "multiply" else -1

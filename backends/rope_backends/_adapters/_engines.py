@@ -1,0 +1,110 @@
+"""What the adapters of serving engines share: tokens on one axis, one table, and a paged cache."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+
+from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements
+from rope_backends._building import nvidia_gpu
+from rope_backends._jobs import GIVEN
+from rope_bench import Case, Job, Profile
+
+Axes: TypeAlias = dict[str, tuple[object, ...]]
+HALVES = ("bfloat16", "float16")
+PACKED_QKV: Axes = {"layout": ("packed-qkv",), "packed_v": (True,), "v_dim": (0,)}
+HEAD_NORM: Axes = {"norm": ("head",), "weights": ("random", "ones")}
+_AXES: Axes = {
+    "dtype": HALVES,
+    "source": ("position-table",),
+    "conjugate": (False,),
+    "backward": (False,),
+    "inplace": (True,),
+    "sections": ("none",),
+    "out_layout": ("same",),
+    "scale": ("divide",),
+}
+_STAGES = ("norm", "fp8", "store")
+
+
+class EngineKernel:
+    """A subclass states its axes and contract, and adds to `_lacks`."""
+
+    AXES: ClassVar[Axes] = {}
+    CONTRACT: ClassVar[dict[str, Any]] = {}
+    FEATURES: ClassVar[tuple[str, ...]] = (*GIVEN, "mixed-layouts", "prompts", "ragged", "new-positions")
+    CALLS: ClassVar[str]  # shown beside the version
+
+    def open(self, device: str | None) -> Profile:
+        tensors = nvidia_gpu(device)
+        return Profile(
+            tensors=tensors,
+            axes=_AXES | self.AXES,
+            accepts=(*self.FEATURES, *(stage for stage in _STAGES if stage in self.AXES)),
+            library=f"{self._load(tensors)}, {self.CALLS}",
+            **self.CONTRACT,
+        )
+
+    def _load(self, tensors: str) -> str:
+        """Returns the library's name and version."""
+        raise NotImplementedError
+
+    def why_unsupported(self, case: Case) -> str | None:
+        return next(self._lacks(case), None)
+
+    def _lacks(self, case: Case) -> Iterator[str]:
+        if case.output_pairing != case.pairing:
+            yield "writes pairs as it reads them"
+        if case.layout == "strided" or not merges(case, BATCH, SEQ):
+            yield "needs a channel stride of 1, and one stride between tokens"
+        if case.cache_layout == "strided":
+            yield "needs a cache with a channel stride of 1"
+
+
+def lacks_of_fixed_heads(case: Case, widths: tuple[int, ...]) -> Iterator[str]:
+    """Those of a kernel that is compiled for a few head sizes."""
+    if case.head_dim not in widths:
+        yield f"takes heads of {', '.join(map(str, widths))}"
+    if case.rotary_start:
+        yield "rotates a leading span only"
+    if not case.k_heads:
+        yield "needs key heads"
+
+
+def float32_table(case: Case) -> bool:
+    return "float32" in (case.dtype, case.table_dtype)
+
+
+def one_head_stride(case: Case) -> bool:
+    return len({x.stride(HEADS) for x in placements(case)}) <= 1
+
+
+def dense_heads(case: Case) -> bool:
+    return merges(case, HEADS, CHANNELS)
+
+
+def aligned(case: Case, elements: int) -> bool:
+    """Whether each head's span starts at a multiple of so many elements."""
+    steps = [(x.storage_offset() + case.rotary_start, *x.stride()[:CHANNELS]) for x in placements(case)]
+    return not any(step % elements for own in steps for step in own)
+
+
+def rows(x: Tensor) -> Tensor:
+    """[tokens, heads, width]. Unlike a view, it keeps the stride of a lone head, which kernels read."""
+    by_token = x.stride(BATCH if x.shape[SEQ] == 1 and x.shape[BATCH] > 1 else SEQ)
+    return x.as_strided((x.shape[BATCH] * x.shape[SEQ], *x.shape[HEADS:]), (by_token, *x.stride()[HEADS:]))
+
+
+def span(x: Tensor, case: Case) -> Tensor:
+    return x[..., case.rotary_start : case.rotary_start + case.rotary_dim]
+
+
+def packed_qkv(job: Job) -> Tensor:
+    case = job.case
+    width = (case.heads + 2 * case.k_heads) * case.head_dim
+    return job.q.as_strided((case.batch * case.seq, width), (width, 1))
+
+
+def packed_table(job: Job) -> Tensor:
+    return job.constant("cos_sin_cache", torch.cat([job.cos, job.sin], dim=-1))

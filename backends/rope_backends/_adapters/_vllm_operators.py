@@ -1,0 +1,90 @@
+"""vLLM's operators: those of the installed library, or built one by one from its csrc folder."""
+
+import importlib.metadata
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from rope_backends._adapters._importing import folder_with, require
+from rope_backends._adapters._versions import Tested
+from rope_backends._building import built, nvcc_flags, sources_digest
+
+TESTED = Tested("vllm", "0.35.0", "0.35.0")
+_ADVICE = "pip install vllm, or give the folder of its sources after a colon"
+_FLAGS = [
+    *("-std=c++20", "-DNDEBUG", "-DUSE_CUDA", "-DENABLE_FP8", "-DTORCH_TARGET_VERSION=0x020B000000000000ULL"),
+    *(f"-U__CUDA_NO_{name}__" for name in ("HALF_OPERATORS", "HALF2_OPERATORS")),
+    *(f"-U__CUDA_NO_{name}_CONVERSIONS__" for name in ("HALF", "BFLOAT16")),
+]
+# A schema needs only the kind of each argument, since the adapters pass them all by position.
+_KINDS = {"T": "Tensor", "O": "Tensor?", "i": "int", "f": "float", "b": "bool", "s": "str"}
+MUSE = "fused_muse_spark_qknorm_rope_kv_insert"
+
+
+class _Operator(NamedTuple):
+    namespace: str  # in the installed library
+    file: str
+    arguments: str
+    function: str = "{name}"
+
+
+_OPERATORS = {
+    "rotary_embedding": _Operator("_C", "pos_encoding_kernels.cu", "TTOiTbib"),
+    "fused_qk_norm_rope": _Operator("_C", "fused_qknorm_rope_kernel.cu", "TiiiifTTTbTi"),
+    "fused_qknorm_rope_cache": _Operator(
+        "_C", "fused_qknorm_rope_cache_kernel.cu", "TTTTTTTTTTTTiiiiffsfOO", "vllm::{name}"
+    ),
+    MUSE: _Operator("_C", f"{MUSE}_kernel.cuh", "TTiiifOiOOisOOOO", "{name}_typed<{head_dim}>"),
+    "reshape_and_cache": _Operator("_C_cache_ops", "cache_kernels.cu", "TTTTTsTTb"),
+    "reshape_and_cache_flash": _Operator("_C_cache_ops", "cache_kernels.cu", "TTTTTsTT"),
+    "concat_and_cache_mla_rope_fused": _Operator("_C_cache_ops", "cache_kernels_fused.cu", "TTTTTbTTsT"),
+}
+
+
+class Operators:
+    def __init__(self, path: str) -> None:
+        self._sources = folder_with("pos_encoding_kernels.cu", path, "csrc") if path else None
+
+    def version(self) -> str:
+        if self._sources:
+            self._digest = sources_digest(self._sources)
+            return f"vllm sources sha256:{self._digest[:8]}"
+        require("vllm", _ADVICE)
+        version = TESTED.admit(importlib.metadata.version("vllm"))
+        require("vllm._C_stable_libtorch", _ADVICE)
+        return version
+
+    def get(self, name: str, head_dim: int = 0) -> Any:
+        """`head_dim` is for the operator that has a unit for each head size."""
+        operator = _OPERATORS[name]
+        if not self._sources:
+            return getattr(getattr(torch.ops, operator.namespace), name)
+        unit = f"rope_bench_vllm_{Path(operator.file).stem}_{head_dim}"
+        text, flags = _bound(unit, operator.file, head_dim), [*nvcc_flags(), *_FLAGS]
+
+        def build(tools: ModuleType, folder: str) -> None:
+            (source := Path(folder, "unit.cu")).write_text(text)
+            driver = [f"-L{Path(tools.CUDA_HOME, 'lib64', 'stubs')}", "-lcuda"]
+            includes = [str(self._sources)]
+            tools.load(unit, [str(source)], [], flags, driver, includes, folder, is_python_module=False)
+
+        torch.ops.load_library(built(unit, (self._digest, text, flags), build))
+        return getattr(getattr(torch.ops, unit), name)
+
+
+def _bound(unit: str, file: str, head_dim: int) -> str:
+    """The file, with its operators registered under the name of the unit."""
+    lines = [f'#include "{file}"', "#include <torch/csrc/stable/library.h>"]
+    lines += [f"VLLM_MUSE_SPARK_ENTRY(, {head_dim});"] * bool(head_dim)
+    schemas, functions = "", ""
+    for name, operator in _OPERATORS.items():
+        if operator.file == file:
+            arguments = ", ".join(f"{_KINDS[kind]} a{n}" for n, kind in enumerate(operator.arguments))
+            schemas += f'm.def("{name}({arguments}) -> ()");'
+            function = operator.function.format(name=name, head_dim=head_dim)
+            functions += f'm.impl("{name}", TORCH_BOX(&{function}));'
+    lines += [f"STABLE_TORCH_LIBRARY({unit}, m) {{ {schemas} }}"]
+    lines += [f"STABLE_TORCH_LIBRARY_IMPL({unit}, CUDA, m) {{ {functions} }}", ""]
+    return "\n".join(lines)
