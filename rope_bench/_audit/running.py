@@ -78,24 +78,26 @@ def _audited(
 
     with worker_of(fault.name) as worker:
         cases = _in_turns(worker.plan(grids))
-        failures, tried, since_first = list[Failure](), 0, 0
+        failures, tried, since_first, no_room = list[Failure](), 0, 0, ""
         for case, result in _results(worker, fault, cases):
             tried, since_first = tried + 1, since_first + bool(failures)
             if result.status in FAILING:
                 failures.append(Failure(case, result.status, result.cause, result.reason, result.symptom))
+            no_room = result.reason if result.status == "unsupported" else no_room
             if len(failures) == request.max_failures or since_first == _CASES_AFTER_A_FAILURE:
                 break
+        if no_room and not failures:
+            raise Unavailable(no_room)
         # A case that passed has no wrong element for allclose to find.
         open_cases = [f.case for f in failures] + cases[tried:]
         caught = any(_allclose_rejects(worker, case) for case in open_cases) if allclose else None
     with worker_of(fault.twin) as worker:
         shown = dict.fromkeys([*(f.case for f in failures), *cases[:_CASES_FOR_A_TWIN]] if fault.twin else ())
-        alarms = (
-            result.reason for _, result in _results(worker, fault, list(shown)) if result.status != "pass"
-        )
-        alarm = next(alarms, "")
+        alarm = next((r for _, r in _results(worker, fault, list(shown)) if r.status != "pass"), None)
+        if alarm and alarm.status == "unsupported":
+            raise Unavailable(alarm.reason)
     named = grouped(failures)[0][0].cause if failures else None
-    return Audited(fault, named=named, allclose_catches=caught, false_alarm=alarm)
+    return Audited(fault, named=named, allclose_catches=caught, false_alarm=alarm.reason if alarm else "")
 
 
 def _results(worker: Worker, fault: Fault, cases: Sequence[Case]) -> Iterator[tuple[Case, Result]]:

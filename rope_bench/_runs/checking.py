@@ -31,12 +31,11 @@ def patience(case: Case) -> float:
 
 
 def checked(worker: Worker, case: Case, repeat: bool = True) -> Result:
+    """Raises Unavailable if a new worker cannot open the backend, which says nothing of this case."""
     try:
         result: Result = worker.call("check", case, repeat, patience=patience(case))
     except WorkerLost as lost:
         return lost.result
-    except Unavailable as error:
-        return Result("crash", f"a fresh worker could not open it: {error}", "unknown")
     return result
 
 

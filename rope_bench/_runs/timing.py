@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rope_bench._cases.case import element_count
+from rope_bench._errors import Unavailable
 from rope_bench._results.records import Symptom
 from rope_bench._runs.checking import Checker, patience
 from rope_bench._runs.request import Request
@@ -44,7 +45,12 @@ def time_tracks(request: Request, tracks: Sequence[Track]) -> None:
     checkers = {track: Checker(request.strict) for track in tracks}
     for workload in _workloads(tracks):
         start = time.monotonic()
-        entrants = [_enter(track, task, checkers[track]) for track, task in workload if not track.stopped]
+        entrants = []
+        for track, task in workload:
+            try:
+                entrants += [] if track.stopped else [_enter(track, task, checkers[track])]
+            except Unavailable as error:
+                track.give_up_for(error)
         _sample_in_turn([entrant for entrant in entrants if entrant.setup], request.seconds)
         for entrant in entrants:
             columns = {"cache": request.cache}

@@ -151,6 +151,9 @@ class Track:
             if (limit := self.request.max_failures) and len(self.failures) >= limit:
                 self.stopped = f"it reached --max-failures {limit}"
 
+    def give_up_for(self, error: Unavailable) -> None:
+        self.stopped = f"a new worker could not open it: {error}"
+
     def note_if_stopped(self) -> None:
         if self.stopped:
             self._file.write(NoteRecord(backend=self.spec.label, text=f"given up on, as {self.stopped}"))

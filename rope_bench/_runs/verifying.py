@@ -4,6 +4,7 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
+from rope_bench._errors import Unavailable
 from rope_bench._runs.checking import Checker, is_large
 from rope_bench._runs.track import Task, Track
 from rope_bench._workers.messages import Result
@@ -19,27 +20,37 @@ def verify_track(track: Track) -> None:
     helpers = [track.worker.fresh() for _ in range(count - 1)]
     pool = ThreadPoolExecutor(max(1, len(helpers)))
     try:
-        helping = [pool.submit(_drain, track, checker, helper, shared, True) for helper in helpers]
-        _drain(track, checker, track.worker, shared, False)
+        helping = [pool.submit(_help, track, checker, helper, shared) for helper in helpers]
+        _drain(track, checker, track.worker, shared)
         for future in helping:
             future.result()
+        # Large cases run alone, so that each has the device's whole memory.
+        shared.extend(task for task in track.tasks if is_large(task.planned.case))
+        if error := _drain(track, checker, track.worker, shared):
+            track.give_up_for(error)
     finally:
         shared.clear()
         # On Ctrl-C the helpers end when their workers are killed, which waiting here would put off.
         pool.shutdown(wait=False)
-    # Large cases run alone, so that each has the device's whole memory.
-    large = deque(task for task in track.tasks if is_large(task.planned.case))
-    _drain(track, checker, track.worker, large, False)
 
 
-def _drain(track: Track, checker: Checker, worker: Worker, tasks: deque[Task], close: bool) -> None:
+def _help(track: Track, checker: Checker, worker: Worker, tasks: deque[Task]) -> None:
+    _drain(track, checker, worker, tasks)
+    worker.close()
+
+
+def _drain(track: Track, checker: Checker, worker: Worker, tasks: deque[Task]) -> Unavailable | None:
+    """If the backend cannot be opened again, as on a device that others have filled, the case goes back."""
     while not track.stopped:
         try:
             task = tasks.popleft()
         except IndexError:
             break
         start, (case, _, unsupported) = time.monotonic(), task.planned
-        result = Result("unsupported", unsupported) if unsupported else checker.result(worker, case)
+        try:
+            result = Result("unsupported", unsupported) if unsupported else checker.result(worker, case)
+        except Unavailable as error:
+            tasks.appendleft(task)
+            return error
         track.record(task, result, time.monotonic() - start)
-    if close:
-        worker.close()
+    return None

@@ -17,6 +17,7 @@ from rope_bench._results.records import Cause
 from rope_bench._runs.request import Request
 from rope_bench._runs.run import execute
 from rope_bench._workers.forkserver import fork_server
+from rope_bench._workers.messages import Result
 
 KINDS = {
     *("32-bit offsets", "launch limits", "layout", "in-place hazards", "tile edges", "special paths"),
@@ -107,6 +108,13 @@ def test_without_allclose_nothing_is_said_of_it(monkeypatch):
     arguments = ["audit", "-s", "smoke", "--device", "cpu", "--no-allclose", "sine-flipped"]
     result = CliRunner().invoke(app, arguments)
     assert result.exit_code == 0 and "caught 1 of 1" in result.stdout and "allclose" not in result.stdout
+
+
+def test_a_fault_that_finds_no_memory_is_not_run_rather_than_missed(monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("rope_bench._audit.running._timed", lambda *_: Result("unsupported", "no memory"))
+    result = CliRunner().invoke(app, ["audit", "--no-allclose", "--device", "cpu", "tires-while-timed"])
+    assert result.exit_code == 3 and "not run: tires-while-timed: no memory" in result.stdout
 
 
 def test_a_mistyped_fault_is_refused():

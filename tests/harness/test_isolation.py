@@ -148,3 +148,19 @@ def test_report_notices_a_missing_or_repeated_shard(cli, lengths):
     assert missing.status == 2 and "shard 2/2 is missing" in missing.out
     assert repeated.status == 2 and "shard 2/2 is repeated" in repeated.out
     assert cli("report", 1, 2).status == 0
+
+
+@pytest.mark.parametrize("command", ["verify", "perf"])
+def test_a_worker_that_cannot_be_opened_again_blames_no_case(cli, kernels, lengths, command):
+    path = kernels("""
+        if os.path.exists(__file__ + ".full"):
+            raise rope_bench.Unavailable("the device is full")
+        def rope(x, cos, sin):
+            if x.shape[1] == 2:
+                open(__file__ + ".full", "w").close()
+                os._exit(7)
+            return right(x, cos, sin)
+    """)
+    ran = cli(command, "-b", f"{path}:rope", "-s", lengths(5), "--out", "run")
+    assert list(rope_bench.load_results("run").status) == ["pass", "crash"] and ran.status == 1
+    assert "could not open it: the device is full" in ran.out and "3 of its 5 cases did not run" in ran.out

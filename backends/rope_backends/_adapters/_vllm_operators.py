@@ -66,9 +66,15 @@ class Operators:
 
         def build(tools: ModuleType, folder: str) -> None:
             (source := Path(folder, "unit.cu")).write_text(text)
-            driver = [f"-L{Path(tools.CUDA_HOME, 'lib64', 'stubs')}", "-lcuda"]
-            includes = [str(self._sources)]
-            tools.load(unit, [str(source)], [], flags, driver, includes, folder, is_python_module=False)
+            tools.load(
+                unit,
+                [str(source)],
+                extra_cuda_cflags=flags,
+                extra_ldflags=[f"-L{Path(tools.CUDA_HOME, 'lib64', 'stubs')}", "-lcuda"],
+                extra_include_paths=[str(self._sources)],
+                build_directory=folder,
+                is_python_module=False,
+            )
 
         torch.ops.load_library(built(unit, (self._digest, text, flags), build))
         return getattr(getattr(torch.ops, unit), name)
