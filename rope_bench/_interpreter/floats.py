@@ -1,12 +1,13 @@
 """Floating point as on a GPU.
 
 The stock interpreter holds bfloat16 as uint16 and computes on those bits, truncates when it converts,
-and rounds twice in a fused multiply-add.
+and rounds twice in a fused multiply-add. Its conversion to fp8 neither rounds to nearest nor saturates.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import triton.language as tl
 from triton._C.libtriton import ir
@@ -18,6 +19,7 @@ from rope_bench._interpreter.patching import replace, wrap
 from rope_bench._interpreter.rounding import Array, from_bfloat16, multiply_add, to_bfloat16, truncate
 
 Method = Callable[..., Any]
+_FP8 = {"fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
 
 
 def install() -> None:
@@ -46,12 +48,17 @@ def _is_bfloat16(handle: Any) -> bool:
 
 
 def _values(handle: Any) -> Array:
+    if small := _FP8.get(handle.dtype.scalar.name):
+        return np.asarray(handle.data).view(small).astype(np.float32)
     return from_bfloat16(handle.data) if _is_bfloat16(handle) else np.asarray(handle.data)
 
 
 def _handle(values: Array, dtype: Any) -> Any:
     if dtype.name == "bf16":
         return TensorHandle(to_bfloat16(values), dtype)
+    if small := _FP8.get(dtype.name):
+        largest = float(ml_dtypes.finfo(small).max)
+        return TensorHandle(np.clip(values, -largest, largest).astype(small).view(np.uint8), dtype)
     return TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
 
 
@@ -76,7 +83,8 @@ def _binary_op(stock: Method, builder: Any, left: Any, right: Any, op: Any) -> A
 
 def _convert_with_mode(stock: Method, builder: Any, source: Any, to: Any, mode: Any) -> Any:
     dtype = to.scalar
-    if source.dtype.scalar.is_fp8() or dtype.is_fp8():
+    others = any(own.is_fp8() and own.name not in _FP8 for own in (source.dtype.scalar, dtype))
+    if others or (dtype.is_fp8() and mode == ir.ROUNDING_MODE.RTZ):
         return stock(builder, source, to, mode)
     values = _values(source)
     if mode != ir.ROUNDING_MODE.RTZ:

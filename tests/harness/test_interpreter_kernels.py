@@ -66,6 +66,14 @@ def every_value(dtype):
     return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
 
 
+def check_a_cast_to_fp8_rounds_to_nearest_and_saturates():
+    for small in (torch.float8_e4m3fn, torch.float8_e5m2):
+        x, largest = every_value(torch.bfloat16).float(), torch.finfo(small).max
+        got = evaluate(lambda x, y, z: x, x, dtype=small)
+        same(got.float(), x.clamp(-largest, largest).to(small).float())
+        same(evaluate(lambda x, y, z: x.to(tl.float32), got, dtype=torch.float32), got.float())
+
+
 def check_casts_between_floats_match_torch():
     high = torch.arange(-(2**15), 2**15, dtype=torch.int32)[:, None] << 16
     low = torch.tensor([0, 1, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
