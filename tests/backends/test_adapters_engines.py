@@ -15,9 +15,12 @@ from rope_bench._bindings.loading import load_backend
 from rope_bench._bindings.spec import parse_specs
 from rope_bench._cases.case import element_count, stages_of
 from rope_bench._cases.planning import plan
+from rope_bench._cases.resolve import resolve
 from rope_bench._cases.selection import select
 from rope_bench._checks.subject import open_subject
 from rope_bench._checks.trial import run_trial
+
+ENGINE = {"dtype": "bfloat16", "source": "position-table", "table_dtype": "float32", "inplace": True}
 
 
 def normed(x, eps, weight=1.0):
@@ -43,6 +46,10 @@ def put(cache, slots, rows, scale=1.0):
             cache[divmod(slot, cache.shape[1])] = row
 
 
+def dense_heads(x):
+    return not x.numel() or x[0].is_contiguous()
+
+
 def unpacked(qkv, heads, k_heads, width):
     assert qkv.is_contiguous()
     return qkv.unflatten(1, (heads + 2 * k_heads, width)).split([heads, k_heads, k_heads], 1)
@@ -55,6 +62,9 @@ class Vllm:
 
     def reshape_and_cache_flash(k, v, k_cache, v_cache, slots, kind, k_scale, v_scale):
         assert (kind == "fp8") == (k_cache.element_size() == 1)
+        assert k_cache.stride()[:3] == v_cache.stride()[:3] and dense_heads(k) and dense_heads(v)
+        whole_warp = k.shape[1] * k.shape[2] >= 32 or k.shape != v.shape
+        assert whole_warp or k_cache.stride(2) == k.shape[2], "it would never end"
         put(k_cache, slots, k, k_scale), put(v_cache, slots, v, v_scale)
 
     def reshape_and_cache(k, v, k_cache, v_cache, slots, kind, k_scale, v_scale, interleaved):
@@ -67,6 +77,7 @@ class Vllm:
 
     def fused_qknorm_rope_cache(q_out, k_out, v_out, qkv, q_weight, k_weight, cos, sin, ids, slots, *rest):
         k_cache, v_cache, width, heads, k_heads, _, eps, bias, _, q_scale, k_scale, v_scale = rest
+        assert q_out.is_contiguous() and k_cache.stride() == v_cache.stride()
         (q, k, v), rows = unpacked(qkv, heads, k_heads, width), torch.cat([cos, sin], 1)[ids]
         q, k = (
             turned(normed(x, eps, w.float() + bias), rows, True) for x, w in ((q, q_weight), (k, k_weight))
@@ -109,10 +120,12 @@ def sglang_function(code):
         Vllm.rotary_embedding(ids, q, k, 0, table, neox, 0, False)
 
     def run_fused(q, k, v, k_cache, v_cache, table, ids, slots):
+        assert q.stride(1) == q.shape[2] and k_cache.stride() == v_cache.stride()
         run(q, k, table, ids), store(k, v, k_cache, v_cache, slots)
 
     def qk_norm_rope(q, k, q_out, q_weight, k_weight, table, ids, eps):
         for x, out, weight in ((q, q_out, q_weight), (k, k, k_weight)):
+            assert dense_heads(x) and x.stride(0) >= x.shape[1] * x.shape[2]
             out.copy_(turned(normed(x, eps, weight), table[ids], True))
 
     def fused_qk_norm_rope(qkv, q_weight, k_weight, ids, heads, k_heads, _, width, eps, base, neox, *rest):
@@ -148,6 +161,10 @@ def appended(q_rope, k_rope, q_nope, k_nope, v, table, ids, caches, pages, ends,
         put(caches[1], slots, v, 1 / options["quant_scale_kv"])
 
 
+def opened(backend):
+    return open_subject(load_backend(parse_specs([backend])[0]), "cpu", None, None)
+
+
 @pytest.fixture
 def stand_ins(monkeypatch):
     def sglang_module(_, file, functions, flags=()):
@@ -179,7 +196,7 @@ def stand_ins(monkeypatch):
     ],
 )
 def test_an_engine_is_called_as_its_source_says(stand_ins, backend, chains):
-    subject = open_subject(load_backend(parse_specs([backend])[0]), "cpu", None, None)
+    subject = opened(backend)
     by_chain = {}
     for case, _, unsupported in plan(select("verify", ["standard"]).grids, subject.scope):
         if not unsupported and element_count(case) < 2**14:
@@ -187,6 +204,18 @@ def test_an_engine_is_called_as_its_source_says(stand_ins, backend, chains):
     assert set(by_chain) == chains
     cases = [case for own in by_chain.values() for case in own[:: 1 + len(own) // 15]]
     assert {case: found for case in cases if (found := run_trial(subject, case, False).symptoms)} == {}
+
+
+def test_a_lone_token_gets_a_stride_that_holds_its_row(stand_ins):
+    shape = {"batch": 1, "seq": 1, "heads": 3, "k_heads": 2, "head_dim": 64, "layout": "heads-first"}
+    case = resolve(shape | ENGINE | {"norm": "head", "inplace": False})
+    assert run_trial(opened("sglang-norm"), case, False).symptoms == {}
+
+
+@pytest.mark.parametrize(("head_dim", "declined"), [(30, True), (32, False)])
+def test_a_store_that_would_hang_the_gpu_is_declined(stand_ins, head_dim, declined):
+    case = resolve(ENGINE | {"k_heads": 1, "head_dim": head_dim, "store": "kv", "cache_layout": "padded"})
+    assert ("never returns" in (opened("vllm").scope.why_unsupported(case) or "")) == declined
 
 
 @pytest.mark.parametrize("backend", ["vllm", "sglang"])

@@ -92,8 +92,10 @@ def aligned(case: Case, elements: int) -> bool:
 
 def rows(x: Tensor) -> Tensor:
     """[tokens, heads, width]. Unlike a view, it keeps the stride of a lone head, which kernels read."""
-    by_token = x.stride(BATCH if x.shape[SEQ] == 1 and x.shape[BATCH] > 1 else SEQ)
-    return x.as_strided((x.shape[BATCH] * x.shape[SEQ], *x.shape[HEADS:]), (by_token, *x.stride()[HEADS:]))
+    tokens, by_token = x.shape[BATCH] * x.shape[SEQ], x.stride(BATCH if x.shape[SEQ] == 1 else SEQ)
+    if tokens == 1:  # any stride would do, but kernels refuse one that is shorter than a row
+        by_token = x.shape[HEADS] * x.stride(HEADS)
+    return x.as_strided((tokens, *x.shape[HEADS:]), (by_token, *x.stride()[HEADS:]))
 
 
 def span(x: Tensor, case: Case) -> Tensor:

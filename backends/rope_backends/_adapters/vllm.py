@@ -23,6 +23,7 @@ from rope_backends._adapters._engines import (
 from rope_backends._adapters._vllm_operators import MUSE, Operators
 from rope_bench import Case, Job, Launch
 
+_WARP = 32
 _SHARED_ROWS = ("k-then-v", "v-then-k")
 _MAY_STORE: Axes = {"store": ("none", "kv"), "fp8": ("none", "kv")}
 _STORES = _MAY_STORE | {"store": ("kv",), "padding": ("none", "store")}
@@ -50,6 +51,9 @@ class _ThenStore(_Vllm):
             yield "stores a token's heads from one dense row"
         if case.v_dim and case.cache_layout not in _SHARED_ROWS:
             yield "takes a v of another width only in a row that it shares with k"
+        spaced = case.cache_layout not in ("dense", "misaligned") and not case.v_dim
+        if spaced and case.k_heads * case.head_dim < _WARP:
+            yield "never returns if a token has fewer than 32 key channels and the cache's heads lie apart"
 
     def prepare(self, job: Job) -> Launch:
         first = self._in_place(job)
