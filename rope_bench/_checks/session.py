@@ -91,6 +91,7 @@ class Session:
             self.subject.runtime.finish()
         except Exception:
             raise DeviceLost(error) from None
+        self.subject.device.forget_error()
         refused = self.subject.device.cause_of(error) == "unwritten"
         return Symptom.LAUNCH_REFUSED if refused else Symptom.RAISED, described(error)
 

@@ -67,6 +67,9 @@ class Device(Runtime):
     def throttled(self) -> bool:
         return False
 
+    def forget_error(self) -> None:
+        """After a call that was refused, so that the next is not blamed for it."""
+
     def cause_of(self, error: BaseException) -> Cause | None:
         """What one of the device's own errors says of the kernel."""
         return None

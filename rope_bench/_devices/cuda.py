@@ -73,6 +73,11 @@ class Cuda(Accelerator):
         driver = f"driver {version}, CUDA {torch.version.cuda}"
         return self._properties.name, f"ROCm {torch.version.hip}" if torch.version.hip else driver
 
+    def forget_error(self) -> None:
+        # The runtime keeps its last error, which the next launch reports as its own.
+        with contextlib.suppress(RuntimeError):
+            torch.zeros(1, device=self.tensors).add_(1)
+
     def cause_of(self, error: BaseException) -> Cause | None:
         """By the driver's own words, which are all that Triton and extensions pass on."""
         return next((cause for words, cause in _CAUSES.items() if words in str(error)), None)
@@ -157,9 +162,7 @@ class Cuda(Accelerator):
         for step in (torch._C._cuda_endAllocateToPool, torch._C._cuda_releasePool):
             with contextlib.suppress(RuntimeError):
                 step(self.tensors.index, pool)
-        # The failure is also the runtime's last error, which the next launch would report as its own.
-        with contextlib.suppress(RuntimeError):
-            torch.zeros(1, device=self.tensors).add_(1)
+        self.forget_error()
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
         _sleep(1)

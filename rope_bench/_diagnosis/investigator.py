@@ -169,9 +169,11 @@ class Investigator:
 
 
 def _manner(trial: Trial) -> str | None:
-    """A simpler case must fail in the same way: an exception cannot stand in for wrong values."""
+    """A simpler case must fail in the same way: nothing stands in for wrong values, nor they for it."""
     if not (symptom := next(iter(trial.symptoms), None)):
         return None
+    if symptom in (Symptom.STRAY, Symptom.GUARD):
+        return "outside"
     return "raised" if symptom in EXCEPTIONS else "again" if symptom in MISUSES else "wrong"
 
 

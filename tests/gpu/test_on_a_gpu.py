@@ -74,6 +74,17 @@ def test_a_sticky_error_costs_one_case(tmp_path):
     assert rows.status.tolist() == ["pass", "crash", "pass"]
 
 
+def test_an_error_that_a_kernel_leaves_behind_is_not_blamed_on_the_next_call(tmp_path):
+    (tmp_path / "refusing.py").write_text(
+        "import torch\n"
+        "def rope(x, cos, sin):\n"
+        "    torch.cuda.cudart().cudaHostRegister(0, 0, 0)\n"
+        "    raise ValueError('refused')\n"
+    )
+    rows = rope_bench.verify(f"{tmp_path}/refusing.py:rope", case="seq=3")
+    assert list(rows.status) == ["error"] and "refused" in rows.reason[0] and "CUDA" not in rows.reason[0]
+
+
 def test_a_kernel_that_waits_for_the_device_is_timed_by_events(tmp_path):
     (tmp_path / "waits.py").write_text(
         "import torch\n"

@@ -164,7 +164,7 @@ def test_a_chain_is_timed_on_its_own_workloads(quick_start):
     timed = rows[rows.time_us > 0].groupby("backend").grid.agg(list)
     assert (
         timed["like_mla"] == ["decode, rope + store", "decode, MLA, rope + store"]
-        and len(timed["torch"]) == 5
+        and len(timed["torch"]) == 7
     )
 
 

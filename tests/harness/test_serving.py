@@ -184,6 +184,17 @@ def test_shrinking_does_not_trade_wrong_values_for_an_exception(cli, kernels):
     assert rows.cause[0] == "direction" and "ZeroDivisionError" not in ran.out
 
 
+def test_shrinking_does_not_trade_an_overrun_for_wrong_values(cli, kernels):
+    path = kernels("""
+        def rope(x, out, cos, sin):
+            out.copy_(right(x, cos, -sin if x.dtype == torch.float32 else sin))
+            if x.dtype != torch.float32:
+                out.as_strided((1,), (1,), out.storage_offset() + out.numel()).zero_()
+    """)
+    _, rows = outcome(cli, "verify", f"{path}:rope", "dtype=bf16")
+    assert rows.cause[0] == "out-of-bounds"
+
+
 def test_a_wrapped_offset_is_blamed_on_offsets(cli):
     ran = cli("verify", "-b", "fault:triton-token-offset-32", "-s", "limits", *CPU)
     assert re.search(r"fails: only when (an offset passes 2\^31|layout is sparse-)", ran.out)
