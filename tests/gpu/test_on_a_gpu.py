@@ -81,7 +81,8 @@ def test_an_error_that_a_kernel_leaves_behind_is_not_blamed_on_the_next_call(tmp
         "    torch.cuda.cudart().cudaHostRegister(0, 0, 0)\n"
         "    raise ValueError('refused')\n"
     )
-    rows = rope_bench.verify(f"{tmp_path}/refusing.py:rope", case="seq=3")
+    (tmp_path / "suite.toml").write_text("[[grid]]\nseq = 3\n")
+    rows = rope_bench.verify(f"{tmp_path}/refusing.py:rope", suite=tmp_path / "suite.toml")
     assert list(rows.status) == ["error"] and "refused" in rows.reason[0] and "CUDA" not in rows.reason[0]
 
 
