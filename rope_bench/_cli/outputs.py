@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from rope_bench._errors import UsageError
+from rope_bench._results.reading import XZ_MAGIC
 
 
 @contextlib.contextmanager
@@ -53,7 +54,7 @@ def refuse_bad_exports(kept: Sequence[Path], exports: Sequence[Path | None]) -> 
 def _refuse_unwritable(path: Path) -> None:
     if path.is_file():
         with path.open("r+b") as file:
-            if b'{"record"' in file.read(16):
+            if b'{"record"' in (start := file.read(16)) or start.startswith(XZ_MAGIC):
                 raise UsageError(f"{path} holds stored results, which an export would overwrite")
     elif path.is_dir() or not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,8 @@
 """Stored runs, read back."""
 
+import io
 import itertools
+import lzma
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from rope_bench._results import records
 from rope_bench._results.records import BackendRecord, EndRecord, FindingRecord, NoteRecord, RunRecord
 from rope_bench._results.rows import NAN_RATIO, checked_row, row_frame
 
+XZ_MAGIC = b"\xfd7zXZ"
 _ROWS_PER_FRAME = 2000
 
 
@@ -95,8 +98,10 @@ def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """A last line that was cut off is left out, with a warning."""
     decoder = msgspec.json.Decoder(dict[str, Any])
     try:
-        # A file can be cut inside a character, so bad bytes must reach the check of their own line.
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
+        with path.open("rb") as file:
+            content = lzma.LZMAFile(file) if file.peek().startswith(XZ_MAGIC) else file  # noqa: SIM115
+            # A file can be cut inside a character, so bad bytes must reach the check of their own line.
+            lines = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
             for number, line in enumerate(lines, 1):
                 if not line.strip():
                     continue
@@ -109,6 +114,8 @@ def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                     warnings.warn(f"{path}: line {number} is cut off, and is left out", stacklevel=2)
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
+    except (lzma.LZMAError, EOFError) as error:
+        raise UsageError(f"{path}: the xz file is damaged ({error})") from None
 
 
 def _header(path: Path, first: dict[str, Any]) -> RunRecord:

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from rope_bench._errors import UsageError
-from rope_bench._results.reading import StoredRun, read_run
+from rope_bench._results.reading import XZ_MAGIC, StoredRun, read_run
 from rope_bench._results.records import Record, RunRecord
 
 
@@ -103,6 +103,8 @@ def _resumable(path: Path, header: RunRecord, resume: bool) -> StoredRun:
         if header.kernels.get(label) != digest:
             raise UsageError(f"the file of {label} has changed since {path} was started; begin a new run")
     content = path.read_bytes()
+    if content.startswith(XZ_MAGIC):
+        raise UsageError(f"{path} is compressed; unpack it to resume it")
     whole = content.rfind(b"\n") + 1
     with path.open("r+b") as file:
         try:

@@ -1,5 +1,6 @@
 """Each gets one line and exit status 2, and loses nothing."""
 
+import lzma
 import shlex
 from pathlib import Path
 
@@ -153,6 +154,14 @@ def test_stored_results_are_never_lost(cli):
     assert_refused(cli("verify", "-b", "torch", "--out", "run.jsonl", "--resume"), "other backends, suites")
     assert cli("verify", *ONE_CASE, "--out", "run.jsonl", "--resume").status == 0
     assert Path("run.jsonl").read_text() == stored
+    Path("run.xz").write_bytes(packed := lzma.compress(stored.encode()))
+    assert rope_bench.load_results("run.xz").equals(rope_bench.load_results("run.jsonl"))
+    assert_refused(cli("verify", *ONE_CASE, "--out", "run.xz", "--resume"), "is compressed")
+    assert_refused(cli("report", "run.jsonl", "--csv", "run.xz"), "holds stored results")
+    assert Path("run.xz").read_bytes() == packed
+    for damaged in (packed[:-20], packed[:60] + packed[61:]):
+        Path("damaged.xz").write_bytes(damaged)
+        assert_refused(cli("report", "damaged.xz"), "damaged.xz", "is damaged")
     Path("newer.jsonl").write_text(stored.replace('"format":1', '"format":2'))
     assert_refused(cli("report", "newer.jsonl"), "newer.jsonl", "upgrade rope-bench")
 
