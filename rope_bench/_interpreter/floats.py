@@ -49,7 +49,7 @@ def _is_bfloat16(handle: Any) -> bool:
 
 def _values(handle: Any) -> Array:
     if small := _FP8.get(handle.dtype.scalar.name):
-        return np.asarray(handle.data).view(small).astype(np.float32)
+        return np.asarray(handle.data.view(small), np.float32)
     return from_bfloat16(handle.data) if _is_bfloat16(handle) else np.asarray(handle.data)
 
 

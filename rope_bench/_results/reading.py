@@ -99,7 +99,7 @@ def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     decoder = msgspec.json.Decoder(dict[str, Any])
     try:
         with path.open("rb") as file:
-            content = lzma.LZMAFile(file) if file.peek().startswith(XZ_MAGIC) else file  # noqa: SIM115
+            content = lzma.open(file) if file.peek().startswith(XZ_MAGIC) else file  # noqa: SIM115
             # A file can be cut inside a character, so bad bytes must reach the check of their own line.
             lines = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
             for number, line in enumerate(lines, 1):
