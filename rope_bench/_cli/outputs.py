@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from rope_bench._errors import UsageError
-from rope_bench._results.reading import XZ_MAGIC
+from rope_bench._results.records import XZ_MAGIC
 
 
 @contextlib.contextmanager

@@ -18,7 +18,6 @@ from rope_bench._results import records
 from rope_bench._results.records import BackendRecord, EndRecord, FindingRecord, NoteRecord, RunRecord
 from rope_bench._results.rows import NAN_RATIO, checked_row, row_frame
 
-XZ_MAGIC = b"\xfd7zXZ"
 _ROWS_PER_FRAME = 2000
 
 
@@ -99,7 +98,8 @@ def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     decoder = msgspec.json.Decoder(dict[str, Any])
     try:
         with path.open("rb") as file:
-            content = lzma.open(file) if file.peek().startswith(XZ_MAGIC) else file  # noqa: SIM115
+            compressed = file.peek().startswith(records.XZ_MAGIC)
+            content = lzma.open(file) if compressed else file  # noqa: SIM115
             # A file can be cut inside a character, so bad bytes must reach the check of their own line.
             lines = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
             for number, line in enumerate(lines, 1):

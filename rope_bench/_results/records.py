@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 FORMAT = 1
+XZ_MAGIC = b"\xfd7zXZ"  # how a compressed file starts
 
 Status: TypeAlias = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "xfail"]
 Cause: TypeAlias = Literal[

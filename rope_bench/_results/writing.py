@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 
 from rope_bench._errors import UsageError
-from rope_bench._results.reading import XZ_MAGIC, StoredRun, read_run
-from rope_bench._results.records import Record, RunRecord
+from rope_bench._results.reading import StoredRun, read_run
+from rope_bench._results.records import XZ_MAGIC, Record, RunRecord
 
 
 class ResultsFile:
