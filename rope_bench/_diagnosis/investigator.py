@@ -169,7 +169,7 @@ class Investigator:
 
 
 def _manner(trial: Trial) -> str | None:
-    """A simpler case must fail in the same way: nothing stands in for wrong values, nor they for it."""
+    """A simpler case must fail in the same way: an exception or an overrun is not wrong values."""
     if not (symptom := next(iter(trial.symptoms), None)):
         return None
     if symptom in (Symptom.STRAY, Symptom.GUARD):

@@ -13,6 +13,7 @@ from rope_bench import Case, Job, Profile
 
 Axes: TypeAlias = dict[str, tuple[object, ...]]
 HALVES = ("bfloat16", "float16")
+WARP = 32
 PACKED_QKV: Axes = {"layout": ("packed-qkv",), "packed_v": (True,), "v_dim": (0,)}
 HEAD_NORM: Axes = {"norm": ("head",), "weights": ("random", "ones")}
 _AXES: Axes = {

@@ -13,6 +13,7 @@ from rope_backends._adapters._engines import (
     HALVES,
     HEAD_NORM,
     PACKED_QKV,
+    WARP,
     Axes,
     EngineKernel,
     aligned,
@@ -33,7 +34,7 @@ _MAY_STORE: Axes = {"store": ("none", "kv")}
 _NORM = _MAY_STORE | HEAD_NORM | {"norm_offset": (0.0,)}
 _SECOND_LAUNCH = "and store_cache in a second launch for a store"
 _WIDTHS = (64, 128, 256)
-_WARP, _BLOCK = 32, 128
+_BLOCK = 128
 
 
 class _Sglang(EngineKernel):
@@ -57,7 +58,7 @@ class _Sglang(EngineKernel):
         if self._stores_apart(case):
             if case.padding != "none":
                 yield "store_cache asserts that no slot is negative"
-            if any(size % (4 * _WARP) for size in _row_bytes(case)) or not aligned(case, 8):
+            if any(size % (4 * WARP) for size in _row_bytes(case)) or not aligned(case, 8):
                 yield "store_cache takes aligned rows of a multiple of 128 bytes"
 
     def _stores_apart(self, case: Case) -> bool:
@@ -66,7 +67,7 @@ class _Sglang(EngineKernel):
     def _then_store(self, job: Job, first: Launch, k: Tensor) -> Launch:
         if job.case.store == "none":
             return first
-        sizes, threads = _row_bytes(job.case), _WARP
+        sizes, threads = _row_bytes(job.case), WARP
         # SGLang's own rule for how many threads share a row.
         while sum(sizes) >= 64 * threads and not any(size % (8 * threads) for size in sizes):
             threads *= 2
@@ -159,7 +160,7 @@ class SglangAngles(_Sglang):
     def _lacks(self, case: Case) -> Iterator[str]:
         yield from super()._lacks(case)
         yield from lacks_of_fixed_heads(case, _WIDTHS)
-        lanes, rest = divmod(case.rotary_dim * _WARP, case.head_dim)
+        lanes, rest = divmod(case.rotary_dim * WARP, case.head_dim)
         if rest or (case.pairing == "half" and (lanes // 2).bit_count() != 1):
             yield "rotates whole lanes of a warp, and for half pairing a power of two of them"
 

@@ -11,6 +11,7 @@ from rope_backends._adapters._engines import (
     HALVES,
     HEAD_NORM,
     PACKED_QKV,
+    WARP,
     Axes,
     EngineKernel,
     dense_heads,
@@ -23,7 +24,6 @@ from rope_backends._adapters._engines import (
 from rope_backends._adapters._vllm_operators import MUSE, Operators
 from rope_bench import Case, Job, Launch
 
-_WARP = 32
 _SHARED_ROWS = ("k-then-v", "v-then-k")
 _MAY_STORE: Axes = {"store": ("none", "kv"), "fp8": ("none", "kv")}
 _STORES = _MAY_STORE | {"store": ("kv",), "padding": ("none", "store")}
@@ -52,7 +52,7 @@ class _ThenStore(_Vllm):
         if case.v_dim and case.cache_layout not in _SHARED_ROWS:
             yield "takes a v of another width only in a row that it shares with k"
         spaced = case.cache_layout not in ("dense", "misaligned") and not case.v_dim
-        if spaced and case.k_heads * case.head_dim < _WARP:
+        if spaced and case.k_heads * case.head_dim < WARP:
             yield "never returns if a token has fewer than 32 key channels and the cache's heads lie apart"
 
     def prepare(self, job: Job) -> Launch:
