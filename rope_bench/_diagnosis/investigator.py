@@ -22,6 +22,7 @@ from rope_bench._stages.operation import Operation
 
 _REMEMBERED = 4096
 _LARGEST_EXPLAINED = 2**18
+_SEARCHED_ELEMENTS = 2**32  # over all the trials of one reduction, as a vast case takes seconds to check
 _FLAKY = "it gives different results when the same call is repeated"
 
 
@@ -58,11 +59,13 @@ class Investigator:
         # With under three pairs, a wrong position cannot be told from a wrong frequency.
         narrow = case.rotary_dim < 6 and 2**14 < element_count(case) < 2**19
         wider = vary(case, head_dim=case.head_dim + 6, rotary_dim=case.rotary_dim + 6) if narrow else None
-        largest = max(element_count(wider or case), 2**16)
+        largest, left = max(element_count(wider or case), 2**16), _SEARCHED_ELEMENTS
 
         def fails(candidate: Case) -> bool:
-            if element_count(candidate) > largest:
+            nonlocal left
+            if element_count(candidate) > min(largest, left):
                 return False
+            left -= element_count(candidate)
             trial = self.trial(candidate)
             return bool(trial and _manner(trial) == manner and (rounds if trial.meets else not only_rounds))
 
