@@ -3,10 +3,13 @@
 import os
 import signal
 import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
+
+import psutil
 
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 _OPENING_SECONDS = 900.0  # a first build of an extension can take minutes
 _PLANNING_PATIENCE = 100.0
 _LOG_TAIL_BYTES = 2000
+_WATCH_SECONDS = 0.25
+_SIGNAL_NAMES = {known.value: known.name for known in signal.Signals}  # most real-time signals have none
 
 
 class Interrupted(Exception):
@@ -82,32 +87,37 @@ class Worker:
 
     def _exchange(self, request: object, seconds: float) -> Any:
         assert self._process is not None
-        connection = self._process[1]
+        (pid, connection), deadline = self._process, time.monotonic() + seconds
         try:
             connection.send(request)
-            if not connection.poll(min(seconds, 1e6)):
-                self.close()
-                raise WorkerLost(Result("timeout", f"no answer within {seconds:g} s", "unknown"))
+            while not connection.poll(min(seconds, _WATCH_SECONDS)):
+                # A process that the kernel has forked keeps the connection of a dead worker open.
+                if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                    raise EOFError
+                if time.monotonic() >= deadline:
+                    reason = f"no answer within {seconds:.4g} s{_quoted(self._last_line())}"
+                    self.close()
+                    raise WorkerLost(Result("timeout", reason, "unknown"))
             raised, value = connection.recv()
-        except (EOFError, ConnectionError):
+        except (EOFError, ConnectionError, psutil.NoSuchProcess):
             raise WorkerLost(self._post_mortem()) from None
         if raised:
             self.close()
             raise value
         return value
 
-    def _post_mortem(self) -> Result:
+    def _last_line(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
-        lines = tail.decode(errors="replace").strip().splitlines()
-        code = self.close()
-        if lines and lines[-1].startswith(OVERRUN_MARK):
-            return Result(
-                "crash", f"it touches memory {lines[-1].removeprefix(OVERRUN_MARK)}", "out-of-bounds"
-            )
-        ending = f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        said = f"; its last output: {lines[-1][:300]}" if lines else ""
-        return Result("crash", f"its process {ending}{said}", "unknown")
+        return "".join(tail.decode(errors="replace").strip().splitlines()[-1:])
+
+    def _post_mortem(self) -> Result:
+        line, code = self._last_line(), self.close()
+        if line.startswith(OVERRUN_MARK):
+            return Result("crash", f"it touches memory {line.removeprefix(OVERRUN_MARK)}", "out-of-bounds")
+        name = _SIGNAL_NAMES.get(-code, f"signal {-code}")
+        ending = f"died of {name}" if code < 0 else f"exited with status {code}"
+        return Result("crash", f"its process {ending}{_quoted(line)}", "unknown")
 
     def close(self) -> int:
         if self._process is None or self._server is None:
@@ -117,3 +127,7 @@ class Worker:
         connection.close()
         self._log.close()
         return code
+
+
+def _quoted(line: str) -> str:
+    return f"; its last output: {line[:300]}" if line else ""
