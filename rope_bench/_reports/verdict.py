@@ -116,7 +116,7 @@ def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[str]:
                     yield f"{name} could not run in {run.name}, so its share of the cases is missing"
                 elif record.named:
                     yield f"{name} was asked for, but cannot run here"
-            elif record.named and name not in ran and (finished or not record.supported):
-                yield f"{name} was asked for, but supports none of the cases"
             elif run.end and (left := record.planned - stored.get(name, 0)) > 0:
                 yield f"{name} stopped early: {left:,} of its {counted(record.planned, 'case')} did not run"
+            elif record.named and name not in ran and (finished or not record.supported):
+                yield f"{name} was asked for, but supports none of the cases"
