@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,11 @@ import torch
 from filelock import FileLock
 
 from rope_bench import Unavailable, torch_device
+
+# ninja prints each command line, and that of a failed command once more.
+_NINJA_LINES = re.compile(
+    r"^((Error building extension '\w+': )?\[\d+/\d+\] .*|FAILED: .*\n.*|ninja: build stopped.*)\n?", re.M
+)
 
 
 def nvidia_gpu(device: str | None) -> str:
@@ -46,7 +52,8 @@ def built(name: str, key: object, build: Callable[[ModuleType, str], object]) ->
             try:
                 build(_tools(), str(folder))
             except (RuntimeError, OSError, ImportError) as error:
-                raise Unavailable(f"{name} did not build: {str(error)[-3000:]}") from None
+                said = _NINJA_LINES.sub("", str(error)).strip()
+                raise Unavailable(f"{name} did not build:\n{said[-3000:]}") from None
             (folder / "complete").touch()
     return folder / f"{name}.so"
 
