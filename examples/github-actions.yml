@@ -11,15 +11,15 @@ jobs:
       matrix:
         shard: [1, 2, 3, 4]
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with: { python-version: "3.12" }
       - run: pip install "$ROPE_BENCH" triton
         env: { ROPE_BENCH: "${{ vars.ROPE_BENCH }}" }
       - run: >
           rope-bench verify -b my_kernel.py:my_rope -s standard -s limits
           --shard ${{ matrix.shard }}/4 --out shard-${{ matrix.shard }}.jsonl
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with: { name: "shard-${{ matrix.shard }}", path: "*.jsonl" }
 
@@ -28,14 +28,14 @@ jobs:
     if: always()
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with: { python-version: "3.12" }
       - run: pip install "$ROPE_BENCH"
         env: { ROPE_BENCH: "${{ vars.ROPE_BENCH }}" }
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with: { merge-multiple: true }
       - run: rope-bench report shard-*.jsonl --markdown "$GITHUB_STEP_SUMMARY" --html rope.html --junit rope.xml
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with: { name: report, path: "rope.*" }
