@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from rope_reference._arguments import positive, whole
+from rope_reference._arguments import WIDEST_HEAD, positive, whole
 from rope_reference._scaling import yarn_pair
 
 
@@ -34,7 +34,9 @@ def axes_and_rungs(
     if sections is None or len(sections) > 4 or not any(sections):
         raise ValueError(f"mode {mode.value} needs up to four sections, not all zero; got {sections!r}")
     counts = np.zeros(4, dtype=np.int64)
-    counts[: len(sections)] = [whole("each of sections", count, least=0) for count in sections]
+    counts[: len(sections)] = [
+        whole("each of sections", count, least=0, most=WIDEST_HEAD) for count in sections
+    ]
     sector = pair % counts.sum()
     if mode is Mode.IMROPE:
         return np.where(sector < 3 * counts[sector % 3], sector % 3, 3), pair

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rope_reference._arguments import whole
+from rope_reference._arguments import WIDEST_HEAD, whole
 from rope_reference._pairs import Pairing
 from rope_reference._qk_norm import QkNorm
 from rope_reference._scaling import Scaled, scaled_frequencies
@@ -34,9 +34,13 @@ class Layer:
     qk_norm: QkNorm | None = None
 
     def __post_init__(self) -> None:
-        whole("the count of heads", self.heads)
-        whole("the count of key heads", self.k_heads)
-        if self.rotary_dim > whole("the head size", self.head_dim):
+        vars(self).update(
+            heads=whole("the count of heads", self.heads),
+            k_heads=whole("the count of key heads", self.k_heads),
+            head_dim=whole("head_dim", self.head_dim, most=WIDEST_HEAD),
+            max_position_embeddings=whole("max_position_embeddings", self.max_position_embeddings),
+        )
+        if self.rotary_dim > self.head_dim:
             raise ValueError(f"the rotated width {self.rotary_dim} exceeds head_dim {self.head_dim}")
         self.frequencies(None)
         self.pair_axis()

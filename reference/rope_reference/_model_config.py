@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rope_reference._arguments import even, positive, whole
+from rope_reference._arguments import WIDEST_HEAD, even, positive, whole
 from rope_reference._families import Family, families
 from rope_reference._layer import Layer
 from rope_reference._layer_types import split_by_layer_type
@@ -66,7 +66,7 @@ def _layer(model_type: str, family: Family, settings: Settings, name: str | None
     if model_type and "num_attention_heads" not in settings:
         notes.append("The config has no num_attention_heads: assumed 1.")
     heads = whole("num_attention_heads", settings.get("num_attention_heads", 1))
-    head_dim, start, width = _span(model_type, family, settings, notes)
+    head_dim, start, width = _span(model_type, family, settings, heads, notes)
     parameters = normalised_block(model_type, settings, width, context, by_layer=bool(name), notes=notes)
     layout, sections = _sections(family, settings["rope_parameters"], parameters["rope_type"], width, notes)
     plain_halves = family.output_pairing == "half" and settings.get("rope_interleave") is False
@@ -87,7 +87,9 @@ def _layer(model_type: str, family: Family, settings: Settings, name: str | None
     )
 
 
-def _span(model_type: str, family: Family, settings: Settings, notes: list[str]) -> tuple[int, int, int]:
+def _span(
+    model_type: str, family: Family, settings: Settings, heads: int, notes: list[str]
+) -> tuple[int, int, int]:
     """(head_dim, rotary_start, rotary_dim)"""
     block = settings["rope_parameters"]
     trailing = "qk_rope_head_dim" in (family.defaults or settings)
@@ -96,9 +98,9 @@ def _span(model_type: str, family: Family, settings: Settings, notes: list[str])
         width = even("qk_rope_head_dim", settings["qk_rope_head_dim"])
         return start + width, start, width
     if "head_dim" in settings:
-        head_dim = whole("head_dim", settings["head_dim"])
+        head_dim = whole("head_dim", settings["head_dim"], most=WIDEST_HEAD)
     elif "hidden_size" in settings and "num_attention_heads" in settings:
-        head_dim = whole("hidden_size", settings["hidden_size"]) // settings["num_attention_heads"]
+        head_dim = whole("hidden_size", settings["hidden_size"]) // heads
     else:
         raise ValueError("the config needs head_dim, or hidden_size and num_attention_heads")
     share = block.get("partial_rotary_factor")
@@ -131,4 +133,4 @@ def _sections(
         layout = "alternating" if block.get("mrope_interleaved") or block.get("interleaved") else "blocked"
         notes.append(f"Assumed that the axes of mrope_section are {layout}.")
     pair_axes(layout, sections, width // 2)  # refuses sections that do not fit
-    return layout, tuple(sections)
+    return layout, tuple(map(int, sections))

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from rope_reference._angles import reduced_angles, turn_fractions
 from rope_reference._arguments import divisors, even, finite, positive, reals, whole
+from rope_reference._documents import shallow
 from rope_reference._formats.files import read_path
 from rope_reference._ggml import Mode, axes_and_rungs, yarn_ramp
 from rope_reference._layer import Layer
@@ -54,7 +55,8 @@ class Rope:
             raise ValueError("inv_freq must be a flat list of finite numbers, one for each pair")
         if rotary_dim not in (None, 2 * pairs):
             raise ValueError(f"rotary_dim must be twice the {pairs} values of inv_freq, not {rotary_dim!r}")
-        if whole("rotary_start", rotary_start, least=0) + 2 * pairs > whole("head_dim", head_dim):
+        rotary_start, head_dim = whole("rotary_start", rotary_start, least=0), whole("head_dim", head_dim)
+        if rotary_start + 2 * pairs > head_dim:
             raise ValueError(f"{pairs} pairs from rotary_start {rotary_start} exceed head_dim {head_dim}")
         for order in (pairing, output_pairing or pairing):
             pair_channels(order, rotary_start, pairs)  # refuses an unknown pairing
@@ -63,8 +65,8 @@ class Rope:
             raise ValueError(f"pair_axis must hold a non-negative axis for each of the {pairs} pairs")
         frequencies.flags.writeable = axes.flags.writeable = False
         vars(self).update(
-            head_dim=int(head_dim),
-            rotary_start=int(rotary_start),
+            head_dim=head_dim,
+            rotary_start=rotary_start,
             rotary_dim=2 * pairs,
             pairing=pairing,
             output_pairing=output_pairing or pairing,
@@ -85,7 +87,7 @@ class Rope:
         cls, config: Mapping[str, Any], *, layer_type: str | None = None, seq_len: int | None = None
     ) -> Self:
         """From a config.json. `seq_len` is the largest position plus one; None means a short sequence."""
-        return cls._from_layer(read_model(config).layer(layer_type), seq_len)
+        return cls._from_layer(read_model(shallow(config)).layer(layer_type), seq_len)
 
     @classmethod
     def all_from(cls, path: str | os.PathLike[str], *, seq_len: int | None = None) -> dict[str, Self]:

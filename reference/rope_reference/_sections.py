@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rope_reference._arguments import whole
+from rope_reference._arguments import WIDEST_HEAD, whole
 
 SectionLayout: TypeAlias = Literal["blocked", "alternating", "imrope"]
 
@@ -18,7 +18,9 @@ def pair_axes(layout: SectionLayout, sections: Sequence[int], pairs: int) -> NDA
     axis 0 takes over the turns of an axis whose section is used up. In ggml's imrope, the first three
     take turns, and the fourth takes over.
     """
-    counts = np.array([whole("a section", count, least=0) for count in sections], dtype=np.int64)
+    counts = np.array(
+        [whole("a section", count, least=0, most=WIDEST_HEAD) for count in sections], dtype=np.int64
+    )
     if not counts.size:
         raise ValueError("sections must not be empty")
     if layout == "blocked":

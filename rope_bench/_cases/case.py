@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from rope_bench._cases.axis import Axis, axes_of
+from rope_reference._arguments import WIDEST_HEAD
 from rope_reference._pairs import Pairing
 
 Dtype: TypeAlias = Literal["float32", "bfloat16", "float16", "float64"]
@@ -115,7 +116,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False)
     seq: Count = 7
     heads: Count = 4
     k_heads: Count = 0
-    head_dim: Annotated[int, Meta(ge=2, le=2**20)] = 32
+    head_dim: Annotated[int, Meta(ge=2, le=WIDEST_HEAD)] = 32
     rotary_dim: int = 32
     rotary_start: int = 0
     pairing: Annotated[Pairing, Axis(aliases=_PAIRING_NAMES)] = "half"
@@ -151,7 +152,7 @@ class Case(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=False)
     fp8_range: Annotated[Literal["middle", "saturating", "subnormal", "unit"], _FP8] = "middle"
     kv_scales: Annotated[Literal["apart", "shared"], _FP8] = "apart"
     store: Annotated[Literal["none", "kv", "k"], _STORE] = "none"
-    v_dim: Annotated[int, Meta(ge=0, le=2**20), _STORE] = 0
+    v_dim: Annotated[int, Meta(ge=0, le=WIDEST_HEAD), _STORE] = 0
     page: Annotated[int, Meta(ge=1, le=2**20), _STORE] = 16
     spare_pages: Annotated[int, Meta(ge=1, le=2**24), _STORE] = 2
     cache_layout: Annotated[CacheLayout, _STORE] = "dense"

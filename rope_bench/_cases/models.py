@@ -107,12 +107,8 @@ def _context(layer: Layer) -> int:
 def _axes(layer: Layer) -> Axes:
     parameters = layer.rope_parameters
     kept = {key: value for key, value in parameters.items() if key in PARAMETER_TYPES and value is not None}
-    # As in transformers, a length may be written 4096.0, and a beta of 0 means the default.
-    kept = {
-        key: int(value) if key.endswith("embeddings") and value % 1 == 0 else value
-        for key, value in kept.items()
-        if value or not key.startswith("beta")
-    }
+    # As in transformers, a beta of 0 means the default.
+    kept = {key: value for key, value in kept.items() if value or not key.startswith("beta")}
     if parameters["rope_type"] != "proportional":
         kept.pop("partial_rotary_factor", None)
     same = layer.output_pairing == layer.pairing
@@ -146,7 +142,7 @@ def _checks(name: str, layer: Layer) -> list[Grid]:
     context, axes = _context(layer), _axes(layer)
     lengths = {
         layer.max_position_embeddings,
-        layer.rope_parameters.get("original_max_position_embeddings", 0),
+        int(layer.rope_parameters.get("original_max_position_embeddings", 0)),
     }
     around = [length + step for length in sorted(lengths) for step in (-2, -1, 0) if 2 < length <= context]
     reach = tuple(dict.fromkeys([40, *(p for p in around if p < 2**31), context - 1]))

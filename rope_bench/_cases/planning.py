@@ -18,6 +18,7 @@ _CANDIDATES_PER_CASE = 3
 _DRAWS_PER_CASE = 100
 _MIN_DRAWS = 3000
 _REFUSALS_HEARD = 200
+_MOST_TOKENS_LOOKED_AT = 2**24  # planning comes before the check that a case fits in memory
 
 
 class Planned(NamedTuple):
@@ -78,7 +79,7 @@ def plan(grids: Iterable[Grid], scope: Scope) -> list[Planned]:
 
 
 def _with_distinct_axes(case: Case, scope: Scope) -> Case:
-    if not axes_agree(case):
+    if case.batch * case.seq > _MOST_TOKENS_LOOKED_AT or not axes_agree(case):
         return case
     others = (vary(case, positions="scattered", seq=case.seq + more) for more in range(4))
     return next(

@@ -1,5 +1,6 @@
 """An axis value as people write it, turned into the one spelling that the harness uses."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from rope_bench._cases.case import AXES, Count
 from rope_bench._cases.grid import MAX_CASES
 from rope_bench._cases.scaling import PARAMETER_TYPES
 from rope_bench._errors import UsageError
+from rope_reference._documents import parsed
 
 CHOICES = {name: axis.choices for name, axis in AXES.items() if axis.choices}
 CHOICES["output_pairing"] = ("same", "half", "adjacent")
@@ -32,9 +34,19 @@ def axis_value(axis: str, value: object) -> Any:
             return _SPECIAL[axis](value)
         if axis in CHOICES and CHOICES[axis] != (False, True):
             return _choice(axis, value)
-        return msgspec.convert(value, AXES[axis].type, strict=False)
-    except (msgspec.ValidationError, json.JSONDecodeError) as error:
+        return _converted(value, AXES[axis].type)
+    except UsageError:
+        raise
+    except (msgspec.ValidationError, ValueError) as error:
         raise UsageError(f"{axis} cannot be {value!r}: {error}") from None
+
+
+def _converted(value: object, kind: Any) -> Any:
+    """msgspec takes 8192.0 for 8192, but of text only the numbers of JSON: not 32_768 or .5."""
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            value = number(value) if isinstance(value, str) else value
+    return msgspec.convert(value, kind, strict=False)
 
 
 def _word(value: object) -> str:
@@ -51,7 +63,7 @@ def _choice(axis: str, value: object) -> str:
 
 def _rotary_dim(value: object) -> int | float:
     """A count of channels, or a float: a share of the head."""
-    width: int | float = 1.0 if _word(value) == "all" else msgspec.convert(value, int | float, strict=False)
+    width: int | float = 1.0 if _word(value) == "all" else _converted(value, int | float)
     if isinstance(width, float) and 0 < width <= 1:
         return width
     if not width >= 2 or width % 2:
@@ -63,7 +75,7 @@ def _rotary_dim(value: object) -> int | float:
 
 
 def _rotary_start(value: object) -> int | str:
-    return "end" if _word(value) == "end" else int(msgspec.convert(value, Count, strict=False))
+    return "end" if _word(value) == "end" else int(_converted(value, Count))
 
 
 def _scaling(value: object) -> str:
@@ -77,13 +89,13 @@ def _scaling(value: object) -> str:
 
 
 def _scaling_parameters(value: object) -> str:
-    given = json.loads(value or "{}") if isinstance(value, str) else value
+    given = parsed(json.loads, value or "{}") if isinstance(value, str) else value
     parameters = {}
     for key, setting in msgspec.convert(given, dict[str, Any]).items():
         if key not in PARAMETER_TYPES:
             raise UsageError.unknown("scaling parameter", key, PARAMETER_TYPES)
         try:
-            parameters[key] = msgspec.convert(setting, PARAMETER_TYPES[key])
+            parameters[key] = _converted(setting, PARAMETER_TYPES[key])
         except msgspec.ValidationError as error:
             raise UsageError(f"scaling parameter {key} cannot be {setting!r}: {error}") from None
     return json.dumps(parameters, sort_keys=True, separators=(",", ":")) if parameters else ""

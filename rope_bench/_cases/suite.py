@@ -1,5 +1,6 @@
 """Suites: TOML files of grids. docs/suites.md describes the format."""
 
+import os.path
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -16,7 +17,10 @@ from rope_bench._cases.models import model_gaps, model_grids
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.toml import listed, read_toml
 from rope_bench._errors import UsageError
-from rope_bench._paths import typed_path
+from rope_bench._paths import is_file, typed_path
+
+_DEEPEST_INCLUDE = 64
+_Place = tuple[str, str]  # a file's real folder, on which its includes depend, and its name
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,19 @@ def builtin_suites() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def load_suite(name: str, folder: Path = Path(), including: Sequence[Path] = ()) -> Suite:
-    """A built-in suite by its name, or a TOML file by its path."""
+def load_suite(name: str) -> Suite:
+    """A built-in suite by its name, or a TOML file by its path. A file that is included twice counts once."""
+    return _load(name, Path(), {}, ())
+
+
+def _load(name: str, folder: Path, loaded: dict[_Place, Suite], including: Sequence[_Place]) -> Suite:
     path = _locate(name, folder)
-    if path.resolve() in including:
+    if (place := (os.path.realpath(path.parent), path.name)) in loaded:
+        return loaded[place]
+    if place in including:
         raise UsageError(f"{path} includes itself")
+    if len(including) > _DEEPEST_INCLUDE:
+        raise UsageError(f"{including[0][1]}: its includes are nested more than {_DEEPEST_INCLUDE} deep")
     origin = f"suite {name}" if name.lower() in builtin_suites() else str(path)
     try:
         content = _read(path)
@@ -69,15 +81,13 @@ def load_suite(name: str, folder: Path = Path(), including: Sequence[Path] = ())
             unread += model_gaps(model, reading)
     except (UsageError, msgspec.ValidationError) as error:
         raise UsageError(f"{origin}: {error}") from None
-    included = [
-        load_suite(other, path.parent, [*including, path.resolve()]) for other in listed(content.include)
-    ]
-    grids = [*(grid for suite in included for grid in suite.grids), *grids]
+    included = [_load(other, path.parent, loaded, [*including, place]) for other in listed(content.include)]
+    grids = [*{id(grid): grid for suite in included for grid in suite.grids}.values(), *grids]
     if not grids:
         raise UsageError(f"{origin}: has no [[grid]]")
-    return Suite(
-        path.stem, content.description, tuple(grids), (*chain(*(suite.unread for suite in included)), *unread)
-    )
+    unread = list(dict.fromkeys(chain(*(suite.unread for suite in included), unread)))
+    loaded[place] = Suite(path.stem, content.description, tuple(grids), tuple(unread))
+    return loaded[place]
 
 
 def refuse_oversized(grids: Sequence[Grid]) -> None:
@@ -94,7 +104,7 @@ def _locate(name: str, folder: Path) -> Path:
     if name.lower() in known:
         return known[name.lower()]
     path = folder / typed_path(name)
-    if path.suffix or len(Path(name).parts) > 1 or path.is_file():
+    if path.suffix or len(Path(name).parts) > 1 or is_file(path):
         return path
     raise UsageError.unknown("suite", name, known)
 

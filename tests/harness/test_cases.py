@@ -150,3 +150,24 @@ def test_what_a_backend_takes_in_other_company_is_not_called_declined():
     scope, grids = Scope("cpu", {}, True, refusal), [Grid("plain", {"inplace": (False,)})]
     gaps = list(not_tested(grids, plan(grids, scope), scope))
     assert [what for why, what in gaps if why == "declined by the backend"] == ["a channel stride"]
+
+
+@pytest.mark.parametrize(
+    ("written", "plain"),
+    [
+        *((f"seq={number}", "seq=8192") for number in ("8192.0", "8_192", "8.192e3", "+8192")),
+        ("rotary_dim=.5", "rotary_dim=0.5"),
+        (
+            'scaling_parameters={"max_position_embeddings":8192.0}',
+            'scaling_parameters={"max_position_embeddings":8192}',
+        ),
+    ],
+)
+def test_a_number_may_be_written_in_any_usual_way(written, plain):
+    assert repr(parse_setting(written)) == repr(parse_setting(plain))
+
+
+def test_a_vast_case_is_planned_without_its_positions():
+    axes = {"seq": (2**40,), "source": ("angles",), "sections": ("blocked",)}
+    (planned,) = plan([Grid("vast", axes, distinct_axes=True)], Scope("cpu", {}, True, lambda _: None))
+    assert planned.case.seq == 2**40

@@ -7,7 +7,7 @@ import pytest
 
 import rope_bench
 from rope_bench._cases import model_source, models, scaling
-from rope_bench._cases.case import element_count
+from rope_bench._cases.case import case_id, element_count
 from rope_bench._cases.planning import Scope, plan
 from rope_bench._cases.selection import select
 from rope_reference import Rope
@@ -93,6 +93,9 @@ def test_a_folder_a_file_and_a_hub_id_give_the_same_config(tmp_path, monkeypatch
         (json.dumps(LLAMA | {"rope_scaling": {"rope_type": "spiral"}}), "unknown rope_type 'spiral'"),
         ("{", "not valid JSON"),
         ("[]", "must be a mapping"),
+        *(pytest.param("[" * n + "]" * n, "nested more than 64 deep", id=f"{n} deep") for n in (65, 5000)),
+        (json.dumps(LLAMA | {"head_dim": 2**40}), "head_dim must be at most 1,048,576"),
+        (json.dumps(LLAMA | {"max_position_embeddings": 512.5}), "must be a whole number"),
     ],
 )
 def test_a_config_that_cannot_be_used_is_refused_by_name(tmp_path, text, message):
@@ -114,16 +117,22 @@ def test_the_models_suite_has_fourteen_families():
     assert len({grid.name.partition(",")[0].split()[0] for grid in grids}) == 14
 
 
-def test_lengths_written_as_floats_and_betas_of_zero_mean_what_they_do_in_transformers():
-    block = YARN["rope_scaling"] | {"original_max_position_embeddings": 512.0, "beta_fast": 0}
+def test_a_beta_of_zero_means_what_it_does_in_transformers():
+    block = YARN["rope_scaling"] | {"beta_fast": 0}
     assert cases(YARN | {"rope_scaling": block}) == cases(YARN)
+
+
+@pytest.mark.parametrize("config", [PHI, YARN, GEMMA, DEEPSEEK, QWEN_VL])
+def test_counts_written_as_floats_make_the_same_case_ids(config):
+    floats = json.loads(json.dumps(config), parse_int=float)
+    assert list(map(case_id, cases(floats))) == list(map(case_id, cases(config)))
 
 
 @pytest.mark.parametrize("config", [PHI, YARN, GEMMA, DEEPSEEK, QWEN_VL])
 def test_a_value_of_the_wrong_type_is_refused_or_harmless(config):
     keys = [*config, "layer_types", "per_layer_config", "rope_parameters", "rope_theta", "text_config"]
     refused = 0
-    for wrong in (5, "text", [1], [[]], {"0": 1}, {"a": {}}, -1.5, True):
+    for wrong in (5, "text", [1], [[]], {"0": 1}, {"a": {}}, -1.5, True, 2**40, 10**400, 1e308, 5e-324):
         inner = [
             config | {"rope_scaling": config["rope_scaling"] | {key: wrong}} for key in config["rope_scaling"]
         ]

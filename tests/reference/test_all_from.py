@@ -196,13 +196,30 @@ def test_a_value_of_the_wrong_type_is_refused_or_harmless(config):
                 yield from (mapping | {key: inner} for inner in broken(value, wrong))
 
     refused = 0
-    for wrong in (0, "text", [1], [[]], ["a", None], {"a": {}}, -1.5, True):
+    for wrong in (0, "text", [1], [[]], ["a", None], {"a": {}}, -1.5, True, 2**40, 10**400, 1e308, 5e-324):
         for variant in broken(config, wrong):
             try:
                 read_config(variant)
             except ValueError:
                 refused += 1
     assert refused > 4 * len(config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [FLUX, MISTRAL | {"yarn": YARN}, META, {"model_type": "qwen2_vl", "vision_config": {"num_heads": 4}}],
+)
+def test_counts_may_be_written_as_floats(folder, config):
+    floats = json.loads(json.dumps(config), parse_int=float)
+    assert Rope.all_from(folder({"config.json": floats})) == Rope.all_from(folder({"config.json": config}))
+
+
+def test_a_config_that_holds_itself_is_refused():
+    config = dict(LLAMA)
+    config |= {"text_config": config, "decoder": config}
+    for read in (Rope.from_transformers, read_config):
+        with pytest.raises(ValueError, match="nested more than 64 deep"):
+            read(config)
 
 
 def test_reading_json_imports_nothing_but_numpy(folder):

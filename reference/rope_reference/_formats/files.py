@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from rope_reference._documents import parsed, shallow, small_file
 from rope_reference._families import listed_name
 from rope_reference._formats.diffusers import never_rotates, read_diffusers
 from rope_reference._formats.gguf import read_gguf
@@ -20,7 +21,6 @@ from rope_reference._spellings import NoRope
 # From a name inside a model's folder or repository to the file, if there is one.
 Fetch: TypeAlias = Callable[[str], Path | None]
 
-_LARGEST_JSON = 2**26
 # The classes in a pipeline that are no network, and the usual encoders that do not rotate.
 _PLAIN_COMPONENT = re.compile(
     r"Scheduler|Tokenizer|Processor|Extractor|Guid|SafetyChecker|^(U?M?T5(?!Gemma)|CLIP|Siglip|Bert)"
@@ -43,7 +43,7 @@ def read_path(path: Path) -> Reading:
 
 
 def read_config(config: Any) -> Reading:
-    if not isinstance(config, Mapping):
+    if not isinstance(shallow(config), Mapping):
         raise ValueError(f"a config must be a mapping, as in config.json, not {type(config).__name__}")
     if "_class_name" in config and not listed_name(str(config.get("model_type"))):
         return read_whole(read_diffusers, config)
@@ -67,12 +67,12 @@ def _files_in(folder: Path) -> Fetch:
 
 
 def _load(path: Path) -> Any:
-    if path.stat().st_size > _LARGEST_JSON:
-        raise ValueError(f"{path.name} is no GGUF file, and is too large to be a config")
     try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        return parsed(json.loads, small_file(path))
+    except (json.JSONDecodeError, UnicodeError) as error:
         raise ValueError(f"{path.name} is not valid JSON ({error})") from None
+    except ValueError as error:
+        raise ValueError(f"{path.name} cannot be read: {error}") from None
 
 
 def _rotating(reading: Reading) -> Reading:
