@@ -112,6 +112,10 @@ def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                         why = "not UTF-8 text" if isinstance(error, UnicodeError) else error
                         raise UsageError(f"{path}, line {number}: not a results record ({why})") from None
                     warnings.warn(f"{path}: line {number} is cut off, and is left out", stacklevel=2)
+                except RecursionError:
+                    raise UsageError(
+                        f"{path}, line {number}: not a results record (nested too deep)"
+                    ) from None
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except (lzma.LZMAError, EOFError) as error:
@@ -119,8 +123,13 @@ def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _header(path: Path, first: dict[str, Any]) -> RunRecord:
-    if first.get("record") != "run" or not isinstance(first.get("format"), int):
+    if first.get("record") != "run":
         raise UsageError(f"{path}: not a rope-bench results file (its first line is not a run record)")
+    if type(first.get("format")) is not int or first["format"] < 1:
+        stated = msgspec.json.encode(first.get("format")).decode()[:40]
+        raise UsageError(
+            f"{path}: its run record is damaged (format must be an integer such as 1, not {stated})"
+        )
     if first["format"] > records.FORMAT:
         raise UsageError(
             f"{path}: results format {first['format']} is newer than this release reads "

@@ -16,6 +16,8 @@ from rope_bench._errors import UsageError
 from rope_bench._results.reading import StoredRun, read_run
 from rope_bench._results.records import XZ_MAGIC, Record, RunRecord
 
+_HEADER_START = b'{"record":"run",'
+
 
 class ResultsFile:
     """Never overwrites. `earlier` is what a resumed file already held."""
@@ -33,6 +35,8 @@ class ResultsFile:
             raise self._unwritable(error) from None
         try:
             self._claim()
+            if resume and _ends_in_its_header(path):
+                self._file.truncate(0)
             if path.stat().st_size:
                 self.earlier = _resumable(path, header, resume)
             else:
@@ -86,6 +90,14 @@ def _encoded(record: object) -> bytes:
 
 def _stored(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _ends_in_its_header(path: Path) -> bool:
+    """Whether the file is the start of a run record and no more, so that nothing is lost with it."""
+    with path.open("rb") as file:
+        line = file.readline()
+    alone = not line.endswith(b"\n") and line.count(b'"record"') < 2
+    return alone and _HEADER_START.startswith(line[: len(_HEADER_START)])
 
 
 def _resumable(path: Path, header: RunRecord, resume: bool) -> StoredRun:
