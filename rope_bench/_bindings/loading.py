@@ -8,6 +8,7 @@ import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
@@ -16,7 +17,7 @@ from rope_bench._bindings.function import FunctionBackend
 from rope_bench._bindings.native.backend import NativeBackend
 from rope_bench._bindings.native.languages import language_of
 from rope_bench._bindings.protocol import Backend
-from rope_bench._bindings.spec import Spec, loading_kernel, registered
+from rope_bench._bindings.spec import Spec, is_python, loading_kernel, registered
 from rope_bench._errors import Unavailable, UsageError
 from rope_bench._paths import typed_path
 
@@ -95,7 +96,7 @@ def _from_user_code(place: str, name: str) -> object:
     if (language := language_of(place)) and typed_path(place).is_file():
         return NativeBackend(typed_path(place), language, name)
     try:
-        module = _import_file(typed_path(place)) if place.endswith(".py") else _import_module(place)
+        module = _import_file(typed_path(place)) if is_python(place) else _import_module(place)
     except Unavailable:
         raise
     except (Exception, SystemExit) as error:
@@ -118,7 +119,7 @@ def _import_file(path: Path) -> ModuleType:
     """As a script would be run: its folder's modules can be imported. Its own name shadows nothing."""
     _search(path.resolve().parent, path.stem)
     name = f"rope_bench_kernel_{path.stem.replace('.', '_')}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -1,6 +1,5 @@
 """`-b [LABEL=]BACKEND`, understood without importing the backend."""
 
-import os.path
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from rope_bench._bindings.native.languages import language_of
 from rope_bench._bindings.sending import Parcel, packed
 from rope_bench._devices import GPU
 from rope_bench._errors import UsageError
-from rope_bench._paths import typed_path
+from rope_bench._paths import is_file, typed_path
 
 BUILT_IN = ("torch", GPU, "triton", "opencl")
 # True while a kernel's module is imported. A run that it then started would import it again, for ever.
@@ -35,7 +34,7 @@ class Spec:
     def file(self) -> Path | None:
         """The file in FILE:NAME or ADAPTER:FILE."""
         places = self.text.rpartition(":")[0], self.text.partition(":")[2].partition("?")[0]
-        return next(filter(os.path.isfile, map(typed_path, places)), None)
+        return next(filter(is_file, map(typed_path, places)), None)
 
 
 @cache
@@ -69,25 +68,29 @@ def _short(text: str) -> str:
 
 def _from_text(argument: str) -> Spec:
     match = re.fullmatch(r"([^=:]+)=(.+)", argument, re.DOTALL)
-    if match and Path(argument.rpartition(":")[0]).is_file():
+    if match and is_file(argument.rpartition(":")[0]):
         match = None  # the = is part of a path
     label, text = (match[1], match[2]) if match else (None, argument)
     name, colon, rest = text.partition(":")
     if name.lower() in registered().names:
         text = name.lower() + colon + rest
-    elif text.endswith(".py") or (language_of(text) and not colon):
+    elif is_python(text) or (language_of(text) and not colon):
         raise UsageError(f"name the function too, as in {text}:my_rope")
     elif not colon:
         raise UsageError.unknown("backend", text, sorted(registered().names))
-    elif _names_a_file(file := text.rpartition(":")[0]) and not typed_path(file).is_file():
+    elif _names_a_file(file := text.rpartition(":")[0]) and not is_file(typed_path(file)):
         raise UsageError(f"{file}: no such file")
     return Spec(label or _short(text), text)
+
+
+def is_python(place: str) -> bool:
+    return place.lower().endswith(".py")
 
 
 def _names_a_file(place: str) -> bool:
     """`kernels.cu` is a module if there is a package called `kernels`."""
     if not language_of(place):
-        return place.endswith(".py")
+        return is_python(place)
     package = place.partition(".")[0]
     return not (package.isidentifier() and (Path(package).is_dir() or find_spec(package)))
 

@@ -31,9 +31,9 @@ def test_exit_statuses(cli, kernels, lengths):
 
 @pytest.mark.parametrize("label", ["", "[red]it's $x[/red]="])
 def test_a_finding_with_an_awkward_path_can_be_pasted(cli, kernels, label):
-    path = kernels(name='a=b [bold] it\'s "$HOME"/my kernel.py')
+    path = kernels(name='a=b [bold] it\'s "$HOME"/my kernel.PY')
     first = cli("verify", "-b", f"{label}{path}:backwards_at_3", "--case", "seq=3", "--out", "first.jsonl")
-    name = label[:-1] or "my kernel.py:backwards_at_3"
+    name = label[:-1] or "my kernel.PY:backwards_at_3"
     assert name in first.out and list(rope_bench.load_results("first.jsonl").backend) == [name]
     (line,) = (line for line in first.out.splitlines() if "rope-bench verify" in line)
     assert cli(*shlex.split(line)[1:], "--out", "again.jsonl").status == 1
