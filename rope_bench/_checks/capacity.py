@@ -1,8 +1,9 @@
 """Whether a case fits in a device's memory."""
 
+import math
 import re
 
-from rope_bench._cases.case import ITEM_SIZES, element_count
+from rope_bench._cases.case import ITEM_SIZES, Case, element_count
 from rope_bench._devices.blame import EXHAUSTED
 from rope_bench._errors import Unsupported
 from rope_bench._operands.memory import wraps_32_bits
@@ -31,11 +32,17 @@ def has_room_twice(operation: Operation) -> bool:
 
 def refuse_if_too_large(operation: Operation) -> None:
     """Raise Unsupported, before anything is allocated, for a case that does not fit."""
-    if _held_bytes(operation) >= _SMALL_BYTES:
+    if (held := max(_held_bytes(operation), _bytes_if_not_empty(operation.case))) >= _SMALL_BYTES:
         device = operation.kernel_device
-        needed, free = _held_bytes(operation) + _CHECKING_BYTES * (device.kind == "gpu"), device.free_bytes()
+        needed, free = held + _CHECKING_BYTES * (device.kind == "gpu"), device.free_bytes()
         if needed > free:
             raise Unsupported(f"needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB is free")
+
+
+def _bytes_if_not_empty(case: Case) -> int:
+    """Of an empty case with one entry along each empty axis. Positions and indices grow with the others."""
+    sizes = case.batch, case.seq, case.heads + case.k_heads, case.head_dim, ITEM_SIZES[case.dtype]
+    return math.prod(max(size, 1) for size in sizes) if 0 in sizes else 0
 
 
 def _held_bytes(operation: Operation) -> int:

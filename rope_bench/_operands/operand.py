@@ -41,13 +41,15 @@ class Operand:
     def pieces(self, room: int) -> Iterator[Piece]:
         """Runs of whole rows in order, of `room` elements at most unless a row is longer."""
         *outer, width = self.placement.shape or (1,)
+        if 0 in outer:
+            return iter(())
         if 0 < self.size <= room:
             return iter([Piece(self.name, tuple(slice(0, size) for size in outer))])
         room, cuts = room // max(width, 1), list[list[slice]]()
         for size in reversed(outer):
             step = max(1, min(size, room))
             cuts.insert(0, [slice(start, min(start + step, size)) for start in range(0, size, step)])
-            room //= max(size, 1)
+            room //= size
         return (Piece(self.name, index) for index in itertools.product(*cuts))
 
     @property
