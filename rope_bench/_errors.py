@@ -21,6 +21,10 @@ class Unavailable(Exception):
     """A backend cannot run on this machine. The message says why, and what to install."""
 
 
+class UnknownDevice(Unavailable, UsageError):
+    """`--device` is no name of torch's. That is bad usage, unless another backend of the run knows it."""
+
+
 class Unsupported(Exception):
     """One case cannot run on this device, for a reason that is not the kernel's fault."""
 

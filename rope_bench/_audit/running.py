@@ -13,7 +13,7 @@ from rope_bench._cases.case import Case, element_count
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.suite import load_suite
-from rope_bench._errors import Unavailable
+from rope_bench._errors import Unavailable, UnknownDevice
 from rope_bench._results.records import FAILING, Cause
 from rope_bench._runs.checking import Checker, is_large, patience
 from rope_bench._runs.findings import grouped
@@ -44,7 +44,7 @@ def audit(
     request: Request, faults: Sequence[Fault], allclose: bool, on_each: Callable[[Audited], None]
 ) -> list[Audited]:
     """With no suite in the request, each fault gets `standard`, or `limits` if it shows only there."""
-    pool = ThreadPoolExecutor(request.worker_count)
+    pool, unknown = ThreadPoolExecutor(request.worker_count), list[UnknownDevice]()
 
     def one(fault: Fault) -> Audited:
         grids = request.selection.grids or load_suite("limits" if fault.limits else "standard").grids
@@ -52,6 +52,7 @@ def audit(
             audited = _audited(request, fault, [_TIMED] if fault.timed else grids, server, allclose)
         except Unavailable as error:
             audited = Audited(fault, not_run=str(error))
+            unknown.extend([error] if isinstance(error, UnknownDevice) else [])
         on_each(audited)
         return audited
 
@@ -61,6 +62,8 @@ def audit(
             alone = [fault for fault in faults if fault.limits or fault.timed]
             found = {a.fault: a for a in pool.map(one, [f for f in faults if f not in alone])}
             found |= {fault: one(fault) for fault in alone}
+            if unknown and all(found[fault].not_run for fault in faults if fault.device != "cpu"):
+                raise unknown[0]
             return [found[fault] for fault in faults]
     finally:
         # On Ctrl-C the threads end as their workers are killed.

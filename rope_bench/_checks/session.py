@@ -15,7 +15,7 @@ from rope_bench._checks.outcome import Outcome, collected, described
 from rope_bench._checks.subject import Subject
 from rope_bench._devices.blame import KernelRaised, kernel_code
 from rope_bench._devices.runtime import Launch
-from rope_bench._errors import NoGradient, WrongShape
+from rope_bench._errors import NoGradient, Unavailable, WrongShape
 from rope_bench._operands.memory import Guarding
 from rope_bench._operands.operand import Piece
 from rope_bench._results.records import Symptom
@@ -45,7 +45,7 @@ class Session:
         self.subject.runtime.release()
 
     def prepare(self) -> Launch:
-        with kernel_code():
+        with kernel_code(Unavailable):
             self.launch = self.launch or self.subject.backend.prepare(self.job)
         return self.launch
 
@@ -56,7 +56,10 @@ class Session:
 
     def call(self) -> None:
         launch = self.prepare()
-        with kernel_code(), self.guards if self.subject.guards_allocations else contextlib.nullcontext():
+        with (
+            kernel_code(Unavailable),
+            self.guards if self.subject.guards_allocations else contextlib.nullcontext(),
+        ):
             self.results = launch()
 
     def call_anew(self) -> None:

@@ -13,7 +13,7 @@ from rope_bench._cases.planning import Scope, plan
 from rope_bench._cases.selection import select
 from rope_bench._cases.suite import Suite, builtin_suites, load_suite
 from rope_bench._cli import options
-from rope_bench._errors import UsageError
+from rope_bench._errors import Unavailable, UsageError
 from rope_bench._reports.console import say
 from rope_bench._runs.request import Request
 from rope_bench._wording import counted
@@ -48,7 +48,10 @@ def _proved(request: Request, spec: Spec, server: ForkServer | None) -> tuple[bo
     track = Track(request, spec, server, None)
     if track.unavailable or not track.plan:
         return False, f"unavailable: {track.unavailable or 'it supports no case of smoke'}"
-    result, about = checked(track.worker, track.plan[0].case), track.description
+    try:
+        result, about = checked(track.worker, track.plan[0].case), track.description
+    except Unavailable as error:
+        return False, f"unavailable: {error}"
     track.worker.close()
     if result.status != "pass":
         return False, f"opens on {about.device}, but a first case ends in {result.status}: {result.reason}"

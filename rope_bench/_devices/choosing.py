@@ -8,7 +8,7 @@ import torch
 
 from rope_bench._devices import GPU, KINDS
 from rope_bench._devices.cpu import Device
-from rope_bench._errors import Unavailable
+from rope_bench._errors import Unavailable, UnknownDevice
 
 _CLASSES: dict[str, type[Device]] = {
     kind: importlib.import_module(f"{__package__}.{kind}").DEVICE for kind in KINDS
@@ -24,7 +24,7 @@ def torch_device(requested: str | None) -> str:
     name = requested or next(kind for kind in KINDS if not _CLASSES[kind].why_absent(0))
     kind, colon, index = name.lower().replace("gpu", GPU).partition(":")
     if kind not in KINDS or (colon and not index.isdecimal()):
-        raise Unavailable(f"--device {requested} is not a torch device; use cpu, {GPU} or {GPU}:N")
+        raise UnknownDevice(f"--device {requested} is not a torch device; use cpu, {GPU} or {GPU}:N")
     if reason := _CLASSES[kind].why_absent(int(index or 0)):
         raise Unavailable(reason)
     return kind if kind == "cpu" else f"{kind}:{int(index or 0)}"

@@ -31,7 +31,7 @@ def patience(case: Case) -> float:
 
 
 def checked(worker: Worker, case: Case, repeat: bool = True) -> Result:
-    """Raises Unavailable if a new worker cannot open the backend, which says nothing of this case."""
+    """Raises Unavailable if the backend finds that it cannot run here, which says nothing of this case."""
     try:
         result: Result = worker.call("check", case, repeat, patience=patience(case))
     except WorkerLost as lost:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from rope_bench._cases.case import case_id
-from rope_bench._errors import UsageError
+from rope_bench._errors import UnknownDevice, UsageError
 from rope_bench._results.records import EndRecord, NoteRecord, RunRecord
 from rope_bench._results.writing import ResultsFile
 from rope_bench._runs.environment import environment
@@ -40,6 +40,7 @@ def execute(
             threads = 1 if request.command == "verify" and request.isolate else None
             try:
                 tracks += (Track(request, spec, server, threads) for spec in request.specs)
+                _refuse_unknown_device(tracks)
                 _refuse_unknown_ids(request, tracks)
             except UsageError:
                 if not file.earlier:
@@ -90,6 +91,11 @@ def _digest(file: Path) -> str:
         return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
     except OSError as error:
         raise UsageError(f"{file}: {error.strerror}") from None
+
+
+def _refuse_unknown_device(tracks: Sequence[Track]) -> None:
+    if all(track.unavailable for track in tracks) and any(track.unknown_device for track in tracks):
+        raise UnknownDevice(". ".join(dict.fromkeys(track.unavailable for track in tracks)))
 
 
 def _refuse_unknown_ids(request: Request, tracks: Sequence[Track]) -> None:

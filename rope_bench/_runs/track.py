@@ -8,7 +8,7 @@ from rope_bench._bindings.spec import Spec
 from rope_bench._cases.case import ASSUMPTIONS, Case, all_axes, case_id
 from rope_bench._cases.planning import Planned
 from rope_bench._diagnosis.layouts import explain_assumption
-from rope_bench._errors import Unavailable, UsageError
+from rope_bench._errors import Unavailable, UnknownDevice, UsageError
 from rope_bench._results.records import FAILING, SYMPTOM, BackendRecord, NoteRecord
 from rope_bench._results.writing import ResultsFile
 from rope_bench._runs.gaps import untested_layers, untested_values
@@ -54,7 +54,7 @@ class Track:
         timing = request.command == "perf"
         opening = Opening(spec, request.device, request.arithmetic, request.angles, threads, timing)
         self.worker = Worker(server, opening, request.timeout)
-        self.unavailable, self.stopped = "", ""
+        self.unavailable, self.stopped, self.unknown_device = "", "", False
         self.description = Description("", "", "", "", "", False, [])
         self.plan: list[Planned] = []
         self.tasks: list[Task] = []
@@ -70,7 +70,7 @@ class Track:
             self._uncovered = untested_layers(request.selection, self.plan, self.worker.plan)
             self._not_tested = self.worker.call("not_tested", request.selection.grids, self.plan, patience=10)
         except Unavailable as error:
-            self.unavailable = str(error)
+            self.unavailable, self.unknown_device = str(error), isinstance(error, UnknownDevice)
         except WorkerLost as lost:
             self.unavailable = f"it was lost while its cases were planned: {lost.result.reason}"
         if ids := request.selection.ids:
@@ -152,7 +152,7 @@ class Track:
                 self.stopped = f"it reached --max-failures {limit}"
 
     def give_up_for(self, error: Unavailable) -> None:
-        self.stopped = f"a new worker could not open it: {error}"
+        self.stopped = f"it cannot run here: {error}"
 
     def note_if_stopped(self) -> None:
         if self.stopped:

@@ -40,7 +40,7 @@ def _help(track: Track, checker: Checker, worker: Worker, tasks: deque[Task]) ->
 
 
 def _drain(track: Track, checker: Checker, worker: Worker, tasks: deque[Task]) -> Unavailable | None:
-    """If the backend cannot be opened again, as on a device that others have filled, the case goes back."""
+    """If the backend cannot run, as on a device that others have filled, the case goes back."""
     while not track.stopped:
         try:
             task = tasks.popleft()

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import rope_bench
+from rope_bench._cases.suite import load_suite
 
 WIDE = f"seq = {list(range(1, 1002))}\nheads = {list(range(1, 1002))}\nbatch = {list(range(1, 1002))}"
+DEEP = "[" * 5000 + "]" * 5000
 ONE_CASE = ("-b", "torch", "--case", "seq=2")
 
 
@@ -33,6 +35,13 @@ def assert_refused(ran, *words):
         ("-s ~absent.toml", "~absent.toml: No such file"),
         ("--model ~absent.json", "~absent.json: No such file"),
         (f"--out {'n' * 300}.jsonl", "cannot be written"),
+        pytest.param(f"-b {'n' * 300}.py:rope", "no such file", id="long kernel name"),
+        pytest.param(f"-s {'n' * 300}", "unknown suite", id="long suite name"),
+        pytest.param(f"--set scaling_parameters={DEEP}", "nested more than 64 deep", id="deep"),
+        ("-b KERNEL.PY", "KERNEL.PY:my_rope"),
+        ("-b torch --device cpuu", "--device cpuu is not a torch device; use cpu, cuda or cuda:N"),
+        ("-b torch -b onnxruntime -b opencl --device cpuu", "no OpenCL device answers to --device cpuu"),
+        ("--set seq=8.5", "seq cannot be '8.5'"),
         ("-b ~absent.py:rope", "~absent.py: no such file"),
         ("--set haed_dim=64", "did you mean 'head_dim'"),
         ("--set dtype=bfloat61", "did you mean 'bfloat16'"),
@@ -79,6 +88,9 @@ def test_bad_arguments(cli, arguments, words):
         ("[[grid]\n", "not valid TOML"),
         ("", "has no [[grid]]"),
         ("include = 'suite one.toml'", "includes itself"),
+        pytest.param(f"[[grid]]\nseq = {DEEP}", "nested more than 64 deep", id="deep list"),
+        pytest.param(f"[[grid]]\nseq{'.a' * 1100} = 1", "nested more than 64 deep", id="deep table"),
+        (f"[models.m]\nmodel_type = 'llama'\nhead_dim = {2**40}", "head_dim must be at most 1,048,576"),
         pytest.param(f"[[grid]]\n{WIDE}", "past the limit of 1,000,000", id="crossed"),
         pytest.param(f"[[grid]]\nsample = 2000000\n{WIDE}", "past the limit of 1,000,000", id="sampled"),
     ],
@@ -97,6 +109,7 @@ def test_bad_suites(cli, text, words):
         ("[[failure]]\nreason = 'all of it'", "would match every case"),
         ("[[failure]]\ndtype = []", "dtype has no values"),
         ("[[failures]]\nseq = 1", "did you mean 'failure'"),
+        pytest.param(f"[[failure]]\nseq = {DEEP}", "nested more than 64 deep", id="deep"),
     ],
 )
 def test_bad_known_failures(cli, text, words):
@@ -128,12 +141,62 @@ def test_a_kernel_that_fails_to_import_shows_its_own_traceback(cli, kernels, com
     assert ran.err.count('File "') == 1
 
 
-def test_a_bad_device_runs_nothing(cli):
-    ran = cli("verify", *ONE_CASE, "--device", "cdua")
-    assert ran.status == 3 and "use cpu, cuda or cuda:N" in ran.out
+def test_a_device_is_bad_usage_only_if_no_backend_knows_its_name(cli):
+    assert_refused(cli("audit", "sine-flipped", "--device", "cpuu"), "use cpu, cuda or cuda:N")
+    absent = cli("verify", *ONE_CASE, "--device", "cuda:99")
+    assert absent.status == 3 and "NOTHING RAN" in absent.out
+    numbered = cli("verify", *ONE_CASE, "-b", "opencl", "--device", "0")
+    assert numbered.status == 3 and "1 of 1 case passed" in numbered.out
 
 
-@pytest.mark.parametrize("case", [f"seq={2**40}", f"batch=0 seq={2**40}", f"spare_rows={2**40}"])
+@pytest.mark.parametrize("flag", ["-s", "--known-failures", "--model"])
+def test_a_file_of_weights_is_not_loaded(cli, flag):
+    with Path("weights.bin").open("wb") as file:
+        file.truncate(2**36)
+    assert_refused(cli("verify", flag, "weights.bin"), "weights.bin", "the limit is 64 MiB")
+
+
+def test_includes_count_once_and_nest_64_deep(cli):
+    for depth in range(65):
+        Path(f"{depth}.toml").write_text(f"include = ['{depth + 1}.toml', './{depth + 1}.toml']")
+    Path("65.toml").write_text("[[grid]]\nseq = [1, 2]")
+    assert [grid.axes for grid in load_suite("1.toml").grids] == [{"seq": (1, 2)}]
+    assert_refused(cli("verify", "-s", "0.toml"), "0.toml: its includes are nested more than 64 deep")
+
+
+@pytest.mark.parametrize(
+    ("first_line", "words"),
+    [
+        ('{"record":"run","format":1.0}', "format must be an integer such as 1, not 1.0"),
+        ('{"record":"run","format":"1"}', 'format must be an integer such as 1, not "1"'),
+        pytest.param(f'{{"record":{DEEP}}}', "nested too deep", id="deep"),
+    ],
+)
+def test_bad_results(cli, first_line, words):
+    Path("run.jsonl").write_text(f"{first_line}\n")
+    assert_refused(cli("report", "run.jsonl"), "run.jsonl", words)
+
+
+def test_a_file_that_was_cut_in_its_first_line_is_resumed(cli):
+    resume = "verify", *ONE_CASE, "--out", "run.jsonl", "--resume"
+    assert cli(*resume).status == 0
+    stored = Path("run.jsonl").read_text()
+    for length in (1, 60):
+        Path("run.jsonl").write_text(stored[:length])
+        assert cli(*resume).status == 0
+        assert list(rope_bench.load_results("run.jsonl").status) == ["pass"]
+    Path("run.jsonl").write_text(joined := stored.replace("\n", ""))
+    assert_refused(cli(*resume), "not a results record")
+    assert Path("run.jsonl").read_text() == joined
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("seq=1e12", "spare_rows=1e12"),
+        *("batch=0 seq=1e12", "batch=0 seq=1e12 source=angles", "batch=1e12 seq=0", "batch=0 heads=1e12"),
+    ],
+)
 def test_a_case_that_cannot_fit_is_not_the_kernels_fault(cli, case):
     assert cli("verify", "-b", "torch", "--case", case, "--out", "run.jsonl").status == 3
     (row,) = rope_bench.load_results("run.jsonl").itertuples()

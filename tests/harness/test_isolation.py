@@ -168,4 +168,18 @@ def test_a_worker_that_cannot_be_opened_again_blames_no_case(cli, kernels, lengt
     """)
     ran = cli(command, "-b", f"{path}:rope", "-s", lengths(5), "--out", "run")
     assert list(rope_bench.load_results("run").status) == ["pass", "crash"] and ran.status == 1
-    assert "could not open it: the device is full" in ran.out and "3 of its 5 cases did not run" in ran.out
+    assert "cannot run here: the device is full" in ran.out and "3 of its 5 cases did not run" in ran.out
+
+
+@pytest.mark.parametrize("name", ["rope", "Lazy"])
+def test_a_tool_that_is_missed_late_is_not_the_kernels_fault(cli, kernels, name):
+    path = kernels("""
+        def rope(x, cos, sin): raise rope_bench.Unavailable("nvcc was not found")
+        class Lazy:
+            def open(self, device): return rope_bench.Profile(tensors="cpu")
+            def why_unsupported(self, case): return None
+            def prepare(self, job): rope(job.q, job.cos, job.sin)
+    """)
+    for command in (["verify", "--case", "seq=2"], ["perf", "--case", "seq=2"], ["backends"]):
+        ran = cli(*command, "-b", f"{path}:{name}")
+        assert ran.status == 3 and "nvcc was not found" in ran.out and "supports none" not in ran.out

@@ -9,7 +9,7 @@ from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import why_not_plain_span
 from rope_backends._adapters._versions import Tested
 from rope_backends._jobs import GIVEN
-from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError
+from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
 TESTED = Tested("onnxruntime", "1.23.0", "1.32.0")  # 1.22 cannot load a model of opset 23
 _ADVICE = "pip install onnxruntime onnx"
@@ -25,7 +25,7 @@ class OnnxRuntimeBackend:
         self._domain = domain
 
     def open(self, device: str | None) -> Profile:
-        if (device or "cpu").lower() != "cpu":
+        if torch_device(device or "cpu") != "cpu":
             raise Unavailable("this adapter uses onnxruntime's CPU provider; use --device cpu")
         library = TESTED.admit(require("onnxruntime", _ADVICE).__version__)
         require("onnx", _ADVICE)
