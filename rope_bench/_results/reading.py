@@ -82,7 +82,7 @@ def _grouped(runs: Sequence[StoredRun], key: Callable[[StoredRun], Hashable]) ->
 
 def read_run(path: Path) -> StoredRun:
     objects = _numbered_objects(path)
-    run = StoredRun(path.name, _header(path, next(objects, (1, {}))[1]))
+    run = StoredRun(path.name, _header(path, next(objects, (1, None))[1]))
     rows, frames = _rows(path, objects, run), []
     while batch := list(itertools.islice(rows, _ROWS_PER_FRAME)):
         try:
@@ -122,7 +122,9 @@ def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         raise UsageError(f"{path}: the xz file is damaged ({error})") from None
 
 
-def _header(path: Path, first: dict[str, Any]) -> RunRecord:
+def _header(path: Path, first: dict[str, Any] | None) -> RunRecord:
+    if first is None:
+        raise UsageError(f"{path}: the file is empty")
     if first.get("record") != "run":
         raise UsageError(f"{path}: not a rope-bench results file (its first line is not a run record)")
     if type(first.get("format")) is not int or first["format"] < 1:

@@ -85,7 +85,7 @@ def test_a_file_cut_mid_line_keeps_its_whole_rows(results, bytes_kept):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda data: b"", "not a rope-bench results file"),
+        (lambda data: b"", "the file is empty"),
         (lambda data: b"backend,status\n", "line 1: not a results record"),
         (lambda data: data.decode().encode("utf-16"), "line 1: .*not UTF-8"),
         (lambda data: data.replace(b'"format":1', b'"format":2'), "format 2 is newer"),
