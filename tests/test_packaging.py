@@ -1,8 +1,11 @@
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+import rope_bench
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = [
@@ -37,19 +40,20 @@ def test_the_wheel_holds_every_file_and_runs_away_from_the_checkout(tmp_path):
     )
     assert all(path.startswith(str(tmp_path)) for path in where.split())
     command = sys.executable, "-m", "rope_bench"
-    assert "PASSED" in run(
-        *command,
-        "verify",
-        "-b",
-        "opencl",
-        "-s",
-        "smoke",
+    shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
+    kernels = "opencl", "torch_kernel.py:rope", "c_kernel.c:my_rope", "fused_kernel.py:fused"
+    flags = [
+        *(f"--backend={kernel}" for kernel in kernels),
         "--shard",
-        "1/8",
+        "1/4",
         "--html",
         "r.html",
-        env=environment,
-    )
+        "--out",
+        "r",
+    ]
+    environment["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+    assert "PASSED" in run(*command, "verify", "-s", "smoke", *flags, env=environment)
+    assert set(rope_bench.load_results(tmp_path / "r").query("status == 'pass'").backend) == set(kernels)
     assert "GB/s" in run(
         *command, "perf", "-b", "torch", "--case", "seq=8", "--seconds", "0.01", env=environment
     )
