@@ -77,14 +77,25 @@ class Norm(Stage):
 
     def _sized(self, plain: Operand, piece: Piece) -> torch.Tensor:
         assert plain.values is not None
-        case, x = self.case, plain.values(piece)
-        if case.head_sizes == "even":
+        x = plain.values(piece)
+        if self.case.head_sizes == "even":
             return x
+        # Timing refills the same piece in hundreds of buffers.
+        if (last := self._last_gains.get(piece.tensor)) is None or last[0] != piece:
+            last = self._last_gains[piece.tensor] = piece, self._gains_of(piece, plain.placement.shape[2])
+        return (x * last[1]).to(x.dtype)
+
+    @cached_property
+    def _last_gains(self) -> dict[str, tuple[Piece, torch.Tensor]]:
+        return {}
+
+    def _gains_of(self, piece: Piece, heads: int) -> torch.Tensor:
+        case = self.case
         b, s, h = (torch.arange(part.start, part.stop, device=self.device) for part in piece.index)
         token = (b[:, None, None] * case.seq + s[:, None]) * (case.layout != "expanded")
         if case.norm == "token":
-            return (x * self._gains[token % len(_HEAD_SIZES)] / (1 + h[:, None] % 3)).to(x.dtype)
-        return (x * self._gains[(token * plain.placement.shape[2] + h) % len(_HEAD_SIZES)]).to(x.dtype)
+            return self._gains[token % len(_HEAD_SIZES)] / (1 + h[:, None] % 3)
+        return self._gains[(token * heads + h) % len(_HEAD_SIZES)]
 
     def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
         if piece.tensor == "v":

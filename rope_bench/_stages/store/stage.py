@@ -90,11 +90,16 @@ class Store(Stage):
     def padded(self, device: torch.device) -> torch.Tensor:
         return (self.slots < 0).view(self.case.batch, self.case.seq, 1, 1).to(device)
 
+    @cached_property
+    def _places(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each token's page, and its row there."""
+        slots = self.slots.clamp(min=0).view(self.case.batch, self.case.seq)
+        return slots // self.case.page, slots % self.case.page
+
     def gathered(self, name: str, holder: torch.Tensor) -> torch.Tensor:
         case, words = self.case, bits(holder)
         if name in case.store:
-            slots = self.slots.to(holder.device).clamp(min=0).view(case.batch, case.seq)
-            words = words[slots // case.page, slots % case.page]
+            words = words[tuple(index.to(holder.device) for index in self._places)]
         return (words.masked_fill(self.padded(holder.device), 0) if self._skips(name) else words).view(
             holder.dtype
         )
