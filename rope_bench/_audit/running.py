@@ -115,7 +115,7 @@ def _results(worker: Worker, fault: Fault, cases: Sequence[Case]) -> Iterator[tu
 
 def _timed(worker: Worker, case: Case) -> Result | None:
     """The failure, if there is one."""
-    steps = [("start_timing", case, True), *[("sample",)] * FEWEST_SAMPLES, ("conclude_timing",)]
+    steps = [("start_timing", case, "cold"), *[("sample",)] * FEWEST_SAMPLES, ("conclude_timing",)]
     try:
         replies = (worker.call(*step) for step in steps)  # type: ignore[arg-type]
         failure = next((reply for reply in replies if isinstance(reply, Result)), None)

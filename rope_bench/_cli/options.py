@@ -95,7 +95,10 @@ Strict = Annotated[
 Cache = Annotated[
     str,
     typer.Option(
-        "--cache", metavar="cold|warm", help="The caches' state at each launch.", rich_help_panel=_HOW
+        "--cache",
+        metavar="cold|warm|between",
+        help="The caches' state at each launch. between: cold, and between other kernels.",
+        rich_help_panel=_HOW,
     ),
 ]
 Seconds = Annotated[

@@ -48,6 +48,14 @@ class Accelerator(Device):
         self._idle(seconds)
         super().deliver(targets, sources, seconds, release)
 
+    def neighbour(self) -> Launch | None:
+        counter = torch.zeros(1, device=self.tensors)
+
+        def count() -> None:
+            counter.add_(1)
+
+        return count
+
     def stopwatch(self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]) -> Stopwatch:
         graphs = [self.captured(launches, keep=cold)]
         graphs += [self.captured(lead_in, keep=cold)] if lead_in and callable(graphs[0]) else []

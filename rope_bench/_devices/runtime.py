@@ -53,6 +53,10 @@ class Runtime:
         # memcpy falls well short of the device's bandwidth at some sizes, which would flatter every kernel.
         return [copy, copy_by_kernel]
 
+    def neighbour(self) -> Launch | None:
+        """Another, tiny kernel to run between launches; None where launches never overlap."""
+        return None
+
     def stopwatch(self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]) -> Stopwatch:
         """The timer's name, and a function that runs the launches and returns the seconds taken.
 

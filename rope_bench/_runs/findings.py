@@ -179,7 +179,6 @@ def command(track: Track, case: Case, verb: str = "verify") -> str:
     request, words = track.request, ["rope-bench", verb, "-b", track.spec.text]
     for flag in ("device", "arithmetic", "angles"):
         words += [f"--{flag}", value] if (value := getattr(request, flag)) else []
-    words += ["--strict"] * (case.arguments != "plain" and verb == "verify") + ["--cache", "warm"] * (
-        request.cache == "warm" and verb == "perf"
-    )
+    words += ["--strict"] * (case.arguments != "plain" and verb == "verify")
+    words += ["--cache", request.cache] * (request.cache != "cold" and verb == "perf")
     return shlex.join([*words, "--case", case_text(case)])

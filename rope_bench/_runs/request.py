@@ -16,6 +16,7 @@ from rope_reference._bound import Angles, Arithmetic
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_SECONDS = 0.5
 _MOST_DEFAULT_JOBS = 8
+_CACHES = ("cold", "warm", "between")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class Request:
     seconds: float = DEFAULT_SECONDS
 
     def __post_init__(self) -> None:
-        choices = {"arithmetic": get_args(Arithmetic), "angles": get_args(Angles), "cache": ("cold", "warm")}
+        choices = {"arithmetic": get_args(Arithmetic), "angles": get_args(Angles), "cache": _CACHES}
         for name, known in choices.items():
             if (value := getattr(self, name)) is not None and value not in known:
                 raise UsageError.unknown(name, value, known)

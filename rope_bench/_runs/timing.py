@@ -85,7 +85,7 @@ def _enter(track: Track, task: Task, checker: Checker) -> _Entrant:
     if entrant.result.status == "pass" and entrant.result.interpreted:
         entrant.result = Result("unsupported", INTERPRETED, interpreted=True)
     elif entrant.result.status == "pass":
-        entrant.setup = entrant.ask("start_timing", case, track.request.cache == "cold")
+        entrant.setup = entrant.ask("start_timing", case, track.request.cache)
     return entrant
 
 

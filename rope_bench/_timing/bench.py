@@ -31,8 +31,9 @@ _GROWTH_BITS = 6.0  # how far in-place data may grow or shrink within a sample
 class Bench:
     """Raises WrongWhileTimed, whenever a timed launch has not done its work."""
 
-    def __init__(self, subject: Subject, case: Case, cold: bool) -> None:
-        self._subject, self._runtime, self._cold = subject, subject.runtime, cold
+    def __init__(self, subject: Subject, case: Case, cache: str) -> None:
+        self._subject, self._runtime, self._cold = subject, subject.runtime, (cold := cache != "warm")
+        self._neighbour = self._runtime.neighbour() if cache == "between" else None
         self._operation = operation = Operation(case, subject.device, on_device=True)
         size, on_gpu = operation.needed_bytes(), self._runtime.kind == "gpu"
         count = self._set_count(size)
@@ -110,8 +111,13 @@ class Bench:
         for launch in launches:
             launch()  # compiling is never timed
         lead_in, timed = launches[: self._lead_in], launches[self._lead_in :]
-        timer, run = self._runtime.stopwatch(timed, self._cold, lead_in)
-        return timer, lambda: run() * 1e6 / len(timed)
+        if not (other := self._neighbour):
+            timer, run = self._runtime.stopwatch(timed, self._cold, lead_in)
+            return timer, lambda: run() * 1e6 / len(timed)
+        apart = [other, *(step for launch in timed for step in (launch, other))]
+        timer, run = self._runtime.stopwatch(apart, self._cold, lead_in)
+        others = self._runtime.stopwatch([other] * (len(timed) + 1), self._cold, ())[1]
+        return timer, lambda: (run() - others()) * 1e6 / len(timed)
 
     def _repeated(
         self, launches: Sequence[Launch], timer: str, once: Callable[[], float]

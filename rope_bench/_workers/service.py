@@ -138,9 +138,9 @@ class Service:
     def allclose_rejects(self, case: Case) -> bool:
         return allclose_rejects(self._subject, case)
 
-    def start_timing(self, case: Case, cold: bool) -> TimingSetup | Result:
+    def start_timing(self, case: Case, cache: str) -> TimingSetup | Result:
         try:
-            self._bench = Bench(self._subject, case, cold)
+            self._bench = Bench(self._subject, case, cache)
         except (Unsupported, *EXHAUSTED) as error:
             return Result("unsupported", f"could not be timed: {str(error).partition('. ')[0]}")
         return self._bench.setup

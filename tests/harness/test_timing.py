@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -71,7 +72,7 @@ def test_data_that_is_scaled_in_place_again_and_again_stays_in_range():
     case = resolve(
         {"dtype": "float16", "inplace": True, "source": "angles", "scaling": 'yarn{"attention_factor":2.0}'}
     )
-    bench = Bench(open_subject(TorchBackend(), "cpu", None, None), case, cold=False)
+    bench = Bench(open_subject(TorchBackend(), "cpu", None, None), case, "warm")
     for _ in range(30):
         bench.sample()
         assert bench._sets._sessions[0].job.q.isfinite().all()
@@ -103,10 +104,31 @@ def test_a_cold_sample_on_a_gpu_times_each_set_once_after_a_lead_in_of_others():
     asked, subject, case = [], open_subject(TorchBackend(), "cpu", None, None), resolve({})
     subject.runtime, size = Recording(), needed_bytes(case)
     subject.runtime.cache_bytes, subject.runtime.memory_bytes = size, 48 * 10 * size
-    Bench(subject, case, cold=True)
+    Bench(subject, case, "cold")
     assert [(len(timed), len(lead_in), len({*timed, *lead_in})) for timed, lead_in in asked] == [
         (8, 2, 10)
     ] * 3
+
+
+def test_between_other_kernels_a_launch_is_charged_what_it_adds():
+    class Counting(rope_bench.Runtime):
+        """Its clock takes 2 µs for the other kernel, and 5 for any launch that does not follow a launch."""
+
+        def neighbour(self):
+            return other
+
+        def stopwatch(self, launches, cold, lead_in):
+            timer, run = super().stopwatch(launches, cold, lead_in)
+            ticks = sum(2 if b is other else 5 * (a is other) for a, b in pairwise([None, *launches]))
+            return timer, lambda: (run(), ticks * 1e-6)[1]
+
+    def other():
+        pass
+
+    subject = open_subject(TorchBackend(), "cpu", None, None)
+    subject.runtime = Counting()
+    sample = Bench(subject, resolve({}), "between").sample()
+    assert (sample.kernel_us, sample.copy_us) == pytest.approx((5, 5))
 
 
 def test_a_torch_function_is_timed_although_its_file_holds_a_triton_kernel(cli, kernels):
