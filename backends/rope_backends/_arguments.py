@@ -1,19 +1,42 @@
 """The checks on a call to one of our kernels. cuda/binding.cpp makes the same ones in C++."""
 
+from collections.abc import Iterable, Mapping
+
 import torch
 
 from rope_backends._operands import Operands
 from rope_backends._vectors import pair_count
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_ADJACENT = {
+    (read, written): (read == "adjacent", (written or read) == "adjacent")
+    for read in ("half", "adjacent")
+    for written in ("half", "adjacent", None)
+}
+
+
+def adjacency(pairing: str, output_pairing: str | None) -> tuple[bool, bool]:
+    if (adjacent := _ADJACENT.get((pairing, output_pairing))) is None:
+        raise ValueError("pairing and output_pairing must be 'half' or 'adjacent'")
+    return adjacent
+
+
+def check_types(tensors: Mapping[str, object]) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, torch.Tensor) and (x is not None or name in ("q", "k")):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+
+
+def check_devices(q: torch.Tensor, others: Iterable[torch.Tensor | None]) -> None:
+    if any(x is not None and x.device != q.device for x in others):
+        raise ValueError("all tensors must be on one CUDA device")
 
 
 def check_operands(o: Operands) -> None:
     """Raises TypeError or ValueError. It looks at no value, so it never waits for the device."""
     q, k = o.q, o.k
-    for name in ("q", "k", "cos", "sin", "positions", "frequencies", "pair_axis"):
-        if not isinstance(x := getattr(o, name), torch.Tensor) and (x is not None or name in ("q", "k")):
-            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+    tensors = {n: getattr(o, n) for n in ("q", "k", "cos", "sin", "positions", "frequencies", "pair_axis")}
+    check_types(tensors)
     if (
         q.dim() != 4
         or k.dim() != 4
@@ -22,11 +45,7 @@ def check_operands(o: Operands) -> None:
         raise ValueError("q and k must be [batch, seq, heads, head_dim], and differ in heads alone")
     if q.dtype not in _FLOATS:
         raise ValueError("tensors must be float16, bfloat16, float32 or float64")
-    if any(
-        x is not None and x.device != q.device
-        for x in (k, o.cos, o.sin, o.positions, o.frequencies, o.pair_axis)
-    ):
-        raise ValueError("all tensors must be on one CUDA device")
+    check_devices(q, tensors.values())
     if (o.cos is None) != (o.sin is None) or (o.cos is None) == (o.frequencies is None):
         raise ValueError("give either cos and sin, or frequencies")
     if o.cos is not None and o.sin is not None:
@@ -89,10 +108,10 @@ def _check_positions(o: Operands, positions: torch.Tensor, pairs: int) -> None:
         raise ValueError("pair_axis must be contiguous int64 [pairs]")
 
 
-def check_overwritten(q: torch.Tensor, k: torch.Tensor) -> None:
-    if q.numel() and k.numel() and q.data_ptr() == k.data_ptr():
-        raise ValueError("q and k are the same memory, which would be rotated twice")
-    for x in (q, k):
+def check_written(results: list[torch.Tensor]) -> None:
+    if len(set(starts := [x.data_ptr() for x in results if x.numel()])) < len(starts):
+        raise ValueError("two results are the same memory, which would be rotated twice or overwritten")
+    for x in results:
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError("a tensor that requires grad cannot be overwritten; use rotate, not rotate_")
         if (

@@ -6,16 +6,10 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from rope_backends._arguments import check_operands
+from rope_backends._arguments import adjacency, check_operands
 from rope_backends._operands import Operands
 
 _Result = TypeVar("_Result", covariant=True)
-_ADJACENT = {
-    (read, written): (read == "adjacent", (written or read) == "adjacent")
-    for read in ("half", "adjacent")
-    for written in ("half", "adjacent", None)
-}
-_BAD_PAIRING = "pairing and output_pairing must be 'half' or 'adjacent'"
 
 
 class Rotation(Protocol[_Result]):
@@ -68,9 +62,7 @@ def public_functions(
         conjugate: bool = False,
     ) -> None:
         """Rotate q and k, both [batch, seq, heads, head_dim], in place, with the least host time."""
-        if (adjacent := _ADJACENT.get((pairing, output_pairing))) is None:
-            raise ValueError(_BAD_PAIRING)
-        read, written = adjacent
+        read, written = adjacency(pairing, output_pairing)
         launch(
             q, k, q, k, cos, sin, None, None, positions, frequencies, pair_axis,
             magnitude, read, written, rotary_start, conjugate,
@@ -92,8 +84,7 @@ def public_functions(
         conjugate: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Return q and k rotated. It is differentiable in q and k, and works under torch.compile."""
-        if (adjacent := _ADJACENT.get((pairing, output_pairing))) is None:
-            raise ValueError(_BAD_PAIRING)
+        adjacent = adjacency(pairing, output_pairing)
         if torch.is_grad_enabled() and any(table is not None and table.requires_grad for table in (cos, sin)):
             raise ValueError("cos and sin get no gradient, so they must not require one")
         results: tuple[Tensor, Tensor] = operator(

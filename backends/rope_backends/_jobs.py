@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
 from rope_backends._frequencies import pack_frequencies
-from rope_backends._operands import Operands, split_pairs
+from rope_backends._operands import Chain, Operands, split_pairs
 from rope_bench import Job
 
 # These ask nothing of a kernel that takes its frequencies and axes as data.
@@ -16,8 +17,20 @@ FEATURES = (
     *GIVEN,
     *("mixed-layouts", "seq-first", "prompts", "ragged", "new-positions"),
     *("table-halves", "rewritten-tables", "sliced-positions"),
+    *("norm", "fp8", "store"),
 )
 _KEYWORDS = ("positions", "frequencies", "pair_axis", "magnitude", "rotary_start", "conjugate")
+_CHAIN_KEYWORDS = (
+    "v",
+    "slots",
+    "q_weight",
+    "k_weight",
+    "q_scale",
+    "k_scale",
+    "v_scale",
+    "eps",
+    "norm_offset",
+)
 
 
 def operands_of(job: Job) -> Operands:
@@ -36,8 +49,9 @@ def operands_of(job: Job) -> Operands:
     by_position = case.source == "position-table" or (
         case.source == "angles" and case.positions != "sequence"
     )
+    k_out = job.k_out if case.store == "none" else job.k_cache
     return Operands(
-        *(job.q, job.k, job.q_out, job.k_out, cos, sin, second_cos, second_sin),
+        *(job.q, job.k, job.q_out, k_out, cos, sin, second_cos, second_sin),
         positions=job.positions if by_position else None,
         frequencies=frequencies,
         pair_axis=job.pair_axis if by_position and case.sections != "none" else None,
@@ -47,6 +61,22 @@ def operands_of(job: Job) -> Operands:
         rotary_start=case.rotary_start,
         conjugate=case.conjugate != case.backward,
     )
+
+
+def chain_of(job: Job) -> Chain | None:
+    """None for a plain rotation."""
+    case = job.case
+    if case.norm == case.fp8 == case.store == "none":
+        return None
+    fields: dict[str, Any] = {
+        f"{name}_scale": getattr(job, f"{name}_scale") for name in "qkv" if name in case.fp8
+    }
+    if case.norm != "none":
+        fields |= {"eps": case.eps, "norm_offset": case.norm_offset, "by_token": case.norm == "token"}
+        fields |= {} if case.weights == "none" else {"q_weight": job.q_weight, "k_weight": job.k_weight}
+    if case.store != "none":
+        fields |= {"slots": job.slots} | ({"v": job.v, "v_out": job.v_cache} if case.store == "kv" else {})
+    return Chain(**fields, multiplies=case.scale == "multiply")
 
 
 def _broadcastable(table: torch.Tensor, job: Job) -> torch.Tensor:
@@ -60,18 +90,25 @@ def _broadcastable(table: torch.Tensor, job: Job) -> torch.Tensor:
     return table
 
 
-def launch_of(job: Job, launch: Callable[..., None], rotate_: Callable[..., None]) -> Callable[[], None]:
-    """In place, the call goes through the public function, so its host time is what a user would see."""
-    o = operands_of(job)
-    if not job.case.inplace or o.second_cos is not None:
-        return partial(launch, *o)
+def launch_of(
+    job: Job, launch: Callable[..., None], rotate_: Callable[..., None], rotate_fused_: Callable[..., None]
+) -> Callable[[], None]:
+    """Where it can, the call goes through a public function, so its host time is what a user would see."""
+    o, c = operands_of(job), chain_of(job)
+    if o.second_cos is not None or not (c or job.case.inplace):
+        return partial(launch, *o, *c or ())
     read, written = ("adjacent" if adjacent else "half" for adjacent in (o.read_adjacent, o.write_adjacent))
     keywords = {name: getattr(o, name) for name in _KEYWORDS}
     keywords |= {"pairing": read, "output_pairing": None if written == read else written}
+    if c:
+        keywords |= {name: getattr(c, name) for name in _CHAIN_KEYWORDS}
+        keywords |= {"q_out": o.q_out, "k_out" if c.slots is None else "k_cache": o.k_out, "v_cache": c.v_out}
+        keywords |= {"norm": "token" if c.by_token else "head", "scale": job.case.scale}
     # A user leaves out what has its default.
-    defaults = rotate_.__kwdefaults__ or {}
+    function = rotate_fused_ if c else rotate_
+    defaults = function.__kwdefaults__ or {}
     given = {name: value for name, value in keywords.items() if not _equal(value, defaults[name])}
-    return partial(rotate_, o.q, o.k, o.cos, o.sin, **given)
+    return partial(function, o.q, o.k, o.cos, o.sin, **given)
 
 
 def _equal(value: object, default: object) -> bool:

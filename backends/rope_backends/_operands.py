@@ -26,6 +26,42 @@ class Operands(NamedTuple):
     conjugate: bool
 
 
+class Chain(NamedTuple):
+    """The other stages of a fused call. With `slots`, `k_out` and `v_out` are caches."""
+
+    v: torch.Tensor | None = None
+    v_out: torch.Tensor | None = None
+    slots: torch.Tensor | None = None
+    q_weight: torch.Tensor | None = None
+    k_weight: torch.Tensor | None = None
+    q_scale: torch.Tensor | None = None
+    k_scale: torch.Tensor | None = None
+    v_scale: torch.Tensor | None = None
+    eps: float | None = None  # None: there is no norm
+    norm_offset: float = 0.0
+    by_token: bool = False
+    multiplies: bool = False
+
+
+class Part(NamedTuple):
+    """q, k or v, on its way through a chain."""
+
+    x: torch.Tensor
+    out: torch.Tensor
+    weight: torch.Tensor | None
+    scale: torch.Tensor | None
+    stored: bool
+    rotates: bool = True  # and is normed, if the chain has a norm
+
+
+def parts_of(o: Operands, c: Chain) -> list[Part]:
+    q = Part(o.q, o.q_out, c.q_weight, c.q_scale, stored=False)
+    k = Part(o.k, o.k_out, c.k_weight, c.k_scale, stored=c.slots is not None)
+    if c.v is None or c.v_out is None:
+        return [q, k]
+    return [q, k, Part(c.v, c.v_out, None, c.v_scale, stored=True, rotates=False)]
+
+
 def split_pairs(span: torch.Tensor, adjacent: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """Views of each pair's first and second channel."""
     pairs = span.shape[-1] // 2

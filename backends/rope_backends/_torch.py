@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from rope_backends._jobs import FEATURES, operands_of
+from rope_backends._jobs import FEATURES, chain_of, operands_of
 from rope_backends._operands import Operands, split_pairs
-from rope_backends._torch_chain import chain_of
+from rope_backends._torch_chain import run_chain
 from rope_bench import Case, Job, Launch, Profile, torch_device
 
 
@@ -16,7 +16,7 @@ class TorchBackend:
         return Profile(
             tensors=torch_device(device),
             angles="exact",
-            accepts=(*FEATURES, "norm", "fp8", "store"),
+            accepts=FEATURES,
             library=f"torch {torch.__version__}",
         )
 
@@ -24,8 +24,8 @@ class TorchBackend:
         return None
 
     def prepare(self, job: Job) -> Launch:
-        if (job.case.norm, job.case.fp8, job.case.store) != ("none",) * 3:
-            return chain_of(job, rotate_eagerly)
+        if chain := chain_of(job):
+            return partial(run_chain, operands_of(job), chain, rotate_eagerly, job.case.padding != "none")
         return partial(rotate_eagerly, operands_of(job))
 
 

@@ -5,43 +5,36 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rope_backends._jobs import operands_of
-from rope_backends._operands import Operands
-from rope_bench import Job, Launch
+from rope_backends._operands import Chain, Operands, parts_of
 
 _FP8_LARGEST = 448.0
 
 
-def chain_of(job: Job, rotate: Callable[[Operands], None]) -> Launch:
-    case, plain = job.case, operands_of(job)
-    wide = torch.promote_types(job.q.dtype, torch.float32)
-    has_weights = case.norm != "none" and case.weights != "none"
-    weights = {name: getattr(job, f"{name}_weight") for name in "qk" if has_weights}
-    scales = {name: getattr(job, f"{name}_scale") for name in "qkv" if name in case.fp8}
-    caches = {name: getattr(job, f"{name}_cache") for name in "kv" if name in case.store}
-    outs = {name: getattr(job, f"{name}_out") for name in "qk" if name not in caches}
-    values, slots = {"v": job.v} if "v" in caches else {}, job.slots if caches else None
+def run_chain(o: Operands, c: Chain, rotate: Callable[[Operands], None], may_pad: bool) -> None:
+    parts = parts_of(o, c)
+    q, k = (normed(part.x, part.weight, c) for part in parts[:2])
+    rotate(o._replace(q=q, k=k, q_out=q, k_out=k))
+    for part, y in zip(parts, (q, k, parts[-1].x), strict=False):
+        y = y if part.scale is None else scaled(y, part.scale, c)
+        if part.stored and c.slots is not None:
+            _store(part.out, y, c.slots, may_pad)
+        else:
+            part.out.copy_(y)
 
-    def normed(name: str, x: Tensor) -> Tensor:
-        x = x.to(wide, copy=True)
-        if case.norm == "none":
-            return x
-        x *= torch.rsqrt(x.square().mean((2, 3) if case.norm == "token" else 3, keepdim=True) + case.eps)
-        return x * (weights[name].view(-1, case.head_dim).to(wide) + case.norm_offset) if weights else x
 
-    def launch() -> None:
-        q, k = normed("q", plain.q), normed("k", plain.k)
-        rotate(plain._replace(q=q, k=k, q_out=q, k_out=k))
-        for name, y in ({"q": q, "k": k} | values).items():
-            if name in scales:
-                y = y.to(wide) * scales[name] if case.scale == "multiply" else y.to(wide) / scales[name]
-                y = y.clamp(-_FP8_LARGEST, _FP8_LARGEST)  # torch's own cast does not always saturate
-            if slots is not None and name in caches:
-                _store(caches[name], y, slots, may_pad=case.padding != "none")
-            else:
-                outs[name].copy_(y)
+def normed(x: Tensor, weight: Tensor | None, c: Chain) -> Tensor:
+    """A new tensor, in float32 at least, even if the chain has no norm."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    if c.eps is None:
+        return x
+    x = x * torch.rsqrt(x.square().mean((2, 3) if c.by_token else 3, keepdim=True) + c.eps)
+    return x if weight is None else x * (weight.view(-1, x.shape[3]).to(x.dtype) + c.norm_offset)
 
-    return launch
+
+def scaled(y: Tensor, scale: Tensor, c: Chain) -> Tensor:
+    y = y.to(torch.promote_types(y.dtype, torch.float32))
+    y = y * scale if c.multiplies else y / scale
+    return y.clamp(-_FP8_LARGEST, _FP8_LARGEST)  # torch's own cast does not always saturate
 
 
 def _store(cache: Tensor, y: Tensor, slots: Tensor, may_pad: bool) -> None:

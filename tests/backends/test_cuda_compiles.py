@@ -28,21 +28,33 @@ def bytes_stored(ptx):
     )
 
 
-def test_the_kernels_compile_for_sm_90_with_whole_vector_accesses_and_no_torch_header(tmp_path):
-    for name in ("rope.cu", "elementwise.cu"):
-        nvcc(
-            "-std=c++17",
-            "-arch=sm_90",
-            "-Werror=all-warnings",
-            "-cubin",
-            "-keep",
-            "-keep-dir",
-            tmp_path,
-            "-o",
-            tmp_path / "out",
-            FOLDER / name,
-        )
-    ptx = (tmp_path / "rope.ptx").read_text()
+def compiled(name, folder):
+    """Its PTX, which the assembler has accepted."""
+    flags = "-std=c++17", "-arch=sm_90", "-Werror=all-warnings", "-cubin", "-Xptxas=-O0", "-keep"
+    nvcc(*flags, "-keep-dir", folder, "-o", folder / "out", FOLDER / name)
+    return (folder / name).with_suffix(".ptx").read_text()
+
+
+@pytest.mark.parametrize("name", ["general.cu", "elementwise.cu"])
+def test_the_kernels_for_any_layout_compile_in_every_dtype(name, tmp_path):
+    assert compiled(name, tmp_path).count(".entry") == 4
+
+
+def test_the_fused_kernels_store_whole_vectors_and_wait_before_they_release(tmp_path):
+    found = re.findall(
+        r"\.entry _ZN4rope5fusedI\w+?Li(\d)E\w+?Lj(\d+)E(.*?)^}", compiled("fused.cu", tmp_path), re.S | re.M
+    )
+    has_fp8 = 8
+    assert {(int(count), bool(int(has) & has_fp8), bytes_stored(body)) for count, has, body in found} == {
+        (count, fp8, count * (2 - fp8)) for count in (4, 8) for fp8 in (False, True)
+    }
+    assert all(
+        0 < body.index("griddepcontrol.wait") < body.index("griddepcontrol.launch") for *_, body in found
+    )
+
+
+def test_the_plain_kernels_store_whole_vectors(tmp_path):
+    ptx = compiled("rope.cu", tmp_path)
     # Each fast kernel's name holds its dtype and how many elements it moves at a time.
     kernels = re.findall(r"\.entry _ZN4rope4fastI(\w+?)Li(\d)E(.*?)^}", ptx, re.DOTALL | re.MULTILINE)
     stores = {(dtype, int(count), bytes_stored(body)) for dtype, count, body in kernels}

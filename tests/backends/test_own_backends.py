@@ -76,7 +76,8 @@ def test_the_example_kernels_pass():
 
 
 @pytest.mark.parametrize(
-    "arguments", [["llama.py"], ["-m", "pytest", "-q", "-p", "no:cacheprovider", "test_rope.py"]]
+    "arguments",
+    [["llama.py"], ["qwen3.py"], ["-m", "pytest", "-q", "-p", "no:cacheprovider", "test_rope.py"]],
 )
 def test_the_example_programs_run(arguments):
     done = subprocess.run([sys.executable, *arguments], cwd=EXAMPLES, capture_output=True, text=True)

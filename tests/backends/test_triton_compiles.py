@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-# Each case's kernel, and the bytes of its narrowest store.
+_QWEN = "dtype=bf16 heads=32 k_heads=8 head_dim=128 inplace=true source=position-table table_dtype=float32"
+# Each case's kernel, and the bytes of its narrowest store. Its data is loaded as widely.
 CASES = {
     "dtype=bfloat16 head_dim=128 k_heads=2 inplace=true": "fast:16",
     "dtype=float16 head_dim=80 k_heads=2 source=angles positions=offset pairing=adjacent": "fast:16",
@@ -19,6 +20,11 @@ CASES = {
     "dtype=bfloat16 head_dim=66 inplace=true": "fast:2",
     "dtype=bfloat16 head_dim=10 rotary_dim=6 source=full-table table_dtype=float32": "general:2",
     "dtype=float32 layout=strided source=angles positions=scattered sections=alternating": "general:4",
+    _QWEN: "fast:16",
+    f"{_QWEN} norm=head store=kv": "fused:16",
+    f"{_QWEN} norm=head fp8=kv store=kv pairing=adjacent": "fused:8",
+    "dtype=f16 heads=40 k_heads=40 head_dim=128 source=angles norm=token store=kv": "fused:16",
+    "dtype=float32 k_heads=2 layout=strided source=full-table norm=head fp8=qk": "fused:4",
 }
 
 
@@ -26,7 +32,8 @@ def compiled(text):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from rope_backends._jobs import operands_of
+    from rope_backends._jobs import chain_of, operands_of
+    from rope_backends.triton._fused_tiling import fused_launches
     from rope_backends.triton._tiling import launches
     from rope_bench._bindings.job import Job
     from rope_bench._cases.resolve import resolve
@@ -47,13 +54,18 @@ def compiled(text):
 
     triton.runtime.driver.set_active(Hopper())
     case = resolve({axis: values[0] for axis, values in parse_settings(text.split()).items()})
-    kernel, programs, arguments = launches(
-        operands_of(Job(Operation(case, device_named("cpu")), Guarding()))
-    )[0]
-    return kernel.warmup(grid=(programs,), **arguments)
+    job = Job(Operation(case, device_named("cpu")), Guarding())
+    o, chain = operands_of(job), chain_of(job)
+    kernel, grid, arguments = (fused_launches(o, chain) if chain else launches(o))[0]
+    return kernel.warmup(grid=grid, **arguments)
 
 
-def test_kernels_compile_for_sm_90_and_the_fast_one_moves_whole_vectors():
+def access_bytes(ptx, verb):
+    found = re.findall(rf"{verb}\.global(?:\.v(\d))?\.b(\d+)", ptx)
+    return [int(count or 1) * int(bits) // 8 for count, bits in found]
+
+
+def test_kernels_compile_for_sm_90_and_the_fast_ones_move_whole_vectors():
     pytest.importorskip("triton")
     # In a process of its own, as another test may have switched this one to the interpreter.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -65,5 +77,6 @@ def test_kernels_compile_for_sm_90_and_the_fast_one_moves_whole_vectors():
 if __name__ == "__main__":
     for text in CASES:
         binary = compiled(text)
-        stores = re.findall(r"st\.global(?:\.v(\d))?\.b(\d+)", binary.asm["ptx"])
-        print(f"{binary.name}:{min(int(count or 1) * int(bits) // 8 for count, bits in stores)}")
+        loads, stores = (access_bytes(binary.asm["ptx"], verb) for verb in ("ld", "st"))
+        assert min(stores) < 4 or min(loads) >= 4, f"{text} loads single elements"
+        print(f"{binary.name}:{min(stores)}")

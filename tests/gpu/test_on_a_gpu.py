@@ -19,6 +19,11 @@ def test_our_kernels_pass_with_enough_work_for_their_widest_paths():
     assert_all_pass(rope_bench.verify("cuda", "triton", "opencl", suite="smoke", axes={"seq": 515}))
 
 
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_every_form_of_the_fused_kernels_passes(backend):
+    assert_all_pass(rope_bench.verify(backend, suite=Path(__file__).parents[1] / "fixtures/fused-paths.toml"))
+
+
 def test_the_cuda_example_passes():
     assert_all_pass(rope_bench.verify(f"{EXAMPLES}/cuda_kernel.py:rope"))
 
@@ -55,8 +60,9 @@ def test_the_old_entry_point_refuses_tables_that_do_not_broadcast():
         apply_rotary(x, x, table, table, x.clone(), x.clone(), False)
 
 
-def test_the_cuda_op_serves_a_llama():
-    done = subprocess.run([sys.executable, EXAMPLES / "llama.py", "cuda"], capture_output=True, text=True)
+@pytest.mark.parametrize("example", ["llama.py", "qwen3.py"])
+def test_the_cuda_kernels_serve_a_model(example):
+    done = subprocess.run([sys.executable, EXAMPLES / example, "cuda"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

@@ -47,3 +47,8 @@ def autograd_launch(
     results = forward(leaves[0].clone(), leaves[1].clone())
     incoming = gradients or (job.q, job.k)
     return lambda: torch.autograd.grad(results, leaves, incoming, retain_graph=True)
+
+
+def whole_rows(first: torch.Tensor) -> torch.Tensor:
+    """The cache whose rows hold both k and v, from the one that comes first."""
+    return first.as_strided((*first.shape[:3], first.stride(2)), first.stride())

@@ -15,10 +15,11 @@ import torch._inductor.config
 import torch.fx.experimental._config
 
 from rope_backends._adapters._preconditions import why_not_plain_span
-from rope_backends._adapters._tensors import autograd_launch, token_table
+from rope_backends._adapters._tensors import autograd_launch, token_table, whole_rows
 from rope_backends._adapters._versions import Tested
-from rope_backends._jobs import GIVEN
-from rope_backends._operands import split_pairs
+from rope_backends._jobs import GIVEN, chain_of, operands_of
+from rope_backends._operands import Chain, split_pairs
+from rope_backends._torch_chain import normed, scaled
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
 TESTED = Tested("torch", "2.11.0", "2.13.0")  # 2.9 does not share its symbolic graphs among layouts
@@ -37,6 +38,7 @@ class TorchCompileBackend:
         library, tensors = TESTED.admit(torch.__version__), torch_device(device)
         # With fullgraph, a graph break or the recompile limit raises where it would fall back to eager.
         self._compiled = torch.compile(_rotate_both, fullgraph=True, dynamic=False)
+        self._compiled_chain = torch.compile(_whole_chain, fullgraph=True, dynamic=False)
         self._symbolic = torch.compile(_joined, fullgraph=True, dynamic=True)
         self._try_compiler(tensors)
         axes: dict[str, Sequence[object]] = {
@@ -46,13 +48,15 @@ class TorchCompileBackend:
             "inplace": (False,),
             "out_layout": ("same",),
         }
-        if not self._static:
+        if self._static:
+            axes |= {"padding": ("none",), "cache_layout": ("dense", "heads-first", "v-then-k")}
+        else:
             # Each further value would multiply the graphs.
             axes |= {"source": ("batch-table",), "table_dtype": ("same",), "backward": (False,)}
         return Profile(
             tensors=tensors,
             axes=axes,
-            accepts=(*GIVEN, "mixed-layouts", "prompts"),
+            accepts=(*GIVEN, "mixed-layouts", "prompts", *("norm", "fp8", "store") * self._static),
             library=f"{library}, {_SHAPES[self._static]} shapes",
             for_timing=None if self._static else TorchCompileBackend("static"),
         )
@@ -85,6 +89,13 @@ class TorchCompileBackend:
             torch._dynamo.reset()
             self._compiled_for = case
         positions = job.positions[0] if case.source == "position-table" else None
+        if chain := chain_of(job):
+            caches = [] if chain.slots is None else [operands_of(job).k_out]
+            if chain.v_out is not None:
+                shared = case.cache_layout == "v-then-k"
+                caches = [whole_rows(chain.v_out)] if shared else [*caches, chain.v_out]
+            rotation = job.q, job.k, cos, sin, positions, adjacent
+            return partial(self._compiled_chain, *rotation, chain._replace(v_out=None), caches)
 
         def forward(q: torch.Tensor, k: torch.Tensor) -> Sequence[torch.Tensor]:
             return self._compiled(q, k, cos, sin, positions, adjacent)
@@ -132,6 +143,31 @@ def _rotate_both(
         cos, sin = cos[positions], sin[positions]
     parts = [_parts(x, cos.shape[-1], adjacent) for x in (q, k)]
     return [_joined(u, v, rest, cos, sin, adjacent) for u, v, *rest in parts]
+
+
+def _whole_chain(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    cos: torch.Tensor,
+    sin: torch.Tensor,
+    positions: torch.Tensor | None,
+    adjacent: bool,
+    c: Chain,
+    caches: list[torch.Tensor],
+) -> list[torch.Tensor]:
+    """Where k and v share a cache, its rows are written whole, as two views of it would be copied."""
+    turned = _rotate_both(normed(q, c.q_weight, c), normed(k, c.k_weight, c), cos, sin, positions, adjacent)
+    results = [
+        y.to(q.dtype) if scale is None else scaled(y, scale, c).to(torch.float8_e4m3fn)
+        for y, scale in zip([*turned, c.v], (c.q_scale, c.k_scale, c.v_scale), strict=True)
+        if y is not None
+    ]
+    if c.slots is None:
+        return results
+    stored = results[1:] if len(caches) == len(results) - 1 else [torch.cat(results[:0:-1], dim=-1)]
+    for cache, y in zip(caches, stored, strict=True):
+        cache[c.slots // cache.shape[1], c.slots % cache.shape[1]] = y.flatten(0, 1)
+    return results[:1]
 
 
 def _parts(x: torch.Tensor, pairs: int, adjacent: bool) -> list[torch.Tensor]:

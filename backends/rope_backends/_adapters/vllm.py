@@ -21,6 +21,7 @@ from rope_backends._adapters._engines import (
     packed_table,
     rows,
 )
+from rope_backends._adapters._tensors import whole_rows
 from rope_backends._adapters._vllm_operators import MUSE, Operators
 from rope_bench import Case, Job, Launch
 
@@ -183,7 +184,7 @@ class VllmMuse(_Vllm):
         case = job.case
         sizes = case.heads, case.k_heads, case.head_dim
         turn = packed_qkv(job), job.positions.flatten(), *sizes, case.eps, packed_table(job), case.rotary_dim
-        store = job.slots, _whole_rows(job.k_cache).transpose(1, 2), case.page, *_cache_format(job)
+        store = job.slots, whole_rows(job.k_cache).transpose(1, 2), case.page, *_cache_format(job)
         return partial(self._by_width[case.head_dim], *turn, *store, None, None)
 
 
@@ -210,7 +211,7 @@ class VllmMla(_Vllm):
     def prepare(self, job: Job) -> Launch:
         q, k, latent = rows(job.q), rows(job.k)[:, 0], rows(job.v)[:, 0]
         turn = job.positions.flatten(), q, k, latent, packed_table(job), job.case.pairing == "half"
-        store = job.slots, _whole_rows(job.v_cache)[:, :, 0], *_cache_format(job)[:2]
+        store = job.slots, whole_rows(job.v_cache)[:, :, 0], *_cache_format(job)[:2]
         return partial(self._calls[0], *turn, *store)
 
 
@@ -219,8 +220,3 @@ def _cache_format(job: Job) -> tuple[str, Tensor, Tensor]:
         return "fp8", job.k_scale, job.v_scale
     unread = job.constant("scale", torch.ones(1))
     return "auto", unread, unread
-
-
-def _whole_rows(first: Tensor) -> Tensor:
-    """The cache whose rows hold both k and v, from the one that comes first."""
-    return first.as_strided((*first.shape[:3], first.stride(2)), first.stride())

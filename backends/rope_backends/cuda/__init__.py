@@ -4,12 +4,14 @@ import torch
 
 from rope_backends._frequencies import pack_frequencies
 from rope_backends._functions import public_functions
+from rope_backends._fused_function import fused_function
 from rope_backends.cuda._build import extension as _extension
 
-__all__ = ["apply_rotary", "pack_frequencies", "rotate", "rotate_"]
+__all__ = ["apply_rotary", "pack_frequencies", "rotate", "rotate_", "rotate_fused_"]
 
 
 rotate_, rotate = public_functions("cuda", lambda: _extension().launch)
+rotate_fused_ = fused_function("cuda", lambda: _extension().launch)
 
 
 def apply_rotary(

@@ -2,7 +2,7 @@
 
 from rope_backends._building import nvidia_gpu
 from rope_backends._jobs import FEATURES, launch_of
-from rope_backends.cuda import rotate_
+from rope_backends.cuda import rotate_, rotate_fused_
 from rope_backends.cuda._build import extension
 from rope_bench import Case, Job, Launch, Profile, __version__
 
@@ -20,4 +20,4 @@ class CudaBackend:
         return None if fits else "the device has too little shared memory for this rotary_dim"
 
     def prepare(self, job: Job) -> Launch:
-        return launch_of(job, extension().launch, rotate_)
+        return launch_of(job, extension().launch, rotate_, rotate_fused_)

@@ -88,32 +88,93 @@ void take_positions(rope::Problem& p, const Tensor& positions, Optional pair_axi
   }
 }
 
+// The fields of Chain.
+struct Chain {
+  Optional v, v_out, slots, weights[2], scales[3];
+  std::optional<double> eps;
+  double norm_offset;
+  bool by_token, multiplies;
+};
+
+void take_norm(rope::Problem& p, const Tensor& q, const Chain& c) {
+  TORCH_CHECK_VALUE(bool(c.weights[0]) == bool(c.weights[1]) && (c.eps || !c.weights[0]),
+                    "a norm takes eps, alone or with both q_weight and k_weight");
+  if (!c.eps) return;
+  p.norm = c.by_token ? rope::Norm::token : rope::Norm::head, p.eps = *c.eps, p.norm_offset = c.norm_offset;
+  for (int i = 0; i < 2 && c.weights[i]; ++i) {
+    const Tensor& w = *c.weights[i];
+    TORCH_CHECK_VALUE(
+        w.dtype() == q.dtype() && w.dim() == 1 && w.is_contiguous() &&
+            w.size(0) == p.head_dim * (c.by_token ? p.heads[i] : 1),
+        "weights must be contiguous and of q's dtype: [head_dim], or by token [heads * head_dim]");
+    p.weights[i] = w.data_ptr();
+  }
+}
+
+void take_store(rope::Problem& p, const Tensor& k, const Tensor& k_cache, const Chain& c) {
+  TORCH_CHECK_VALUE(c.slots->scalar_type() == at::kLong && c.slots->dim() == 1 && c.slots->is_contiguous() &&
+                        c.slots->size(0) == p.batch * p.seq,
+                    "slots must be contiguous int64 [tokens]");
+  TORCH_CHECK_VALUE(k_cache.dim() == 4 && k_cache.sizes().slice(2) == k.sizes().slice(2),
+                    "k_cache must be [pages, page, k_heads, head_dim]");
+  p.slots = c.slots->const_data_ptr<int64_t>(), p.page = k_cache.size(1),
+  p.capacity = k_cache.size(0) * p.page;
+  if (!c.v) return;
+  const Tensor &v = *c.v, &v_cache = *c.v_out;
+  TORCH_CHECK_VALUE(v.dim() == 4 && v.sizes().slice(0, 3) == k.sizes().slice(0, 3) &&
+                        v.dtype() == k.dtype() && v.size(3) < INT_MAX,
+                    "v must differ from k in its width alone");
+  TORCH_CHECK_VALUE(v_cache.dim() == 4 && v_cache.sizes().slice(0, 3) == k_cache.sizes().slice(0, 3) &&
+                        v_cache.size(3) == v.size(3),
+                    "v_cache must be shaped like k_cache, but as wide as v");
+  p.in[2] = view_of(v), p.v_dim = v.size(3), p.heads[2] = p.v_dim ? v.size(2) : 0;
+}
+
+void take_results(rope::Problem& p, const Optional (&in)[3], const Optional (&out)[3], const Chain& c) {
+  for (int i = 0; i < 3 && in[i]; ++i) {
+    if (Optional scale = c.scales[i]) {
+      TORCH_CHECK_VALUE(scale->scalar_type() == at::kFloat && scale->numel() == 1,
+                        "a scale must be a float32 tensor of one element");
+      p.scales[i] = scale->const_data_ptr<float>();
+    }
+    TORCH_CHECK_VALUE(out[i]->scalar_type() == (c.scales[i] ? at::kFloat8_e4m3fn : in[0]->scalar_type()),
+                      "a result needs a tensor of float8_e4m3fn if it has a scale, and else of q's dtype");
+    TORCH_CHECK_VALUE((i && c.slots) || out[i]->sizes() == in[i]->sizes(),
+                      "q_out and k_out must be shaped like q and k");
+    p.in_place[i] = in[i]->is_same(*out[i]), p.out[i] = p.in_place[i] ? p.in[i] : view_of(*out[i]);
+    for (int j = 0; j < i; ++j)
+      TORCH_CHECK_VALUE(!p.out[i].data || p.out[i].data != p.out[j].data,
+                        "two results are the same memory, which would be rotated twice or overwritten");
+  }
+  for (int i = 0; i < 3 && in[i]; ++i) check_written(*out[i]);
+  p.multiplies = c.multiplies;
+}
+
 bool overlaps_launch(int device) {
   static int majors[C10_COMPILE_TIME_MAX_GPUS] = {};
   if (!majors[device]) cudaDeviceGetAttribute(&majors[device], cudaDevAttrComputeCapabilityMajor, device);
   return majors[device] >= 9;
 }
 
-// The arguments are the fields of Operands. The outputs are the inputs themselves, or are made by our own
-// code.
+// The arguments are the fields of Operands, and the chain.
 void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor& k_out, Optional cos,
             Optional sin, Optional second_cos, Optional second_sin, Optional positions, Optional frequencies,
             Optional pair_axis, double magnitude, bool read_adjacent, bool write_adjacent, int64_t start,
-            bool conjugate) {
+            bool conjugate, const Chain& c) {
   TORCH_CHECK_VALUE(q.dim() == 4 && k.dim() == 4 && q.size(0) == k.size(0) && q.size(1) == k.size(1) &&
                         q.size(3) == k.size(3) && q.dtype() == k.dtype(),
                     "q and k must be [batch, seq, heads, head_dim], and differ in heads alone");
   const rope::Dtype dtype = dtype_of(q);
   TORCH_CHECK_VALUE(q.is_cuda() && k.device() == q.device(), "all tensors must be on one CUDA device");
-  for (Optional x : {cos, sin, positions, frequencies, pair_axis})
+  for (Optional x : {&q_out, &k_out, cos, sin, positions, frequencies, pair_axis, c.v, c.v_out, c.slots,
+                     c.weights[0], c.weights[1], c.scales[0], c.scales[1], c.scales[2]})
     TORCH_CHECK_VALUE(!x || x->device() == q.device(), "all tensors must be on one CUDA device");
   TORCH_CHECK_VALUE(bool(cos) == bool(sin) && bool(cos) != bool(frequencies),
                     "give either cos and sin, or frequencies");
   TORCH_CHECK_VALUE(positions || !pair_axis, "pair_axis needs positions");
 
   rope::Problem p{};
-  p.in[0] = view_of(q), p.in[1] = view_of(k), p.in_place = q.is_same(q_out);
-  p.out[0] = p.in_place ? p.in[0] : view_of(q_out), p.out[1] = p.in_place ? p.in[1] : view_of(k_out);
+  p.in[0] = view_of(q), p.in[1] = view_of(k);
   p.axes = 1, p.batch = q.size(0), p.seq = q.size(1), p.heads[0] = q.size(2), p.heads[1] = k.size(2),
   p.magnitude = magnitude;
   p.read_adjacent = read_adjacent, p.write_adjacent = write_adjacent, p.conjugate = conjugate;
@@ -134,11 +195,9 @@ void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor&
                     "the rotated span does not fit in shared memory");
   p.pairs = pairs, p.start = start, p.head_dim = head_dim;
   if (positions) take_positions(p, *positions, pair_axis);
-  if (p.in_place) {
-    TORCH_CHECK_VALUE(!p.in[0].data || p.in[0].data != p.in[1].data,
-                      "q and k are the same memory, which would be rotated twice");
-    check_written(q), check_written(k);
-  }
+  take_norm(p, q, c);
+  if (c.slots) take_store(p, k, k_out, c);
+  take_results(p, {&q, &k, c.v}, {&q_out, &k_out, c.v_out}, c);
   const c10::DeviceIndex device = q.get_device();
   p.overlaps_launch = overlaps_launch(device);
   c10::cuda::OptionalCUDAGuard guard;  // set only if need be, as it asks the driver several times
@@ -153,19 +212,30 @@ Optional optional_tensor(PyObject* object) {
   return &THPVariable_Unpack(object);
 }
 
+Chain chain_of(PyObject* const* fields) {
+  Optional t[8];
+  std::transform(fields, fields + 8, t, optional_tensor);
+  Chain chain{t[0], t[1], t[2], {t[3], t[4]}, {t[5], t[6], t[7]}};
+  if (fields[8] != Py_None) chain.eps = PyFloat_AsDouble(fields[8]);
+  chain.norm_offset = PyErr_Occurred() ? 0 : PyFloat_AsDouble(fields[9]);
+  chain.by_token = fields[10] == Py_True, chain.multiplies = fields[11] == Py_True;
+  return chain;
+}
+
 // Through CPython's own calling convention: pybind11's conversions would add a fifth to the host time.
 PyObject* launch_from_python(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 16, "launch takes the 16 fields of Operands");
+  TORCH_CHECK_TYPE(count == 16 || count == 28, "launch takes the fields of Operands, and may take Chain's");
   Optional t[11];
   std::transform(arguments, arguments + 11, t, optional_tensor);
   TORCH_CHECK_TYPE(t[0] && t[1] && t[2] && t[3], "q and k must be tensors");
   const double magnitude = PyFloat_AsDouble(arguments[11]);
   const int64_t start = PyErr_Occurred() ? 0 : PyLong_AsLongLong(arguments[14]);
   const int conjugate = PyErr_Occurred() ? 0 : PyObject_IsTrue(arguments[15]);
+  const Chain chain = count == 28 && !PyErr_Occurred() ? chain_of(arguments + 16) : Chain{};
   if (PyErr_Occurred()) return nullptr;
   launch(*t[0], *t[1], *t[2], *t[3], t[4], t[5], t[6], t[7], t[8], t[9], t[10], magnitude,
-         arguments[12] == Py_True, arguments[13] == Py_True, start, conjugate);
+         arguments[12] == Py_True, arguments[13] == Py_True, start, conjugate, chain);
   Py_RETURN_NONE;
   END_HANDLE_TH_ERRORS
 }

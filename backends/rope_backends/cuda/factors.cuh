@@ -2,7 +2,12 @@
 // gives NaN and reads nothing outside it.
 #pragma once
 
+#include <algorithm>
+#include <climits>
+
 #include "dtypes.cuh"
+#include "overlap.cuh"
+#include "rows.cuh"
 
 namespace rope {
 
@@ -66,9 +71,10 @@ __device__ Vector<E, N> lane_of(const E* row, const unsigned (&first)[2]) {
 }
 
 // A thread's N factors. Table is the type of aligned tables with one position axis, or void for any source.
+// It returns what the sines must yet be multiplied by, so that nothing here waits for a table.
 template <typename T, int N, int kRun, typename Table, typename R = Real<T>>
-__device__ void lane_factors(const Rotation& p, unsigned b, unsigned s, int64_t position,
-                             const unsigned (&first)[2], Factor<R> (&f)[N]) {
+__device__ R lane_factors(const Rotation& p, unsigned b, unsigned s, int64_t position,
+                          const unsigned (&first)[2], Factor<R> (&f)[N]) {
   R sign = p.conjugate ? -1 : 1;
   if constexpr (std::is_void_v<Table>) {
     if (p.frequencies && !p.pair_axis) {
@@ -104,15 +110,41 @@ __device__ void lane_factors(const Rotation& p, unsigned b, unsigned s, int64_t 
   } else {
     // A position outside the table takes the first row, and spoils its sines.
     const bool inside = uint64_t(position) < p.table_rows;
-    const int64_t offset = b * p.cos.batch + (inside ? position : 0) * p.cos.seq;
+    const int64_t offset = b * p.cos.batch + uint64_t(inside ? unsigned(position) : 0) * unsigned(p.cos.seq);
     const auto c = lane_of<N, kRun>(static_cast<const Table*>(p.cos.data) + offset, first);
     const auto sine = lane_of<N, kRun>(static_cast<const Table*>(p.sin) + offset, first);
 #pragma unroll
     for (int j = 0; j < N; ++j) f[j] = {R(widened(c, j)), R(widened(sine, j))};
     sign = inside ? sign : R(NAN);
   }
-#pragma unroll
-  for (Factor<R>& factor : f) factor.s *= sign;
+  return sign;
+}
+
+template <typename Table>
+__device__ void prefetch_factors(const Rotation& p, uint64_t position, unsigned pair) {
+  if constexpr (std::is_void_v<Table>) {
+    if (p.frequencies) prefetch(p.frequencies + pair);
+  } else if (position < p.table_rows) {
+    const int64_t offset = uint64_t(unsigned(position)) * unsigned(p.cos.seq) + pair;
+    prefetch(static_cast<const Table*>(p.cos.data) + offset),
+        prefetch(static_cast<const Table*>(p.sin) + offset);
+  }
+}
+
+// Whether `lane_factors` can serve: it has one set for all of a token's heads.
+inline bool has_lane_factors(const Rotation& p) {
+  return is_aligned(p.frequencies, 16) && is_aligned(p.pair_axis, 16) && !p.second_cos && !p.cos.head;
+}
+
+// Calls `launch` with a null pointer to the Table that `lane_factors` should take.
+template <typename T, int N, typename Launch>
+cudaError_t for_table(const Rotation& p, Launch launch) {
+  const int bytes = std::min<int>(16, N * (p.float32_tables ? 4 : sizeof(T)));
+  const bool aligned = p.table_rows && !p.pair_axis && p.cos.channel == 1 &&
+                       (p.cos.batch | p.cos.seq) % N == 0 && is_aligned(p.cos.data, bytes) &&
+                       is_aligned(p.sin, bytes) && (p.table_rows | p.cos.seq) <= INT_MAX;
+  if (!aligned) return launch(static_cast<void*>(nullptr));
+  return p.float32_tables ? launch(static_cast<float*>(nullptr)) : launch(static_cast<T*>(nullptr));
 }
 
 }  // namespace rope

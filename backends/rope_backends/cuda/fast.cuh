@@ -1,19 +1,13 @@
 // The kernel for aligned tensors. A pair (u, v) becomes (u*c - v*s, u*s + v*c). Every offset is 64 bits wide.
 #pragma once
 
-#include <tuple>
-
 #include "factors.cuh"
+#include "overlap.cuh"
 #include "rows.cuh"
 
 namespace rope {
 
 constexpr unsigned kThreads = 128;
-
-// Data travels as plain words: held as 16-bit elements, each load would be waited for as soon as it was
-// issued.
-template <int kBytes>
-using Words = std::tuple_element_t<log2_ceil(kBytes) - 1, std::tuple<uint16_t, unsigned, uint2, uint4>>;
 
 // N pairs, held in two vectors.
 template <typename T, int N, bool kReadAdjacent, bool kWriteAdjacent, typename Raw, typename R>
@@ -64,9 +58,7 @@ __global__ void __launch_bounds__(kThreads)
   const int to[2] = {vector(kWriteAdjacent, 0), vector(kWriteAdjacent, 1)};
   if (!live && !mixed) return;
 
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();  // the launch may overlap the previous kernel; no access may
-#endif
+  wait_then_release();
   Vector<Raw, 2> raw[kHeads];
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
@@ -77,7 +69,12 @@ __global__ void __launch_bounds__(kThreads)
   __syncwarp();
   const int64_t position = p.positions.data && live ? __ldca(position_at) : s;
   Factor<Real<T>> f[N];
-  if (live && rotates) lane_factors<T, N, whole_pairs ? N / 2 : N, Table>(p, b, s, position, first_pair, f);
+  if (live && rotates) {
+    const auto sign = lane_factors < T, N, whole_pairs ? N / 2 : N,
+               Table > (p, b, s, position, first_pair, f);
+#pragma unroll
+    for (auto& factor : f) factor.s *= sign;
+  }
   if (mixed) __syncthreads();  // in place, a pair is written where another is read
 
 #pragma unroll

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "fast.cuh"
-#include "general.cuh"
 
 namespace rope {
 namespace {
@@ -13,11 +12,7 @@ namespace {
 constexpr int64_t kFewThreads = 1 << 19;  // up to so many, the time is mostly that of one thread
 constexpr unsigned kChunkTokens = 1024, kMostChunks = 65535;
 
-bool is_aligned(const void* data, int bytes) { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
-
-int64_t head_count(const Problem& p) { return p.batch * p.seq * (p.heads[0] + p.heads[1]); }
-
-int copied_channels(const Problem& p) { return p.in_place ? 0 : p.head_dim - 2 * p.pairs; }
+int copied_channels(const Problem& p) { return p.in_place[kQ] ? 0 : p.head_dim - 2 * p.pairs; }
 
 template <int N>
 int lane_count(const Problem& p) {
@@ -26,20 +21,18 @@ int lane_count(const Problem& p) {
 
 template <typename T, int N>
 bool fits_fast(const Problem& p) {
-  int64_t counts = p.pairs | p.start | (p.in_place ? 0 : p.head_dim);
+  int64_t counts = p.pairs | p.start | (p.in_place[kQ] ? 0 : p.head_dim);
   for (const View* x : {&p.in[0], &p.in[1], &p.out[0], &p.out[1]}) {
     if (x->data && (x->channel != 1 || !is_aligned(x->data, N * sizeof(T)))) return false;
     counts |= x->batch | x->seq | x->head;
   }
   const bool fits_32_bits = (counts | head_count(p)) <= INT_MAX;
-  const bool aligned_rows = is_aligned(p.frequencies, 16) && is_aligned(p.pair_axis, 16);
-  return counts % N == 0 && aligned_rows && fits_32_bits && lane_count<N>(p) <= kThreads && !p.second_cos &&
-         !p.cos.head;
+  return counts % N == 0 && fits_32_bits && lane_count<N>(p) <= kThreads && has_lane_factors(p);
 }
 
 // Whether k's heads carry on where q's end, as in a packed QKV.
 template <typename T>
-bool k_follows_q(const View (&x)[2], int64_t q_heads) {
+bool k_follows_q(const View (&x)[3], int64_t q_heads) {
   return x[1].data == static_cast<T*>(x[0].data) + q_heads * x[0].head && x[0].batch == x[1].batch &&
          x[0].seq == x[1].seq && x[0].head == x[1].head;
 }
@@ -68,10 +61,8 @@ cudaError_t launch_fast(const Problem& p, unsigned width, cudaStream_t stream, i
   static constexpr std::array kernels{
       fast<T, N, Table, kHeads, kLean, false, false>, fast<T, N, Table, kHeads, kLean, false, true>,
       fast<T, N, Table, kHeads, kLean, true, false>, fast<T, N, Table, kHeads, kLean, true, true>};
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{{blocks, chunks}, {width, height}, 0, stream, &early, p.overlaps_launch};
-  return cudaLaunchKernelEx(&config, kernels[2 * p.read_adjacent + p.write_adjacent], Rotation(p), launch);
+  const auto kernel = kernels[2 * p.read_adjacent + p.write_adjacent];
+  return launch_early(kernel, {blocks, chunks}, {width, height}, stream, p, launch);
 }
 
 template <typename T, int N, typename Table>
@@ -81,7 +72,7 @@ cudaError_t for_shape(const Problem& p, cudaStream_t stream) {
   if constexpr (N * sizeof(T) < 16) {
     // More heads keep as many bytes in flight. Across wide gaps, memory does better with fewer.
     constexpr int heads = 16 / (N * sizeof(T));
-    const bool wide_gaps = p.in_place && 4 * p.pairs <= p.head_dim;
+    const bool wide_gaps = p.in_place[kQ] && 4 * p.pairs <= p.head_dim;
     return launch_fast<T, N, Table, heads, false>(p, wide_gaps ? padded : lanes, stream,
                                                   wide_gaps ? 1 : heads);
   } else if constexpr (std::is_void_v<Table>) {
@@ -96,30 +87,27 @@ cudaError_t for_shape(const Problem& p, cudaStream_t stream) {
   }
 }
 
-template <typename T, int N>
-cudaError_t for_source(const Problem& p, cudaStream_t stream) {
-  const int bytes = std::min<int>(16, N * (p.float32_tables ? 4 : sizeof(T)));
-  const bool aligned_tables = p.table_rows && !p.pair_axis && p.cos.channel == 1 &&
-                              (p.cos.batch | p.cos.seq) % N == 0 && is_aligned(p.cos.data, bytes) &&
-                              is_aligned(p.sin, bytes);
-  if (!aligned_tables) return for_shape<T, N, void>(p, stream);
-  return p.float32_tables ? for_shape<T, N, float>(p, stream) : for_shape<T, N, T>(p, stream);
-}
-
 // With the widest accesses that the layout allows.
 template <typename T, int N = 16 / sizeof(T)>
-cudaError_t launch(const Problem& p, cudaStream_t stream) {
-  if (fits_fast<T, N>(p)) return for_source<T, N>(p, stream);
-  if constexpr (N > 1) return launch<T, N / 2>(p, stream);
-  general<T><<<std::min<int64_t>(head_count(p), 1 << 20), 64, 2 * p.pairs * sizeof(Real<T>), stream>>>(p);
-  return cudaGetLastError();
+cudaError_t launch(const Problem& p, Dtype dtype, cudaStream_t stream) {
+  if (fits_fast<T, N>(p))
+    return for_table<T, N>(
+        p, [&](auto* table) { return for_shape<T, N, std::remove_pointer_t<decltype(table)>>(p, stream); });
+  if constexpr (N > 1) return launch<T, N / 2>(p, dtype, stream);
+  return launch_general(p, dtype, stream);
 }
 
 }  // namespace
 
 cudaError_t rotate(const Problem& p, Dtype dtype, cudaStream_t stream) {
   if (head_count(p) == 0) return cudaSuccess;
-  return for_dtype(dtype, [&](auto type) { return launch<decltype(type)>(p, stream); });
+  const bool chain =
+      p.norm != Norm::none || p.scales[kQ] || p.scales[kK] || p.slots || p.in_place[kQ] != p.in_place[kK];
+  // The fused kernel also serves a plain decoding step, where its prefetches pay.
+  if (chain || (has_few_elements(p) && p.positions.data && p.table_rows && !p.pair_axis))
+    if (const auto error = launch_fused(p, dtype, stream)) return *error;
+  if (chain) return launch_general(p, dtype, stream);
+  return for_dtype(dtype, [&](auto type) { return launch<decltype(type)>(p, dtype, stream); });
 }
 
 }  // namespace rope

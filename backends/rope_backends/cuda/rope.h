@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <optional>
 
 namespace rope {
 
@@ -24,20 +25,37 @@ struct Rotation {
   const int64_t* frequencies;
   View positions;  // int64, or null; `head` steps through the axes
   const int64_t* pair_axis;
-  int64_t batch, seq, heads[2];
   int axes, head_dim, start, pairs;
   double magnitude;
-  bool float32_tables, read_adjacent, write_adjacent, conjugate, in_place;
+  bool float32_tables, read_adjacent, write_adjacent, conjugate;
   bool overlaps_launch;  // the device has programmatic dependent launch: compute capability 9 and up
 };
 
+enum class Norm { none, head, token };
+constexpr int kQ = 0, kK = 1, kV = 2;
+
+// A plain rotation leaves the fields of the other stages at zero.
 struct Problem : Rotation {
-  View in[2], out[2];  // q, then k
+  int64_t batch, seq, heads[3];
+  View in[3], out[3];  // with `slots`, those of k and v are caches of [pages, page, heads, channels]
+  bool in_place[3];
+  Norm norm;
+  const void* weights[3];
+  double eps, norm_offset;
+  const float* scales[3];  // a result that has one is fp8
+  bool multiplies;
+  const int64_t* slots;
+  int64_t page, capacity;  // the slots in a page, and in the cache
+  int v_dim;
 };
 
 constexpr int kSharedBytes = 48 * 1024;  // the rotated span must fit, as float32 or float64
 
+// Chooses among the kernels.
 cudaError_t rotate(const Problem& problem, Dtype dtype, cudaStream_t stream);
+// Gives nothing for a layout that it does not take.
+std::optional<cudaError_t> launch_fused(const Problem& problem, Dtype dtype, cudaStream_t stream);
+cudaError_t launch_general(const Problem& problem, Dtype dtype, cudaStream_t stream);
 
 // flash-attention's old entry point: x1, x2, cos, sin, out1 and out2, broadcast to one shape.
 constexpr int kMaxDims = 8;

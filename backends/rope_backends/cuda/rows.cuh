@@ -1,5 +1,7 @@
-// How the fast kernel's threads find their heads. A row is those heads of a token that share threads.
+// How the fast kernels' threads find their heads. A row is those heads of a token that share threads.
 #pragma once
+
+#include <tuple>
 
 #include "rope.h"
 
@@ -7,6 +9,18 @@ namespace rope {
 
 constexpr unsigned ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr unsigned log2_ceil(int64_t n) { return n > 1 ? 64 - __builtin_clzll(n - 1) : 0; }
+
+inline bool is_aligned(const void* data, int bytes) { return reinterpret_cast<uintptr_t>(data) % bytes == 0; }
+inline int64_t head_count(const Problem& p) {
+  return p.batch * p.seq * (p.heads[kQ] + p.heads[kK] + p.heads[kV]);
+}
+// With so few, the time is mostly that of one thread.
+inline bool has_few_elements(const Problem& p) { return head_count(p) * p.head_dim <= 1 << 21; }
+
+// Data travels as plain words: held as 16-bit elements, each load would be waited for as soon as it was
+// issued.
+template <int kBytes>
+using Words = std::tuple_element_t<log2_ceil(kBytes) - 1, std::tuple<uint16_t, unsigned, uint2, uint4>>;
 
 // Division by multiplying, exact below 2^31.
 struct Divisor {

@@ -51,6 +51,13 @@ def plan(o: Operands, limits: Limits) -> Plan:
     return Plan("rope_general", (), {}, (heads * items,), (items,), span_bytes(2 * pair_count(o), is_double))
 
 
+def chain_plan(o: Operands, groups: int, limits: Limits) -> Plan:
+    """For one tensor of a chain, with a work-group for each of its `groups`."""
+    items = 1 if limits.is_cpu else min(_GENERAL_GROUP, limits.group_items)
+    shared = span_bytes(max(items, 2 * pair_count(o)), o.q.dtype == torch.float64)
+    return Plan("rope_chain", ("chain.cl",), {}, (groups * items,), (items,), shared)
+
+
 def _lane_macros(o: Operands, width: int) -> dict[str, int]:
     return {
         "WIDTH": width,
@@ -79,7 +86,7 @@ def _cpu(o: Operands, limits: Limits) -> Plan | None:
 
 def _gpu(o: Operands, width: int, limits: Limits) -> Plan | None:
     lanes, most = lane_count(o, width), min(_MOST_LANES, limits.group_items)
-    if width < 2 or lanes > most:
+    if lanes > most:
         return None
     each, group = _heads_and_group(o, width)
     tokens, rows = o.q.shape[0] * o.q.shape[1], math.ceil((o.q.shape[2] + o.k.shape[2]) / each)
@@ -96,7 +103,8 @@ def _gpu(o: Operands, width: int, limits: Limits) -> Plan | None:
 def _heads_and_group(o: Operands, width: int) -> tuple[int, int]:
     """Heads to a work-item, and work-items to a group."""
     if width * o.q.element_size() < VECTOR_BYTES:
-        return (1, 64) if has_wide_gaps(o) else (4, 256)  # more heads keep as many bytes in flight
+        # More heads keep as many bytes in flight.
+        return (1, 64) if has_wide_gaps(o) else (8 if width == 1 else 4, 256)
     if o.cos is None:
         return 4, 64  # the heads share the arithmetic
     return 1, 32 if has_wide_gaps(o) else 256

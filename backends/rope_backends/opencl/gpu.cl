@@ -1,9 +1,9 @@
 // The fast kernel for a GPU. Follows lanes.cl. Tensors and tables are aligned to WIDTH elements.
 
-// Lane l takes vectors l and lanes + l, which coalesces. Only where the pairing changes does the adjacent
-// side take two neighbours instead.
-#define WHOLE_PAIRS (READ_ADJACENT && WRITE_ADJACENT)
-#define VECTORS(adjacent) (MIXED && adjacent ? 2 * lane + (uint2)(0, 1) : lane + (uint2)(0, lanes))
+// Lane l takes vectors l and lanes + l, which coalesces. Only where that would part its pairs does it take
+// two neighbours instead.
+#define WHOLE_PAIRS (READ_ADJACENT && WRITE_ADJACENT && WIDTH > 1)
+#define VECTORS(adjacent) (!WHOLE_PAIRS && adjacent ? 2 * lane + (uint2)(0, 1) : lane + (uint2)(0, lanes))
 
 // Which vector of a head is the nth of those outside the span.
 uint outside(uint n, uint start, uint lanes) { return n < start ? n : n + 2 * lanes; }
@@ -34,7 +34,8 @@ kernel void rope_gpu(ARGUMENTS, const uint tokens, const uint rows) {
   }
   if (rotates) {
     vector c, sine;
-    const int2 runs = WIDTH / 2 * as_int2(WHOLE_PAIRS ? lane + (uint2)(0, lanes) : 2 * lane + (uint2)(0, 1));
+    const int2 runs = as_int2(WHOLE_PAIRS ? RUN_LENGTH * (lane + (uint2)(0, lanes))
+                                          : WIDTH * lane + (uint2)(0, RUN_LENGTH));
     lane_factors(FACTOR_SOURCES, p, b, s, runs, &c, &sine);
 #pragma unroll
     for (int i = 0; i < HEADS_PER_ITEM; ++i) rotate_lane(&low[i], &high[i], c, sine);

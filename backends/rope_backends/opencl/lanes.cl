@@ -4,20 +4,17 @@
 #define MIXED (READ_ADJACENT != WRITE_ADJACENT)
 
 // A lane's pairs are two runs, from pairs runs.x and runs.y.
-#define FACTOR_SOURCES cos_table, sin_table, positions, frequencies, pair_axis, magnitude
-void lane_factors(global const table_bits* cos_table, global const table_bits* sin_table,
-                  global const long* positions, global const long* frequencies, global const long* pair_axis,
-                  float magnitude, const Problem p, uint b, uint s, int2 runs, vector* cosines,
+void lane_factors(FACTOR_PARAMETERS, const Problem p, uint b, uint s, int2 runs, vector* cosines,
                   vector* sines) {
   const long token_at = AT(p.positions, b, s, 0), first = p.positions.offset < 0 ? s : positions[token_at];
-#if ANGLES || AXES > 1
+#if ANGLES || AXES > 1 || WIDTH == 1
   // The first axes' positions are loaded once, and not behind the loads that say which pairs follow them.
   const long second = AXES > 1 ? positions[token_at + p.positions.head] : 0;
   const long third = AXES > 2 ? positions[token_at + 2 * p.positions.head] : 0;
   float c[WIDTH], sine[WIDTH];
 #pragma unroll
   for (int n = 0; n < WIDTH; ++n) {
-    const int j = (n < WIDTH / 2 ? runs.x : runs.y) + n % (WIDTH / 2);
+    const int j = n < RUN_LENGTH ? runs.x + n : runs.y + n - RUN_LENGTH;
     const int axis = AXES > 1 ? pair_axis[p.pair_axis_offset + j] : 0;
     const long position = AXES > 3 ? POSITION(b, s, j) : axis == 0 ? first : axis == 1 ? second : third;
     if (ANGLES) {
@@ -27,7 +24,7 @@ void lane_factors(global const table_bits* cos_table, global const table_bits* s
       c[n] = load_table(cos_table + i), sine[n] = load_table(sin_table + p.sin_offset + i);
     }
   }
-  *cosines = WIDE(vload)(0, c) * magnitude, *sines = WIDE(vload)(0, sine) * magnitude;
+  *cosines = vector_of(c) * magnitude, *sines = vector_of(sine) * magnitude;
 #else
   const long row = AT(p.table, b, first, 0), low = row + runs.x, high = row + runs.y;
   *cosines = (vector)(load_run(cos_table + low), load_run(cos_table + high));
@@ -38,7 +35,10 @@ void lane_factors(global const table_bits* cos_table, global const table_bits* s
 
 #define is_bf16_bf16 1
 void rotate_lane(words* low, words* high, vector c, vector s) {
-#if READ_ADJACENT && WRITE_ADJACENT && JOIN(is_bf16_, DATA)
+#if WIDTH == 1
+  const vector u = unpack(low), v = unpack(high);
+  pack(low, u * c - v * s), pack(high, u * s + v * c);
+#elif READ_ADJACENT && WRITE_ADJACENT && JOIN(is_bf16_, DATA)
   // A word holds one pair, and each half of it is a float already, so nothing need be shuffled.
   const WIDE(uint) both = (WIDE(uint))(*low, *high);
   const vector u = WIDE(as_float)(both << 16), v = WIDE(as_float)(both & 0xffff0000);

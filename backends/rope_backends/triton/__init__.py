@@ -2,8 +2,10 @@
 
 from rope_backends._frequencies import pack_frequencies
 from rope_backends._functions import public_functions
+from rope_backends._fused_function import fused_function
 from rope_backends.triton import _launch
 
-__all__ = ["pack_frequencies", "rotate", "rotate_"]
+__all__ = ["pack_frequencies", "rotate", "rotate_", "rotate_fused_"]
 
 rotate_, rotate = public_functions("triton", lambda: _launch.launch)
+rotate_fused_ = fused_function("triton", lambda: _launch.launch)

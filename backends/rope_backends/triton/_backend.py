@@ -3,7 +3,7 @@
 import triton
 
 from rope_backends._jobs import FEATURES, launch_of
-from rope_backends.triton import rotate_
+from rope_backends.triton import rotate_, rotate_fused_
 from rope_backends.triton._launch import launch
 from rope_bench import Case, Job, Launch, Profile, __version__, torch_device
 
@@ -19,4 +19,4 @@ class TritonBackend:
         return None
 
     def prepare(self, job: Job) -> Launch:
-        return launch_of(job, launch, rotate_)
+        return launch_of(job, launch, rotate_, rotate_fused_)

@@ -5,18 +5,21 @@ they are done once for each layout, and later calls go straight to the compiled 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from rope_backends._arguments import check_operands, check_overwritten
-from rope_backends._operands import Operands
+from rope_backends._arguments import check_operands, check_written
+from rope_backends._chain_arguments import check_chain
+from rope_backends._operands import Chain, Operands
 from rope_backends._vectors import VECTOR_BYTES
+from rope_backends.triton._fused_tiling import fused_launches
 from rope_backends.triton._tiling import launches
 
-_TENSOR_FIELDS = Operands._fields.index("magnitude")
+_FIELDS = len(Operands._fields)
+_TENSORS, _CHAIN_TENSORS = Operands._fields.index("magnitude"), Chain._fields.index("eps")
 _MOST_LAYOUTS = 4096
 
 
@@ -30,57 +33,68 @@ _replays: dict[object, list[_Replay]] = {}
 
 
 def launch(*fields: Any) -> None:
-    """Takes the fields of Operands."""
-    o = Operands(*fields)
+    """Takes the fields of Operands, and for a fused call those of Chain too."""
+    o, c = _split(fields)
     try:
-        replays = _replays.get(layout := _layout(o))
+        replays = _replays.get(layout := _layout(o, c))
     except AttributeError:
-        check_operands(o)  # names the argument that is no tensor, at no cost to a good call
+        _check(o, c)  # names the argument that is no tensor, at no cost to a good call
         raise
     if replays is None:
-        check_operands(o)
-        if not (o.q.is_cuda or triton.knobs.runtime.interpret):
-            raise ValueError("all tensors must be on one CUDA device")
-    if o.q_out is o.q:
-        check_overwritten(o.q, o.k)
-        torch.autograd.graph.increment_version((o.q, o.k))
+        _check(o, c)
+    written = [o.q_out, o.k_out] if c is None or c.v_out is None else [o.q_out, o.k_out, c.v_out]
+    check_written(written)
+    torch.autograd.graph.increment_version(written)
     with torch.cuda.device(o.q.get_device()):
         if replays is None:
-            _launch_and_remember(o, layout)
+            _launch_and_remember(fields, layout)
         for run, template, tensors in replays or ():
             arguments = template.copy()
             for place, field in tensors:
-                arguments[place] = o[field]
+                arguments[place] = fields[field]
             run(*arguments)
 
 
-def _layout(o: Operands) -> object:
+def _split(fields: Sequence[Any]) -> tuple[Operands, Chain | None]:
+    return Operands(*fields[:_FIELDS]), Chain(*fields[_FIELDS:]) if len(fields) > _FIELDS else None
+
+
+def _check(o: Operands, c: Chain | None) -> None:
+    check_operands(o)
+    if c is not None:
+        check_chain(o, c)
+    if not (o.q.is_cuda or triton.knobs.runtime.interpret):
+        raise ValueError("all tensors must be on one CUDA device")
+
+
+def _layout(o: Operands, c: Chain | None) -> object:
     """All that the checks and the launches depend on."""
-    tensors: tuple[Any, ...] = o[:_TENSOR_FIELDS]
+    tensors: tuple[Any, ...] = o[:_TENSORS] + (c[:_CHAIN_TENSORS] if c else ())
     return (
         *[
             x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)
             for x in tensors
         ],
-        *(o.q_out is o.q, o.read_adjacent, o.write_adjacent),
+        *(o.q_out is o.q, o.k_out is o.k, o.read_adjacent, o.write_adjacent),
         *(float(o.magnitude), operator.index(o.rotary_start), bool(o.conjugate)),
+        c and (c.eps is not None and (float(c.eps), float(c.norm_offset)), c.by_token, c.multiplies),
     )
 
 
-def _launch_and_remember(o: Operands, layout: object) -> None:
+def _launch_and_remember(given: Sequence[Any], layout: object) -> None:
     # An object of its own for each field, so that one tensor given twice is not taken for a rule.
-    fields: list[Any] = [x.detach() if isinstance(x, torch.Tensor) else x for x in o]
-    if o.q_out is o.q:
-        fields[2:4] = fields[:2]
+    fields = [x.detach() if isinstance(x, torch.Tensor) else x for x in given]
+    fields[2:4] = [fields[i] if given[2 + i] is given[i] else fields[2 + i] for i in range(2)]
     field_of = {id(x): number for number, x in enumerate(fields) if isinstance(x, torch.Tensor)}
-    replays = []
-    for kernel, programs, arguments in launches(Operands(*fields), interpreted=not o.q.is_cuda):
-        if (compiled := kernel[(programs,)](**arguments)) is None:
+    (o, c), replays = _split(fields), []
+    interpreted = not o.q.is_cuda
+    for kernel, grid, arguments in fused_launches(o, c, interpreted) if c else launches(o, interpreted):
+        if (compiled := kernel[grid](**arguments)) is None:
             continue  # the interpreter compiles nothing
         ordered = [arguments[name] for name in kernel.arg_names]
         tensors = [(place, field_of[id(x)]) for place, x in enumerate(ordered) if id(x) in field_of]
         template = [None if id(x) in field_of else x for x in ordered]
-        replays.append(_Replay(compiled[programs, 1, 1], template, tensors))
+        replays.append(_Replay(compiled[grid], template, tensors))
     if len(_replays) >= _MOST_LAYOUTS:
         _replays.clear()
     if replays:

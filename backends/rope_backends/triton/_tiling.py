@@ -1,9 +1,6 @@
-"""Chooses a kernel and its tile for one call."""
-
-from typing import Any
+"""Chooses a kernel and its tile for a plain rotation."""
 
 import torch
-import triton.language as tl
 
 from rope_backends._operands import Operands
 from rope_backends._vectors import (
@@ -16,70 +13,37 @@ from rope_backends._vectors import (
     table_strides,
     vector_width,
 )
-from rope_backends.triton import _kernels
+from rope_backends.triton import _plain
+from rope_backends.triton._calls import (
+    INTERPRETED_TILE,
+    KernelCall,
+    inverse,
+    named,
+    power_of_two,
+    rotation_arguments,
+)
 
 _THREADS = 128  # of a fast program
 _GENERAL_TILE = 1024
-_INTERPRETED_TILE = 2**16  # a program costs the interpreter the same at any size
 
 
-def launches(o: Operands, interpreted: bool = False) -> list[tuple[Any, int, dict[str, Any]]]:
-    """Each kernel to run, with its number of programs and its arguments."""
+def launches(o: Operands, interpreted: bool = False) -> list[KernelCall]:
     tensors = [(x, y) for x, y in ((o.q, o.q_out), (o.k, o.k_out)) if x.numel()]
     if tensors and (vector := vector_width(o)) and _fits_fast(o, vector):
         return [_fast(o, vector, interpreted)]
     return [_general(o, x, y, interpreted) for x, y in tensors]
 
 
-def _shared(o: Operands) -> dict[str, Any]:
-    positions = o.positions
-    strides = [0, 0, 0]
-    if positions is not None:
-        strides = [
-            0,
-            *(step * (size > 1) for size, step in zip(positions.shape, positions.stride(), strict=True)),
-        ][-3:]
-    return {
-        "cos": o.cos,
-        "sin": o.sin,
-        "rows": o.cos.shape[0] if o.cos is not None and o.cos.dim() == 2 else o.q.shape[1],
-        "positions": positions,
-        **dict(zip(("position_axis", "position_b", "position_s"), strides, strict=True)),
-        "axes": positions.shape[0] if positions is not None and positions.dim() == 3 else 1,
-        "frequencies": o.frequencies,
-        "pair_axis": o.pair_axis,
-        "magnitude": float(o.magnitude),
-        "conjugate": int(o.conjugate),
-        "tokens": o.q.shape[0] * o.q.shape[1],
-        "seq": o.q.shape[1],
-        "REAL": tl.float64 if o.q.dtype == torch.float64 else tl.float32,
-    }
-
-
-def _named(name: str, axes: str, strides: tuple[int, ...], unit: int = 1) -> dict[str, int]:
-    return {f"{name}_{axis}": stride // unit for axis, stride in zip(axes, strides, strict=False)}
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
-def _inverse(divisor: int) -> int:
-    """For the kernel's `_divmod`."""
-    shift = 31 + (divisor - 1).bit_length()
-    return shift << 32 | -(-(1 << shift) // divisor)
-
-
-def _general(
-    o: Operands, x: torch.Tensor, y: torch.Tensor, interpreted: bool
-) -> tuple[Any, int, dict[str, Any]]:
+def _general(o: Operands, x: torch.Tensor, y: torch.Tensor, interpreted: bool) -> KernelCall:
     head_dim, count = x.shape[3], x.numel() // x.shape[3]
-    width = max(32, _power_of_two(-(-head_dim // 2)))
+    width = max(32, power_of_two(-(-head_dim // 2)))
     rows = max(
-        1, min(_INTERPRETED_TILE // width, _power_of_two(count)) if interpreted else _GENERAL_TILE // width
+        1, min(INTERPRETED_TILE // width, power_of_two(count)) if interpreted else _GENERAL_TILE // width
     )
-    arguments = _shared(o) | _named("x", "bshc", x.stride()) | _named("y", "bshc", y.stride())
-    arguments |= _named("table", "bshc", table_strides(o)) | {
+    arguments = (
+        rotation_arguments(o, interpreted) | named("x", "bshc", x.stride()) | named("y", "bshc", y.stride())
+    )
+    arguments |= named("table", "bshc", table_strides(o)) | {
         "x": x,
         "y": y,
         "second_cos": o.second_cos,
@@ -94,7 +58,7 @@ def _general(
         "ROWS": rows,
         "WIDTH": width,
     }
-    return _kernels.general, -(-count // rows), arguments
+    return _plain.general, (-(-count // rows), 1, 1), arguments
 
 
 def _fits_fast(o: Operands, vector: int) -> bool:
@@ -111,22 +75,22 @@ def _heads_a_thread(o: Operands, vector: int, has_idle_lanes: bool) -> int:
     return 2 * heads if o.cos is None and has_idle_lanes else heads
 
 
-def _fast(o: Operands, vector: int, interpreted: bool) -> tuple[Any, int, dict[str, Any]]:
-    arguments, lanes = _shared(o), lane_count(o, vector)
-    width = _power_of_two(lanes)
+def _fast(o: Operands, vector: int, interpreted: bool) -> KernelCall:
+    arguments, lanes = rotation_arguments(o, interpreted), lane_count(o, vector)
+    width = power_of_two(lanes)
     each = _heads_a_thread(o, vector, width > lanes)
     tokens, rows_a_token = arguments["tokens"], -(-o.q.shape[2] // each) + -(-o.k.shape[2] // each)
     inner, all_threads = tokens if has_heads_first(o) else rows_a_token, tokens * rows_a_token * width
-    threads = min(_INTERPRETED_TILE // vector, _power_of_two(all_threads)) if interpreted else _THREADS
+    threads = min(INTERPRETED_TILE // vector, power_of_two(all_threads)) if interpreted else _THREADS
     for name in ("q", "k", "q_out", "k_out"):
         x = getattr(o, name)
         # An empty tensor is never touched, but its pointer must look aligned.
         arguments[name] = x if x.numel() else o.q if o.q.numel() else o.k
-        arguments |= _named(name, "bsh", x.stride(), vector)
-    arguments |= _named("table", "bs", table_strides(o), vector) | {
-        "seq_inverse": _inverse(o.q.shape[1]),
+        arguments |= named(name, "bsh", x.stride(), vector)
+    arguments |= named("table", "bs", table_strides(o), vector) | {
+        "seq_inverse": inverse(o.q.shape[1]),
         "inner": inner,
-        "inner_inverse": _inverse(inner),
+        "inner_inverse": inverse(inner),
         "heads": o.q.shape[2],
         "k_heads": o.k.shape[2],
         "length": o.q.shape[3] // vector,
@@ -143,4 +107,4 @@ def _fast(o: Operands, vector: int, interpreted: bool) -> tuple[Any, int, dict[s
         "HEADS_FIRST": has_heads_first(o),
         "num_warps": _THREADS // 32,
     }
-    return _kernels.fast, -(-all_threads // threads), arguments
+    return _plain.fast, (-(-all_threads // threads), 1, 1), arguments

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, int32, int64, tensor, uint32
 
+from rope_backends.triton._pieces import divided, factors, pair_positions, wait_then_release, wide
+
 _ANY_VALUE = [
     *("tokens", "seq", "heads", "k_heads", "head_dim", "start", "pairs", "rows", "axes", "magnitude"),
     *("conjugate", "read_adjacent", "write_adjacent", "copies", "position_axis", "position_b", "position_s"),
@@ -15,60 +17,6 @@ _ANY_VALUE = [
     *(f"{name}_{axis}" for name in ("x", "y", "table") for axis in "bshc"),
 ]
 _ANY_ALIGNMENT = ["x", "y", "cos", "sin", "second_cos", "second_sin"]
-
-
-@triton.jit
-def _cos_sin(phase: tensor) -> tuple[tensor, tensor]:
-    """Of an angle in units of 2^-32 turn."""
-    # To the nearest half turn, which only flips signs. Taylor's series does the rest to 6e-8.
-    x = ((phase << 1) >> 1).to(tl.float32) * (3.141592653589793 / 2**31)
-    sign, xx = tl.where((phase ^ (phase << 1)) < 0, -1.0, 1.0), x * x
-    sin = 1 + xx * (-1 / 6 + xx * (1 / 120 + xx * (-1 / 5040 + xx * (1 / 362880 - xx * (1 / 39916800)))))
-    tail = 1 / 40320 + xx * (-1 / 3628800 + xx * (1 / 479001600))
-    return sign * (1 + xx * (-1 / 2 + xx * (1 / 24 + xx * (-1 / 720 + xx * tail)))), sign * x * sin
-
-
-@triton.jit
-def _positions(
-    positions: tensor, pair_axis: tensor, offset: tensor, s: tensor, live: tensor, j: tensor,
-    pairs: int32, axes: int32, position_axis: int64,
-) -> tuple[tensor, tensor]:  # fmt: skip
-    """[rows, 1 or pairs]: each pair's position, and whether it has one."""
-    if positions is None:
-        position = s
-    elif pair_axis is None:
-        position = tl.load(positions + offset, live, 0)
-    else:
-        axis = tl.load(pair_axis + j, j < pairs, 0)
-        live = live & (axis >= 0) & (axis < axes)
-        position = tl.load(positions + offset + axis * position_axis, live, 0)
-    return position, live
-
-
-@triton.jit
-def _factors(
-    cos: tensor, sin: tensor, frequencies: tensor, index: tensor, position: tensor, live: tensor, j: tensor,
-    pairs: int32, rows: int64, magnitude: tensor, conjugate: int32, REAL: constexpr,
-) -> tuple[tensor, tensor]:  # fmt: skip
-    """[rows, pairs]. A position outside the table gives NaN, and reads nothing."""
-    if frequencies is None:
-        inside = live & (j < pairs) & (position >= 0) & (position < rows)
-        c = tl.load(cos + index, inside, float("nan")).to(REAL)
-        s = tl.load(sin + index, inside, float("nan")).to(REAL)
-    else:
-        # A frequency is a 64-bit fraction of a turn, so the wrapping product is the exact phase.
-        phase = position * tl.load(frequencies + j, j < pairs, 0)
-        if REAL.is_fp64():
-            rest = tl.load(frequencies + pairs + j, j < pairs, 0).to(REAL, bitcast=True)
-            angle = (phase.to(REAL) + position.to(REAL) * rest) * tl.full(
-                (1,), 3.141592653589793 / 2**63, REAL
-            )
-            c, s = tl.cos(angle), tl.sin(angle)
-        else:
-            c, s = _cos_sin((phase >> 32).to(tl.int32))
-        scale = tl.where(live, tl.full((1,), magnitude, REAL), float("nan"))
-        c, s = c * scale, s * scale
-    return c, tl.where(conjugate != 0, -s, s)
 
 
 @triton.jit(do_not_specialize=_ANY_VALUE, do_not_specialize_on_alignment=_ANY_ALIGNMENT)
@@ -81,7 +29,7 @@ def general(
     frequencies: tensor, pair_axis: tensor, magnitude: tl.float64, conjugate: int32,
     tokens: int64, seq: int64, heads: int64, head_dim: int32, start: int32, pairs: int32,
     read_adjacent: int32, write_adjacent: int32, copies: int32,
-    REAL: constexpr, ROWS: constexpr, WIDTH: constexpr,
+    REAL: constexpr, FAST_SINE: constexpr, EARLY: constexpr, ROWS: constexpr, WIDTH: constexpr,
 ) -> None:  # fmt: skip
     """One tensor, with any strides and source of factors. A program takes ROWS heads of up to 2 × WIDTH."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -89,17 +37,30 @@ def general(
     b, s, h, live = row // heads // seq, row // heads % seq, row % heads, row < tokens * heads
     x += b * x_b + s * x_s + h * x_h
     y += b * y_b + s * y_s + h * y_h
-    position, valid = _positions(
+    wait_then_release(EARLY)
+    position, valid = pair_positions(
         positions, pair_axis, b * position_b + s * position_s, s, live, j, pairs, axes, position_axis
     )
     index = b * table_b + position * table_s + h * table_h + j * table_c
-    c1, s1 = _factors(
-        cos, sin, frequencies, index, position, valid, j, pairs, rows, magnitude, conjugate, REAL
+    c1, s1 = factors(
+        cos, sin, frequencies, index, position, valid, j, pairs, rows, magnitude, conjugate, REAL, FAST_SINE
     )
     c2, s2 = c1, s1
     if second_cos is not None:
-        c2, s2 = _factors(
-            second_cos, second_sin, None, index, position, valid, j, pairs, rows, magnitude, conjugate, REAL
+        c2, s2 = factors(
+            second_cos,
+            second_sin,
+            None,
+            index,
+            position,
+            valid,
+            j,
+            pairs,
+            rows,
+            magnitude,
+            conjugate,
+            REAL,
+            FAST_SINE,
         )
     inside = live & (j < pairs)
     first = start + j * (1 + read_adjacent)
@@ -116,16 +77,10 @@ def general(
 
 
 @triton.jit
-def _divmod(n: tensor, divisor: uint32, inverse: int64) -> tuple[tensor, tensor]:
-    """By multiplying, exact below 2^31. `inverse` holds the factor, and above it the shift."""
-    quotient = (_wide(n) * _wide(inverse) >> (inverse >> 32)).to(tl.uint32)
-    return quotient, n - quotient * divisor
-
-
-@triton.jit
-def _wide(n: tensor) -> tensor:
-    """A product of two of these is one instruction."""
-    return n.to(tl.uint32).to(tl.int64)
+def _advanced(x: tensor, vectors: tensor, VECTOR: constexpr) -> tensor:
+    """Unless told at every step that it is still aligned, Triton 3.8 and later move single elements."""
+    BYTES: constexpr = VECTOR * x.dtype.element_ty.primitive_bitwidth // 8
+    return tl.multiple_of(x + vectors * VECTOR, [BYTES, BYTES])
 
 
 @triton.jit
@@ -133,10 +88,9 @@ def _head(
     in_q: tensor, b: tensor, s: tensor, h: tensor, q: tl.tuple, k: tl.tuple, VECTOR: constexpr
 ) -> tuple[tensor, tensor]:
     """A head's address, and the stride to the next. q and k are each a pointer and its three strides."""
-    stride = _wide(tl.where(in_q, q[3], k[3]))
-    offset = b * _wide(tl.where(in_q, q[1], k[1])) + s * _wide(tl.where(in_q, q[2], k[2])) + _wide(h) * stride
-    BYTES: constexpr = VECTOR * q[0].dtype.element_ty.primitive_bitwidth // 8
-    return tl.multiple_of(tl.where(in_q, q[0], k[0]) + offset * VECTOR, [BYTES, BYTES]), stride
+    stride = wide(tl.where(in_q, q[3], k[3]))
+    offset = b * wide(tl.where(in_q, q[1], k[1])) + s * wide(tl.where(in_q, q[2], k[2])) + wide(h) * stride
+    return _advanced(tl.where(in_q, q[0], k[0]), offset, VECTOR), stride
 
 
 @triton.jit
@@ -176,8 +130,9 @@ def fast(
     frequencies: tensor, pair_axis: tensor, magnitude: tl.float64, conjugate: int32,
     tokens: uint32, seq: uint32, seq_inverse: int64, inner: uint32, inner_inverse: int64,
     heads: uint32, k_heads: uint32, length: int32, start: int32, half: int32, lanes: int32, lane_bits: int32,
-    READ_ADJACENT: constexpr, WRITE_ADJACENT: constexpr, REAL: constexpr, VECTOR: constexpr,
-    THREADS: constexpr, HEADS: constexpr, COPIES: constexpr, HEADS_FIRST: constexpr,
+    READ_ADJACENT: constexpr, WRITE_ADJACENT: constexpr, REAL: constexpr, FAST_SINE: constexpr,
+    EARLY: constexpr, VECTOR: constexpr, THREADS: constexpr,
+    HEADS: constexpr, COPIES: constexpr, HEADS_FIRST: constexpr,
 ) -> None:  # fmt: skip
     """Unit channel stride, and one set of factors a token. Strides and widths count vectors of VECTOR
     elements, which tells the compiler that they are aligned.
@@ -188,14 +143,14 @@ def fast(
     thread = tl.arange(0, THREADS)[:, None]
     lane = thread & ((1 << lane_bits) - 1)
     row = tl.program_id(0) * (THREADS >> lane_bits) + (thread >> lane_bits)
-    token, h = _divmod(row.to(tl.uint32), inner, inner_inverse)
+    token, h = divided(row.to(tl.uint32), inner, inner_inverse)
     if HEADS_FIRST:
         token, h = h, token
-    b, s = _divmod(token, seq, seq_inverse)
+    b, s = divided(token, seq, seq_inverse)
     q_rows = (heads + HEADS - 1) // HEADS
     in_q = h < q_rows
     h, heads = tl.where(in_q, h, h - q_rows) * HEADS, tl.where(in_q, heads, k_heads)
-    b, s, live = _wide(b), _wide(s), (lane < lanes) & (token < tokens) & (h < heads)
+    b, s, live = wide(b), wide(s), (lane < lanes) & (token < tokens) & (h < heads)
     x, x_h = _head(in_q, b, s, h, (q, q_b, q_s, q_h), (k, k_b, k_s, k_h), VECTOR)
     y, y_h = _head(
         in_q, b, s, h, (q_out, q_out_b, q_out_s, q_out_h), (k_out, k_out_b, k_out_s, k_out_h), VECTOR
@@ -207,26 +162,39 @@ def fast(
     span, n = (lanes, half, start, length), tl.arange(0, VECTOR)[None, :]
     from0, from1 = _vectors(lane, span, READ_ADJACENT and not WHOLE_PAIRS, COPIES)
     to0, to1 = _vectors(lane, span, WRITE_ADJACENT and not WHOLE_PAIRS, COPIES)
+    wait_then_release(EARLY)
     data: tl.tuple = ()
     for i in tl.static_range(HEADS):
-        used, head = live & (h + i < heads), x + i * x_h * VECTOR
+        used, head = live & (h + i < heads), _advanced(x, i * x_h, VECTOR)
         data += (tl.load(head + from0 * VECTOR + n, used), tl.load(head + from1 * VECTOR + n, used))
     # The factors are found while the data is in flight; without this the compiler would find them first. And
     # in place, where the pairing changes, a pair is written where another is read.
     tl.debug_barrier()
 
     j = (lane + n // (VECTOR // 2) * (half - 1)) * (VECTOR // 2) + n if WHOLE_PAIRS else lane * VECTOR + n
-    position, valid = _positions(
+    position, valid = pair_positions(
         positions, pair_axis, b * position_b + s * position_s, s, live, j, half * VECTOR, axes, position_axis
     )
     index = (b * table_b + position * table_s) * VECTOR + j
-    c, sine = _factors(
-        cos, sin, frequencies, index, position, valid, j, half * VECTOR, rows, magnitude, conjugate, REAL
+    c, sine = factors(
+        cos,
+        sin,
+        frequencies,
+        index,
+        position,
+        valid,
+        j,
+        half * VECTOR,
+        rows,
+        magnitude,
+        conjugate,
+        REAL,
+        FAST_SINE,
     )
     for i in tl.static_range(HEADS):
         low, high = _rotated(data[2 * i], data[2 * i + 1], c, sine, READ_ADJACENT, WRITE_ADJACENT)
         if COPIES:
             low, high = tl.where(lane < half, low, data[2 * i]), tl.where(lane < half, high, data[2 * i + 1])
-        used, head = live & (h + i < heads), y + i * y_h * VECTOR
+        used, head = live & (h + i < heads), _advanced(y, i * y_h, VECTOR)
         tl.store(head + to0 * VECTOR + n, low, used)
         tl.store(head + to1 * VECTOR + n, high, used)
