@@ -9,7 +9,7 @@ from rope_bench._cases.planning import Planned, Scope, refusals_of
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.suite import load_suite
 from rope_bench._errors import NotDeclared, OutsideWhen, Refusal
-from rope_bench._wording import BY_BACKEND, NEEDS_A_GPU, NOT_DECLARED, OUTSIDE_WHEN
+from rope_bench._wording import BY_BACKEND, IN_ANOTHER_SUITE, NEEDS_A_GPU, NOT_DECLARED, OUTSIDE_WHEN
 
 _SUITES = {"standard": "the hazards of `-s standard`", "limits": "the vast sizes of `-s limits`"}
 _CASES_TRIED = 24
@@ -75,7 +75,7 @@ def not_tested(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> 
             yield NEEDS_A_GPU, grid.name
         elif grid.device in (None, scope.device_kind) and (why := _why(refusals_of(grid, scope))):
             yield why, grid.name
-    yield from (("in another suite", _SUITES[suite]) for suite in absent)
+    yield from ((IN_ANOTHER_SUITE, _SUITES[suite]) for suite in absent)
 
 
 def _why(refusals: Sequence[Refusal | None]) -> str:

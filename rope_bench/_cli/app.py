@@ -7,11 +7,10 @@ import warnings
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from rope_bench._cli import auditing, listing, options, reporting, running
 from rope_bench._errors import HarnessFault, UsageError
-from rope_bench._reports.console import say_unwrapped
+from rope_bench._reports.console import Terminal, say_line
 from rope_bench._version import __version__
 
 app = typer.Typer(
@@ -52,14 +51,14 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # ± and µ must not end a run in an ASCII locale
-    errors = Console(stderr=True)
-    warnings.showwarning = lambda message, *_: say_unwrapped(errors, f"warning: {message}", "yellow")
+    errors = Terminal(stderr=True)
+    warnings.showwarning = lambda message, *_: say_line(errors, f"warning: {message}", "yellow")
     try:
         app(prog_name="rope-bench")
     except UsageError as error:
-        say_unwrapped(errors, f"error: {error}", "red")
+        say_line(errors, f"error: {error}", "red")
         sys.exit(2)
     except Exception as error:
         print(error if isinstance(error, HarnessFault) else traceback.format_exc(), file=sys.stderr)
-        say_unwrapped(errors, "error: rope-bench itself failed. This says nothing about the kernel.", "red")
+        say_line(errors, "error: rope-bench itself failed. This says nothing about the kernel.", "red")
         sys.exit(options.HARNESS_FAULT)

@@ -4,16 +4,14 @@ import signal
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from rope_bench._audit.catalogue import planted_faults
 from rope_bench._cases.selection import Selection, select
 from rope_bench._cli import options
 from rope_bench._cli.progress import RunProgress
-from rope_bench._reports.console import STYLES, print_table, say, say_unwrapped
+from rope_bench._reports.console import STYLES, Terminal, print_table, say, say_line
 from rope_bench._runs.request import DEFAULT_TIMEOUT, Request
 
-_TABLE_WIDTH = 96
 _Faults = Annotated[
     list[str] | None, typer.Argument(metavar="[FAULT]...", help="Only these faults.", show_default=False)
 ]
@@ -43,7 +41,7 @@ def audit(
         max_failures=max_failures,
         jobs=jobs,
     )
-    console, progress = Console(), RunProgress(Console(stderr=True))
+    console, progress = Terminal(), RunProgress(Terminal(stderr=True))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress.bars:
@@ -51,8 +49,6 @@ def audit(
             results = running.audit(request, faults, allclose, lambda _: progress.bars.advance(bar))
     except KeyboardInterrupt:
         raise typer.Exit(options.INTERRUPTED) from None
-    # Names that are folded cannot be pasted or searched for.
-    console.width = max(console.width, _TABLE_WIDTH)
     print_table(console, summary.audit_table(results))
     console.print()
     for line in summary.remarks(results):
@@ -62,5 +58,5 @@ def audit(
         3 if not ran else int(any(result.named != result.fault.cause or result.false_alarm for result in ran))
     )
     headline = f"{('PASSED', 'FAILED', '', 'NOTHING RAN')[status]}: {summary.totals(results)}"
-    say_unwrapped(console, headline, f"bold {STYLES['bad' if status else 'good']}")
+    say_line(console, headline, f"bold {STYLES['bad' if status else 'good']}")
     raise typer.Exit(status)

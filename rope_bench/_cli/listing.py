@@ -4,8 +4,6 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from rope_bench._bindings.spec import BUILT_IN, Spec, parse_specs, registered
 from rope_bench._cases.case import FEATURES
@@ -14,7 +12,8 @@ from rope_bench._cases.selection import select
 from rope_bench._cases.suite import Suite, builtin_suites, load_suite
 from rope_bench._cli import options
 from rope_bench._errors import Unavailable, UsageError
-from rope_bench._reports.console import say
+from rope_bench._reports.console import Terminal, print_row, say
+from rope_bench._reports.table import Cell, Tone
 from rope_bench._runs.request import Request
 from rope_bench._wording import counted
 from rope_bench._workers.forkserver import ForkServer, fork_server
@@ -27,7 +26,7 @@ def backends(chosen: options.Backends = None, device: options.Device = None) -> 
     names = dict.fromkeys([*BUILT_IN, *sorted(registered().names)])
     specs = parse_specs(chosen) if chosen else [Spec(name, name) for name in names]
     request = Request(command="verify", specs=specs, selection=select("verify", ["smoke"]), device=device)
-    console, working = Console(), True
+    console, working = Terminal(), True
     with fork_server() as server:
         for spec in specs:
             try:
@@ -36,7 +35,7 @@ def backends(chosen: options.Backends = None, device: options.Device = None) -> 
                 if chosen:
                     raise
                 works, words = False, str(error).removeprefix(f"{spec.text}: ")
-            _entry(console, spec.label, words, "green" if works else "dim")
+            _entry(console, spec.label, words, "good" if works else "muted")
             working &= works
     raise typer.Exit(0 if working or not chosen else 3)
 
@@ -67,11 +66,11 @@ def suites(
     ] = None,
 ) -> None:
     """Show what each suite covers, with its cases for a backend that supports everything."""
-    console = Console()
+    console = Terminal()
     if name:
         select("verify", [name])  # refuses what a run would refuse
     for suite in map(load_suite, [name] if name else builtin_suites()):
-        _entry(console, suite.name, f"{suite.description} {_size(suite)}.".strip(), "cyan")
+        _entry(console, suite.name, f"{suite.description} {_size(suite)}.".strip(), "plain")
         for grid in suite.grids if name else ():
             notes = [f"{grid.sample} sampled" * bool(grid.sample), f"{grid.device} only" * bool(grid.device)]
             say(console, ", ".join(filter(None, [grid.name, *notes])), "bold", indent=2)
@@ -88,9 +87,5 @@ def _size(suite: Suite) -> str:
     return counted(cpu, "case") + (f" on a CPU, {gpu:,} on a GPU" if gpu != cpu else "")
 
 
-def _entry(console: Console, name: str, words: str, style: str) -> None:
-    line = Table.grid(padding=(0, 2))
-    line.add_column(width=_NAME_WIDTH, overflow="fold")
-    line.add_column(overflow="fold")
-    line.add_row(Text(name, style), Text(words))
-    console.print(line)
+def _entry(console: Console, name: str, words: str, tone: Tone) -> None:
+    print_row(console, [Cell(name, tone), Cell(words)], "<<", [_NAME_WIDTH, console.width - _NAME_WIDTH - 2])

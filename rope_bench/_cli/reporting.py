@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from rope_bench._cli import options
 from rope_bench._cli.outputs import refuse_bad_exports
+from rope_bench._reports.console import Terminal
 
 
 def report(
@@ -34,7 +34,7 @@ def present(files: Sequence[Path], exports: Mapping[str, Path | None], whole: bo
 
     runs = [read_run(file) for file in files]
     write_exports(runs, whole=whole, **exports)
-    print_summary(Console(), runs, whole=whole)
+    print_summary(Terminal(), runs, whole=whole)
     raise typer.Exit(verdict_of(runs, whole=whole).exit_status)
 
 
@@ -55,5 +55,5 @@ def compare(
 
     share = DEFAULT_THRESHOLD if threshold is None else threshold
     comparison = compare_runs(read_run(old), read_run(new), threshold=share)
-    print_comparison(Console(), comparison)
+    print_comparison(Terminal(), comparison)
     raise typer.Exit(comparison.exit_status)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import typer
-from rich.console import Console
 
 from rope_bench._bindings.spec import parse_specs
 from rope_bench._cases.selection import Command, parse_settings, select
@@ -17,7 +16,7 @@ from rope_bench._cli.progress import RunProgress
 from rope_bench._cli.reporting import present
 from rope_bench._errors import UsageError
 from rope_bench._paths import typed_path
-from rope_bench._reports.console import say, say_unwrapped
+from rope_bench._reports.console import Terminal, say, say_unwrapped
 from rope_bench._runs.known_failures import KnownFailures
 from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, parse_shard
 from rope_bench._workers.forkserver import fork_server
@@ -91,7 +90,7 @@ def _run(command: Command, out: Path | None, resume: bool, **given: Any) -> None
 
 
 def _execute(request: Request, path: Path, resume: bool) -> None:
-    console, progress = Console(), RunProgress(Console(stderr=True))
+    console, progress = Terminal(), RunProgress(Terminal(stderr=True))
     for remark in request.selection.remarks:
         say(console, remark)
     # A CI runner cancels with SIGTERM, which should end as tidily as Ctrl-C.

@@ -1,6 +1,8 @@
 """What the rows say about correctness: errors, and what was left out."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -9,9 +11,24 @@ from rope_bench._reports.table import Cell, Group, Table, Tone
 from rope_bench._reports.text import ABSENT, NUMBER, error_size, one_line, ratio
 from rope_bench._results.records import FAILING, FindingRecord
 from rope_bench._results.rows import NAN_RATIO
+from rope_reference._bound import EXACT_ANGLE_ERROR, FORMATS
 
 _REASONS_SHOWN = 3
 _DTYPE_ORDER = ("float64", "float32", "bfloat16", "float16")
+_ROUNDOFFS = 8  # an error of more than this many, on inputs of about size 1, needs explaining
+_IN_FP8 = "in fp8's own units"
+_DRIFTS = "which the kernel declares, and which lets the error grow with the position"
+_REMARKS = {
+    _IN_FP8: "whose largest values are 32 apart",
+    "allowed by angles=float32": _DRIFTS,
+    "allowed by angles=fast": _DRIFTS,
+    "allowed by arithmetic=native": "which the kernel declares, and which lets it round at every step",
+}
+_CAPTIONS = [
+    "largest error: the distance from the exact result, on inputs of about size 1 or in a failed case.",
+    "error ÷ bound: the worst of all cases; 1.00 or less passes. A right 16-bit kernel comes close to 1.00, "
+    "since rounding its result takes nearly the whole bound.",
+]
 
 
 def that_ran(rows: pd.DataFrame) -> pd.DataFrame:
@@ -23,41 +40,83 @@ def dtypes_of(rows: pd.DataFrame) -> list[str]:
     return [dtype for dtype in _DTYPE_ORDER if dtype in present] + sorted(present - set(SHORT_DTYPES))
 
 
-def passed_cell(statuses: pd.Series) -> Cell:
+def passed_cell(statuses: pd.Series, between: str = "/") -> Cell:
     """Passed out of run."""
     counts = statuses.value_counts()
     passed, ran = counts.get("pass", 0), len(statuses) - counts.get("unsupported", 0)
     if not ran:
         return Cell(ABSENT, "muted")
     tone: Tone = "bad" if counts.index.isin(FAILING).any() else "good" if passed == ran else "warn"
-    return Cell(f"{passed:,}/{ran:,}", tone)
+    return Cell(f"{passed:,}{between}{ran:,}", tone)
 
 
 def error_table(rows: pd.DataFrame) -> Table:
-    rows = rows[["label", "dtype", "status", "data", "bound_ratio", "max_abs_error", NAN_RATIO]]
-    dtypes = dtypes_of(rows)
-    lines = [
-        [Cell(str(label)), *(_error_cell(own[own["dtype"] == dtype]) for dtype in dtypes)]
-        for label, own in rows.groupby("label", sort=False)
+    groups = [
+        Group(str(label), [_error_line(*part) for part in _by_result_dtype(own)])
+        for label, own in that_ran(rows).groupby("label", sort=False)
     ]
-    caption = "Passed/run, then the worst error ÷ its bound (1 is the limit) and the largest absolute error"
-    if (rows["data"] == "huge").any():
-        caption += ", which leaves out cases with huge inputs"
-    return Table("Errors", ["backend", *dtypes], "<" + ">" * len(dtypes), [Group("", lines)], [caption + "."])
+    columns = ["dtype", "cases passed", "largest error", "error ÷ bound", "notes"]
+    notes = {row[-1].text for group in groups for row in group.rows}
+    captions = _CAPTIONS + [f"{note}, {remark}." for note, remark in _REMARKS.items() if note in notes]
+    return Table("Accuracy", columns, "<>>><", groups, captions, grouped_by="kernel")
 
 
-def _error_cell(rows: pd.DataFrame) -> Cell:
-    cell = passed_cell(rows["status"])
-    if rows[NAN_RATIO].any():
-        return cell._replace(detail="NaN")
-    if rows["bound_ratio"].isna().all():
-        return cell
-    largest = rows["max_abs_error"][rows["data"] != "huge"].max()
-    return cell._replace(detail=f"{ratio(rows['bound_ratio'].max())} · {error_size(largest)}")
+def exactness(rows: pd.DataFrame) -> str:
+    """How exact the passes of one kernel are, as a sentence. fp8's coarse steps would hide the rest."""
+    passes = rows[rows["status"] == "pass"]
+    plain = passes[passes["fp8"] == "none"]
+    if (row := _largest_error(plain if len(plain) else passes)) is None:
+        return ""
+    why = _why_large(row)
+    ending = f"{why}, {_REMARKS[why]}" if why in _REMARKS else why or "within its bound"
+    return f"Its largest error is {error_size(row.max_abs_error)} ({row.dtype}), {ending}"
+
+
+def _by_result_dtype(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
+    for dtype in dtypes_of(rows):
+        own = rows[rows["dtype"] == dtype]
+        for quantised, part in own.groupby(own["fp8"] != "none"):
+            yield f"{dtype} to fp8" if quantised else dtype, part
+
+
+def _error_line(dtype: str, rows: pd.DataFrame) -> list[Cell]:
+    row, worst = _largest_error(rows), rows["bound_ratio"].max()
+    if rows[NAN_RATIO].any() or (row and math.isinf(row.max_abs_error)):
+        size, share, note = ABSENT, ABSENT, "NaN or infinite output"
+    else:
+        size, share = error_size(row.max_abs_error) if row else ABSENT, ratio(worst)
+        note = "off where its bound is 0" if math.isinf(worst) else _why_large(row) if row else ""
+    passed = passed_cell(rows["status"], " of ")
+    tone: Tone = "bad" if passed.tone == "bad" else "warn"
+    return [Cell(dtype), passed, Cell(size), Cell(share, tone if worst > 1 else "plain"), Cell(note, tone)]
+
+
+def _largest_error(rows: pd.DataFrame) -> Any:
+    """Absolute errors compare only between inputs of one size, so other inputs count only if they fail."""
+    measured = rows[rows["max_abs_error"].notna()]
+    ordinary = measured[(measured["data"] == "normal") | (measured["status"] != "pass")]
+    largest = (ordinary if len(ordinary) else measured).nlargest(1, "max_abs_error")
+    return next(largest.itertuples(index=False), None)
+
+
+def _why_large(row: Any) -> str:
+    """What accounts for an error that the dtype's own rounding does not."""
+    if row.data != "normal":
+        return f"on {row.data} inputs"
+    if row.status != "pass":
+        return ""
+    if row.fp8 != "none":
+        return _IN_FP8
+    rounding = max(FORMATS[row.dtype].roundoff, EXACT_ANGLE_ERROR) if row.dtype in FORMATS else math.inf
+    if row.source == "angles" and row.angles != "exact" and row.max_abs_error > _ROUNDOFFS * rounding:
+        return f"allowed by angles={row.angles}"
+    if row.arithmetic == "native" and row.dtype in ("bfloat16", "float16"):
+        return "allowed by arithmetic=native"
+    return ""
 
 
 def unsupported_table(rows: pd.DataFrame) -> Table:
-    return _reason_table("Unsupported", rows[rows["status"] == "unsupported"])
+    return _reason_table("Unsupported cases, which did not run", rows[rows["status"] == "unsupported"])
 
 
 def unexplained_table(rows: pd.DataFrame, findings: Sequence[FindingRecord]) -> Table:
@@ -80,4 +139,4 @@ def _reason_table(title: str, rows: pd.DataFrame) -> Table:
         if rest := ranked["size"].iloc[_REASONS_SHOWN:].sum():
             shown.append((rest, "other reasons"))
         lines += [[Cell(str(label)), Cell(f"{size:,}"), Cell(reason)] for size, reason in shown]
-    return Table(title, ["backend", "cases", "reason"], "<><", [Group("", lines)])
+    return Table(title, ["kernel", "cases", "reason"], "<><", [Group("", lines)])

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.compare import Comparison
-from rope_bench._reports.console import STYLES, print_table, say, say_unwrapped
+from rope_bench._reports.console import STYLES, print_table, say, say_line
 from rope_bench._reports.significance import Change
 from rope_bench._reports.speed import timing_flags, workload_name
 from rope_bench._reports.table import Cell, Group, Table, Tone
@@ -46,9 +46,9 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     console.print()
     narrowed = (f"{name} takes fewer kinds of case than it passed before" for name in comparison.narrowed)
     for remark in (*comparison.remarks, *narrowed):
-        say_unwrapped(console, one_line(remark), "yellow")
+        say_line(console, one_line(remark), "yellow")
     tone: Tone = "good" if comparison.exit_status == 0 else "bad" if comparison.exit_status == 1 else "warn"
-    say_unwrapped(console, comparison.headline, f"bold {STYLES[tone]}")
+    say_line(console, comparison.headline, f"bold {STYLES[tone]}")
 
 
 def _listing(title: str, rows: pd.DataFrame, describe: Callable[[Any], Cell]) -> Table:
@@ -99,7 +99,7 @@ def _timing_table(comparison: Comparison) -> Table:
     if left := len(comparison.timings) - len(timings):
         captions.append(f"… and {left:,} more.")
     return Table(
-        "Timings", ["backend", "old µs", "new µs", "change", "range", "result"], "<>>>><", groups, captions
+        "Timings", ["kernel", "old µs", "new µs", "change", "range", "result"], "<>>>><", groups, captions
     )
 
 

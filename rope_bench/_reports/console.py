@@ -1,9 +1,12 @@
 """Text and tables on a terminal. Everything goes through `Text`, which is never read as markup."""
 
-import rich.table
+import itertools
+import os
+import textwrap
+from collections.abc import Sequence
+
 from rich.cells import cell_len
 from rich.console import Console
-from rich.padding import Padding
 from rich.text import Text
 
 from rope_bench._reports.table import Cell, Table, Tone
@@ -14,16 +17,38 @@ _GAP = 2
 _NARROWEST = 12
 
 
+class Terminal(Console):
+    """Outlives its reader, so that `| head` costs a run neither its files nor its exit status."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        # Python would fail on what is still buffered when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 def say(console: Console, text: str, style: str = "", indent: int = 0) -> None:
-    """Wrapped at the console's width."""
-    for line in Text(printable(text), style).wrap(console, max(console.width - indent, _NARROWEST)):
-        line.rstrip()
-        console.print(Text(" " * indent) + line, soft_wrap=True)
+    """Wrapped between words at the console's width."""
+    for line in _wrapped(printable(text), max(console.width - indent, _NARROWEST)):
+        say_unwrapped(console, line, style, indent)
+
+
+def say_line(console: Console, text: str, style: str = "", indent: int = 0) -> None:
+    """One line in a log, to be searched for. A terminal would break it mid-word, so there it is wrapped."""
+    (say if console.is_terminal else say_unwrapped)(console, text, style, indent)
 
 
 def say_unwrapped(console: Console, text: str, style: str = "", indent: int = 0) -> None:
-    """On one line however long, so that it can be pasted or searched for."""
+    """As it is however long, so that it can be pasted."""
     console.print(Text(" " * indent) + Text(printable(text), style), soft_wrap=True)
+
+
+def say_item(console: Console, text: str, lead: str = "", style: str = "") -> None:
+    """An entry of a list, with a hanging indent. `lead` comes before the text, in `style`."""
+    lead = one_line(lead)
+    first, *rest = _wrapped(lead + one_line(text), max(console.width - 4, _NARROWEST))
+    console.print(Text.assemble("  ", (first[: len(lead)], style), first[len(lead) :]), soft_wrap=True)
+    for line in rest:
+        say_unwrapped(console, line, indent=4)
 
 
 def heading(console: Console, title: str) -> None:
@@ -36,45 +61,59 @@ def print_table(console: Console, table: Table) -> None:
         return
     heading(console, table.title)
     indent = 4 if table.groups[0].heading else 2
+    header = [Cell(name, "muted") for name in table.columns]
     widths = _widths(table, console.width - indent)
-    _print_rows(console, [[Cell(name, "muted") for name in table.columns]], table.align, widths, indent)
+    print_row(console, header, table.align, widths, indent)
     for group in table.groups:
         if group.heading:
             say(console, one_line(group.heading), "cyan", indent=2)
-        _print_rows(console, group.rows, table.align, widths, indent)
+        for row in group.rows:
+            print_row(console, row, table.align, widths, indent)
     for caption in table.captions:
         say(console, caption, "dim", indent=2)
 
 
-def _widths(table: Table, room: int) -> list[int]:
-    """One set of widths for all groups. Words wrap where room is short; numbers never do."""
-    widths = [cell_len(name) for name in table.columns]
-    for group in table.groups:
-        for row in group.rows:
-            needed = (max(cell_len(one_line(cell.text)), cell_len(one_line(cell.detail))) for cell in row)
-            widths = list(map(max, widths, needed))
-    words = [place for place, side in enumerate(table.align) if side == "<"]
-    for _ in range(sum(widths) + _GAP * (len(widths) - 1) - room):
-        widest = max(words, key=lambda place: widths[place])
-        if widths[widest] <= _NARROWEST:
-            break
-        widths[widest] -= 1
-    return widths
-
-
-def _print_rows(console: Console, rows: list[list[Cell]], align: str, widths: list[int], indent: int) -> None:
-    grid = rich.table.Table.grid(padding=(0, _GAP, 0, 0))
-    for side, width in zip(align, widths, strict=True):
-        grid.add_column(justify="left" if side == "<" else "right", width=width, overflow="fold")
-    for row in rows:
-        grid.add_row(*map(_cell_text, row))
-    options = console.options.update(width=indent + sum(widths) + _GAP * len(widths))
-    for segments in console.render_lines(Padding(grid, (0, 0, 0, indent)), options, pad=False):
-        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+def print_row(
+    console: Console, row: Sequence[Cell], align: str, widths: Sequence[int], indent: int = 0
+) -> None:
+    """A name that is too long for the first column gets a line to itself."""
+    if _longest_word(row[0].text) > widths[0]:
+        say(console, one_line(row[0].text), STYLES[row[0].tone], indent)
+        row = [Cell(row[0].detail, "muted"), *row[1:]]
+    for parts in itertools.zip_longest(*map(_cell_lines, row, widths), fillvalue=Text()):
+        line = Text(" " * indent)
+        for part, side, width in zip(parts, align, widths, strict=True):
+            padding = " " * (width - part.cell_len)
+            line += Text.assemble(*((part, padding) if side == "<" else (padding, part)), " " * _GAP)
         line.rstrip()
         console.print(line, soft_wrap=True)
 
 
-def _cell_text(cell: Cell) -> Text:
-    text = Text.assemble((one_line(cell.text), STYLES[cell.tone]))
-    return text.append("\n" + one_line(cell.detail), "dim") if cell.detail else text
+def _cell_lines(cell: Cell, width: int) -> list[Text]:
+    parts = (cell.text, STYLES[cell.tone]), (cell.detail, "dim")
+    return [Text(line, style) for text, style in parts if text for line in _wrapped(one_line(text), width)]
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    wrapper = textwrap.TextWrapper(max(width, 1), break_long_words=False, break_on_hyphens=False)
+    return [line for paragraph in text.split("\n") for line in wrapper.wrap(paragraph) or [""]]
+
+
+def _longest_word(text: str) -> int:
+    return max(map(cell_len, one_line(text).split()), default=0)
+
+
+def _widths(table: Table, room: int) -> list[int]:
+    """One set of widths for all groups. Headings and sentences wrap where room is short; numbers never do."""
+    widths, least = [], []
+    for place, (name, side) in enumerate(zip(table.columns, table.align, strict=True)):
+        cells = [row[place] for group in table.groups for row in group.rows]
+        texts = {one_line(text) for cell in cells for text in (cell.text, cell.detail)}
+        widths.append(max(map(cell_len, (name, *texts))))
+        unbroken = map(cell_len, texts) if side == ">" else (_NARROWEST, *map(_longest_word, texts))
+        least.append(max(_longest_word(name), *unbroken))
+    for limits in (least, [_NARROWEST, *least[1:]]):
+        for _ in range(sum(widths) + _GAP * (len(widths) - 1) - room):
+            if loose := [place for place, width in enumerate(widths) if width > limits[place]]:
+                widths[max(loose, key=widths.__getitem__)] -= 1
+    return widths

@@ -1,16 +1,17 @@
 """Files made from stored runs."""
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Literal, TextIO
 
 import pandas as pd
 
 from rope_bench._errors import UsageError
+from rope_bench._reports.coverage import not_tested_line
 from rope_bench._reports.junit import junit_xml
 from rope_bench._reports.markdown import markdown_summary
 from rope_bench._reports.merged import merge
-from rope_bench._reports.overview import not_tested_line
 from rope_bench._reports.text import printable
 from rope_bench._results.reading import StoredRun, flat_rows
 
@@ -30,7 +31,10 @@ def write_exports(
         return
     merged = merge(runs, whole=whole)
     if markdown:
-        _write(markdown, lambda file: file.write(markdown_summary(merged)))
+        # Every command of a job's step adds to that one file.
+        shared = os.path.realpath(markdown) == os.path.realpath(os.environ.get("GITHUB_STEP_SUMMARY", ""))
+        text = "\n\n" * shared + markdown_summary(merged)
+        _write(markdown, lambda file: file.write(text), "a" if shared else "w")
     if junit:
         _write(junit, lambda file: file.write(junit_xml(merged)))
     if html:
@@ -40,9 +44,9 @@ def write_exports(
         _write(html, lambda file: file.write(html_page(merged)))
 
 
-def _write(path: Path, fill: Callable[[TextIO], object]) -> None:
+def _write(path: Path, fill: Callable[[TextIO], object], mode: Literal["w", "a"] = "w") -> None:
     try:
-        with path.open("w", encoding="utf-8", newline="") as file:
+        with path.open(mode, encoding="utf-8", newline="") as file:
             fill(file)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 
-from rope_bench._cases.case import AXES, Case, case_text
+from rope_bench._cases.case import AXES, Case, case_text, changed_axes
 from rope_bench._reports import accuracy, overview, plots, text
+from rope_bench._reports.coverage import not_tested_table
 from rope_bench._reports.features import feature_tables
 from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.precision import precision_lines
+from rope_bench._reports.standings import summary_of
 from rope_bench._reports.throughput import throughput_tables
 from rope_bench._results.records import FAILING
 from rope_bench._results.rows import NAN_RATIO
+from rope_bench._wording import axis_setting
 
 CASES_SHOWN = 500
 
@@ -28,6 +31,7 @@ class _FailingCase(NamedTuple):
     row: Any
     cause: str
     axes: str
+    settings: str  # every axis that is not at its default, for the filter
     numbers: list[_Number]
 
 
@@ -45,6 +49,10 @@ def html_page(merged: Merged) -> str:
     return templates.get_template("report.html").render(
         merged=merged,
         overview=overview,
+        summary=summary_of(merged),
+        not_tested=not_tested_table(merged),
+        words=text.STATUS_WORDS,
+        axes={name: {"default": axis.default, "aliases": dict(axis.aliases)} for name, axis in AXES.items()},
         suites=list(dict.fromkeys(suite for run in merged.files for suite in run.header.suites)),
         statuses=merged.rows["status"].value_counts().to_dict(),
         features=feature_tables(verified),
@@ -74,8 +82,10 @@ def _failing_case(row: Any) -> _FailingCase:
     ]
     if getattr(row, NAN_RATIO):
         numbers = [_Number("NaN", "Infinity")] * 2
-    axes = case_text(Case(**{axis: getattr(row, axis) for axis in AXES}))
-    return _FailingCase(row, row.cause if isinstance(row.cause, str) else "", axes, numbers)
+    case = Case(**{axis: getattr(row, axis) for axis in AXES})
+    settings = " ".join(axis_setting(*setting) for setting in changed_axes(case).items())
+    cause = row.cause if isinstance(row.cause, str) else ""
+    return _FailingCase(row, cause, case_text(case), settings, numbers)
 
 
 def _order(value: float) -> str:

@@ -3,8 +3,9 @@
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from rope_bench._reports.coverage import not_tested_line
 from rope_bench._reports.merged import Merged
-from rope_bench._reports.overview import finding_facts, not_tested_line
+from rope_bench._reports.overview import finding_facts
 from rope_bench._reports.text import one_line, printable
 from rope_bench._results.records import FindingRecord
 
@@ -33,6 +34,7 @@ def junit_xml(merged: Merged) -> str:
     _add_verdict(root, merged)
     for element in (root, *root):
         element.attrib |= {name: str(sum(1 for _ in element.iter(tag))) for name, tag in _COUNTS.items()}
+    del root.attrib["skipped"]  # the schema has it on a suite only
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
@@ -69,4 +71,5 @@ def _diagnosis(finding: FindingRecord) -> str:
         ("passes if declared", finding.declaration),
         ("reproduce", finding.command),
     ]
-    return "\n".join([finding.summary, *(f"{name}: {text}" for name, text in facts if text)])
+    lead = f"A finding of this kind, measured on its simplest case: {finding.summary}"
+    return "\n".join([lead, *(f"{name}: {text}" for name, text in facts if text)])

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 
 from rope_bench._reports import accuracy, overview
+from rope_bench._reports.coverage import not_tested_table
 from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.precision import precision_lines
+from rope_bench._reports.standings import summary_of
 from rope_bench._reports.table import Cell, Table
 from rope_bench._reports.text import one_line, printable
 from rope_bench._reports.throughput import throughput_tables
@@ -19,13 +21,19 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@]|^[-+=]|(?<=\d)[.)](?= )|:(?=[\w/])|(?
 def markdown_summary(merged: Merged) -> str:
     verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
     blocks = [f"## rope-bench {_escaped(merged.verdict.headline)}", _bullets(merged.verdict.problems)]
-    blocks += map(_escaped, overview.not_tested_lines(merged))
+    summary = summary_of(merged)
+    lines = [f"{name} {outcome} {text}" for name, outcome, _, text in summary.standings]
+    blocks += [_bullets(lines), *map(_escaped, [*summary.advice, *summary.captions])]
     if merged.findings:
         blocks += ["### Findings", *(block for finding in merged.findings for block in _finding(finding))]
     blocks += _table(accuracy.unexplained_table(merged.rows, merged.findings))
+    blocks += _table(not_tested_table(merged))
     for table in (accuracy.error_table(verified), *throughput_tables(perf), hardware_table(perf)):
         blocks += _table(table)
-    for title, lines in (("Precision", precision_lines(verified)), ("Notes", overview.note_lines(merged))):
+    for title, lines in (
+        ("Error against position", precision_lines(verified)),
+        ("Notes", overview.note_lines(merged)),
+    ):
         if lines:
             blocks += [f"### {title}", _bullets(lines)]
     blocks += [*_table(overview.backend_table(merged)), *_table(accuracy.unsupported_table(merged.rows))]
@@ -60,7 +68,7 @@ def _table(table: Table) -> list[str]:
         return []
     grouped = bool(table.groups[0].heading)
     lines = [
-        ["workload"] * grouped + [_escaped(name) for name in table.columns],
+        [table.grouped_by] * grouped + [_escaped(name) for name in table.columns],
         [":--"] * grouped + [":--" if side == "<" else "--:" for side in table.align],
     ]
     for group in table.groups:
@@ -69,7 +77,7 @@ def _table(table: Table) -> list[str]:
                 ["" if number else _escaped(group.heading)] * grouped + [_cell(cell) for cell in row]
             )
     body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-    return [f"### {_escaped(table.title)}", body, " ".join(map(_escaped, table.captions))]
+    return [f"### {_escaped(table.title)}", body, _bullets(table.captions)]
 
 
 def _cell(cell: Cell) -> str:

@@ -19,7 +19,7 @@ from rope_bench._results.records import BackendRecord, FindingRecord, NoteRecord
 class Merged:
     """`rows` gains `command`, `run` (a number) and `label`: the backend's name, made unique among the runs.
 
-    The records carry that label in place of the name.
+    It also gains the backend's `arithmetic` and `angles`. The records carry the label in place of the name.
     """
 
     files: Sequence[StoredRun]
@@ -36,7 +36,7 @@ class Merged:
 
 class _Entry(NamedTuple):
     run: int
-    command: str
+    kind: tuple[str, ...]  # the command and its cache modes, which tables keep apart by themselves
     file: str
     backend: str
     device: str
@@ -49,7 +49,11 @@ def merge(files: Sequence[StoredRun], *, whole: bool = True) -> Merged:
     for number, (shards, label) in enumerate(zip(runs, labels, strict=True)):
         rows = joined_rows(shards)
         named = rows["backend"].map(label).fillna(rows["backend"]).astype("str")
-        frames.append(rows.assign(run=number, command=shards[0].header.command, label=named))
+        contract = {
+            name: rows["backend"].map({record.backend: getattr(record, name) for record in _backends(shards)})
+            for name in ("arithmetic", "angles")
+        }
+        frames.append(rows.assign(run=number, command=shards[0].header.command, label=named, **contract))
         backends += [replace(record, backend=label[record.backend]) for record in _backends(shards)]
         findings += [replace(f, backend=label.get(f.backend, f.backend)) for f in _findings(shards)]
         notes += [replace(n, backend=label.get(n.backend, n.backend)) for s in shards for n in s.notes]
@@ -70,18 +74,26 @@ def _backends(shards: Sequence[StoredRun]) -> list[BackendRecord]:
     return [record for shard in shards for record in shard.backends]
 
 
+def plain_name(label: str, device: str) -> str:
+    """For a place where the device is named already."""
+    return label.removesuffix(f" ({device})")
+
+
+def _kind(shards: Sequence[StoredRun]) -> tuple[str, ...]:
+    caches = {cache for shard in shards if "cache" in shard.rows for cache in shard.rows["cache"].unique()}
+    return shards[0].header.command, *sorted(caches)
+
+
 def _labels(runs: Sequence[Sequence[StoredRun]]) -> list[dict[str, str]]:
     labels = [{record.backend: record.backend for record in _backends(shards)} for shards in runs]
     entries = {
-        (number, record.backend): _Entry(
-            number, shards[0].header.command, shards[0].name, record.backend, record.device
-        )
+        (number, record.backend): _Entry(number, _kind(shards), shards[0].name, record.backend, record.device)
         for number, shards in enumerate(runs)
         for record in _backends(shards)
         if not record.unavailable
     }.values()
     for entry in entries:
-        namesakes = [e for e in entries if (e.command, e.backend) == (entry.command, entry.backend)]
+        namesakes = [e for e in entries if (e.kind, e.backend) == (entry.kind, entry.backend)]
         if len(namesakes) > 1:
             uses = Counter(mark for e in namesakes for mark in (e.device, e.file))
             marks = (mark for mark in (entry.device, entry.file) if mark and uses[mark] == 1)

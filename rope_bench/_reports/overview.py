@@ -1,19 +1,27 @@
 """The parts of a summary that the terminal, Markdown and HTML share."""
 
-from rope_bench._reports.merged import Merged
+from rope_bench._reports.merged import Merged, plain_name
 from rope_bench._reports.table import Cell, Group, Table
-from rope_bench._reports.text import one_line
+from rope_bench._reports.text import STATUS_WORDS, one_line
 from rope_bench._results.records import BackendRecord, FindingRecord
 from rope_bench._wording import counted
 
-_STATUS_WORDS = {"error": "raised", "crash": "crashed", "timeout": "timed out"}
+_CONTRACTS = {
+    "arithmetic=wide": "it computes in float32 or better, and rounds once.",
+    "arithmetic=native": "it may round every step to the tensor's dtype.",
+    "angles=exact": "any angles that it makes itself are equally good at every position.",
+    "angles=float32": "any angles that it makes itself may lose accuracy as the position grows.",
+    "angles=fast": "as angles=float32, and it may use the hardware's rough sine.",
+}
 
 
 def backend_table(merged: Merged) -> Table:
-    names = (record.backend.removesuffix(f" ({record.device})") for record in merged.backends)
-    lines = [[Cell(name), _description(record)] for name, record in zip(names, merged.backends, strict=True)]
+    lines = [[Cell(plain_name(r.backend, r.device)), _description(r)] for r in merged.backends]
     distinct = list({tuple(line): line for line in lines}.values())
-    return Table("Backends", ["backend", "device and contract"], "<<", [Group("", distinct)])
+    declared = {word.rstrip(";") for _, cell in lines for word in cell.detail.split()}
+    captions = [f"{word}: {meaning}" for word, meaning in _CONTRACTS.items() if word in declared]
+    columns = ["kernel", "device, and declared precision"]
+    return Table("What ran where", columns, "<<", [Group("", distinct)], captions)
 
 
 def _description(record: BackendRecord) -> Cell:
@@ -31,34 +39,17 @@ def _description(record: BackendRecord) -> Cell:
     return Cell(device, detail="; ".join(filter(None, (" ".join(contract), untested))))
 
 
-def not_tested_line(record: BackendRecord) -> str:
-    if record.not_tested is None:
-        return "Not tested: this file does not say."
-    quoted = {why: (f'"{n}"' if "," in n else n for n in names) for why, names in record.not_tested.items()}
-    parts = [f"{', '.join(names)} ({why})" for why, names in quoted.items()]
-    return f"Not tested: {'; '.join(parts) or 'nothing that we know of'}."
-
-
-def not_tested_lines(merged: Merged) -> list[str]:
-    """Backends with the same gaps share a line, which names them unless it is the only one."""
-    labels: dict[str, dict[str, None]] = {}
-    for record in merged.backends:
-        if not record.unavailable:
-            labels.setdefault(not_tested_line(record), {})[record.backend] = None
-    return [line.replace(":", f" on {', '.join(own)}:", len(labels) > 1) for line, own in labels.items()]
-
-
 def note_lines(merged: Merged) -> list[str]:
     return [f"{note.backend}: {note.text}" if note.backend else note.text for note in merged.notes]
 
 
 def finding_title(finding: FindingRecord) -> str:
-    status = _STATUS_WORDS.get(finding.status, "")
+    status = "" if finding.status == "fail" else STATUS_WORDS[finding.status]
     cause = "" if status and finding.cause == "unknown" else finding.cause
     kind = ", ".join(filter(None, (status, cause)))
     return f"{one_line(finding.backend)}: {kind} ({counted(finding.count, 'case')})"
 
 
 def finding_facts(finding: FindingRecord) -> list[tuple[str, str]]:
-    facts = {"fails": finding.condition, "case": finding.case, "worst": str(finding.worst or "")}
+    facts = {"fails": finding.condition, "measured on": finding.case, "worst": str(finding.worst or "")}
     return [(name, text) for name, text in facts.items() if text]

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullLocator
 
 from rope_bench._reports.accuracy import dtypes_of
-from rope_bench._reports.precision import position_rows
+from rope_bench._reports.precision import good_until, position_rows, precision_series
 from rope_bench._reports.speed import machines, timed
 
 # Colours that stay apart for colour-blind readers, on light and dark pages; each has its own marker.
@@ -23,12 +23,14 @@ _MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "�
 _INK = "#7d8694"
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _POINTS_PER_SERIES = 300
+_LIMIT = "limit"
 
 
 class Series(NamedTuple):
     name: str
     colour: str
     symbol: str
+    remark: str = ""
 
 
 class Chart(NamedTuple):
@@ -38,6 +40,7 @@ class Chart(NamedTuple):
 
 
 def position_charts(rows: pd.DataFrame) -> list[Chart]:
+    limits = {key: good_until(own) for key, own in precision_series(rows).items()}
     rows = position_rows(rows)
     rows = rows[np.isfinite(rows["max_abs_error"]) & (rows["max_abs_error"] > 0)]
     labels, charts = list(rows["label"].unique()), []
@@ -52,7 +55,10 @@ def position_charts(rows: pd.DataFrame) -> list[Chart]:
                 marks = (labels.index(label) % len(worst), len(labels)) if len(worst) > len(labels) else None
                 x, y = worst["max_position"], worst["max_abs_error"]
                 axes.plot(x, y, color=colour, marker=marker, markevery=marks, ms=4, lw=1.2)
-                legend.append(Series(str(label), colour, _MARKERS[marker]))
+                if limit := limits.get((label, dtype)):
+                    axes.axvline(limit, color=colour, ls=":", lw=1.6, gid=_LIMIT)
+                remark = f"good up to {limit:,}" if limit else ""
+                legend.append(Series(str(label), colour, _MARKERS[marker], remark))
             _scale_position_axes(axes)
             charts.append(Chart(dtype, _svg(axes, f"position {dtype}"), legend))
     return charts
@@ -89,7 +95,7 @@ def bandwidth_charts(rows: pd.DataFrame) -> list[Chart]:
                 axes = _axes("bytes moved", "GB/s", width=5.2)
                 legend = _draw_bandwidth(axes, own.astype({"bytes": float}), backends)
                 charts.append(
-                    Chart(f"{device}, {cache} cache", _svg(axes, f"bandwidth {len(charts)}"), legend)
+                    Chart(f"{device}, --cache {cache}", _svg(axes, f"bandwidth {len(charts)}"), legend)
                 )
     return charts
 
@@ -142,5 +148,5 @@ def _svg(axes: Axes, salt: str) -> str:
     # The salt keeps the ids that one chart refers to apart from those of the next.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": salt}):
         figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
-    svg = text.getvalue()
+    svg = text.getvalue().replace(f'id="{_LIMIT}"', f'class="{_LIMIT}"')
     return re.sub(r'(?<=<g) id="[^"]*"|(?<=\n) +', "", svg[svg.index("<svg") :])

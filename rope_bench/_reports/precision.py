@@ -1,6 +1,7 @@
 """Error against position."""
 
 import math
+from collections.abc import Hashable
 
 import pandas as pd
 
@@ -13,21 +14,27 @@ _GOOD = "as good as the dtype allows"
 
 def precision_lines(rows: pd.DataFrame) -> list[str]:
     """One sentence for each backend and dtype that ran the precision suite."""
+    return [f"{label}, {dtype}: {_reach(own)}" for (label, dtype), own in precision_series(rows).items()]
+
+
+def precision_series(rows: pd.DataFrame) -> dict[tuple[Hashable, ...], pd.DataFrame]:
+    """The rows of the precision suite, by backend and dtype."""
     ran = that_ran(rows[rows["grid"] == "precision"])
-    return [
-        f"{label}, {dtype}: {_reach(own)}"
-        for (label, dtype), own in ran.groupby(["label", "dtype"], sort=False)
-    ]
+    return dict(iter(ran.groupby(["label", "dtype"], sort=False)))
+
+
+def good_until(rows: pd.DataFrame) -> int | None:
+    """The last position before the first at which one kernel is worse than its dtype."""
+    # A case without a ratio (it crashed, or gave NaN) is not a good one.
+    good = (rows["precision_ratio"] <= 1).groupby(rows["max_position"]).all()
+    return max(good.index[good.cummin()], default=None)
 
 
 def _reach(rows: pd.DataFrame) -> str:
-    # A case without a ratio (it crashed, or gave NaN) is not a good one.
-    good = (rows["precision_ratio"] <= 1).groupby(rows["max_position"]).all()
-    holds = good.index[good.cummin()]
-    last = good.index[-1]
+    reach, last = good_until(rows), rows["max_position"].max()
     furthest = rows[rows["max_position"] == last]
     error = furthest["max_abs_error"].max()
-    if len(holds) == len(good):
+    if reach == last:
         return f"{_GOOD} up to position {last:,}, the largest tested (error {error_size(error)})"
     if furthest[NAN_RATIO].any():
         ending = f"at {last:,} the result is NaN"
@@ -35,9 +42,11 @@ def _reach(rows: pd.DataFrame) -> str:
         ending = f"at {last:,} there is no result"
     else:
         ending = f"at {last:,} the error is {error_size(error)}"
-    if holds.empty:
-        return f"not {_GOOD} even at position {good.index[0]:,}; {ending}"
-    return f"{_GOOD} up to position {holds[-1]:,}; {ending}"
+        if (furthest["status"] == "pass").all():
+            ending += f", which its declared angles={furthest['angles'].iloc[0]} allows"
+    if reach is None:
+        return f"not {_GOOD} even at position {rows['max_position'].min():,}; {ending}"
+    return f"{_GOOD} up to position {reach:,}; {ending}"
 
 
 def position_rows(rows: pd.DataFrame) -> pd.DataFrame:

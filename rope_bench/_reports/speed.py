@@ -19,10 +19,16 @@ _FLAGS = {"noisy": "noisy", "throttled": "throttled", "above_ceiling": "above ce
 _NOTE_CAPTIONS = {
     "noisy": "noisy: the samples did not settle within the time limit.",
     "throttled": "throttled: the device's clock dropped while it was timed.",
-    "above ceiling": "above ceiling: well faster than a copy of the same bytes, so suspect, and not ranked.",
+    "above ceiling": "above ceiling: much faster than a copy of the same bytes, so suspect, and not ranked.",
     "launch gaps": "launch gaps: it cannot run in a graph, so the time includes gaps between launches.",
 }
-_COPY_CAPTION = "of copy: the time that the device takes to copy as many bytes ÷ the kernel's."
+_CACHE_CAPTIONS = {
+    "cold": "cold: the data starts in memory, not in a cache.",
+    "warm": "warm: the data may still be in a cache from the call before.",
+    "between": "between: it is timed between two other kernels, as in a model.",
+}
+_COPY_CAPTION = "of copy speed: against a plain copy of as many bytes on that device; 100% is about the best."
+_AS_FAST = 1.004  # one kernel differs by nearly this much from one process to the next
 WORKLOADS_SHOWN = 300
 
 
@@ -56,7 +62,7 @@ def workload_lines(rows: pd.DataFrame) -> Iterator[tuple[str, list[Any]]]:
 
 def workload_name(row: Any) -> str:
     heads = f"{row.heads}+{row.k_heads}" if row.k_heads else row.heads
-    shape = f"{short_dtype(row.dtype)} {row.batch}×{row.seq}×{heads}×{row.head_dim}"
+    shape = f"{short_dtype(row.dtype)}, batch {row.batch}, seq {row.seq}, {heads} heads of {row.head_dim}"
     return ", ".join(filter(None, (f"{row.grid}: {shape}" if row.grid else shape, row.cache)))
 
 
@@ -94,6 +100,17 @@ def fastest(rows: list[Any]) -> Any:
     return min(ranked, key=lambda row: row.time_us, default=None)
 
 
+def leaders(rows: list[Any]) -> list[Any]:
+    """Times whose confidence intervals overlap, or nearly, share the first place."""
+    best = fastest(rows)
+    ranked = (row for row in rows if is_timed(row) and not row.above_ceiling)
+    return [row for row in ranked if row is best or row.time_low_us <= _AS_FAST * best.time_high_us]
+
+
+def copy_share(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
+
+
 def timing_flags(row: Any) -> list[str]:
     flags = [word for column, word in _FLAGS.items() if getattr(row, column)]
     return flags + ["launch gaps"] * (row.timer == EVENT_TIMER)
@@ -102,8 +119,9 @@ def timing_flags(row: Any) -> list[str]:
 def number_cells(row: Any) -> list[Cell]:
     share = Cell(ABSENT)
     if row.copy_ratio >= 0:
-        text = f"{row.copy_ratio:.2f}" if row.copy_ratio >= 0.095 else f"{row.copy_ratio:.2g}"
-        share = Cell(text, "warn" if row.above_ceiling else "plain", share=row.copy_ratio)
+        share = Cell(
+            copy_share(row.copy_ratio), "warn" if row.above_ceiling else "plain", share=row.copy_ratio
+        )
     return [Cell(measure(row.time_us)), Cell(measure(row.gbps)), share]
 
 
@@ -115,10 +133,13 @@ def note_cell(row: Any, form: str, praise: str = "") -> Cell:
 
 def captions_for(groups: list[Group]) -> list[str]:
     notes = {word for group in groups for row in group.rows for word in row[-1].text.split(", ")}
-    captions = ["Shapes are batch × seq × heads (q+k) × head size.", _COPY_CAPTION]
+    named = {word for group in groups for word in group.heading.split()}
+    captions = [_COPY_CAPTION, *(caption for word, caption in _CACHE_CAPTIONS.items() if word in named)]
+    if any("+" in word for word in named):
+        captions.append("Two numbers of heads are those of q and of k.")
     captions += [caption for word, caption in _NOTE_CAPTIONS.items() if word in notes]
     if any(note.partition("=")[0] in _OTHER_AXES for note in notes):
-        captions.append("axis=value: this backend ran the workload in a different form from the others.")
+        captions.append("axis=value: this kernel ran the workload in a different form from the others.")
     if len(groups) == WORKLOADS_SHOWN:
         captions.append(
             f"Only the first {WORKLOADS_SHOWN} workloads are shown; the CSV export holds them all."

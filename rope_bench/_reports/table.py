@@ -25,6 +25,7 @@ class Table:
     align: str  # "<" or ">" for each column
     groups: list[Group]
     captions: list[str] = field(default_factory=list)
+    grouped_by: str = "workload"  # what the groups' headings name
 
     def __bool__(self) -> bool:
         return any(group.rows for group in self.groups)

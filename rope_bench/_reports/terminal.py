@@ -5,35 +5,63 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from rope_bench._reports import accuracy, overview
-from rope_bench._reports.console import STYLES, heading, print_table, say, say_unwrapped
+from rope_bench._reports.console import STYLES, heading, print_table, say, say_item, say_line, say_unwrapped
+from rope_bench._reports.coverage import not_tested_table
 from rope_bench._reports.hardware import hardware_table
-from rope_bench._reports.merged import merge
+from rope_bench._reports.merged import Merged, merge
 from rope_bench._reports.precision import precision_lines
+from rope_bench._reports.standings import Summary, summary_of
 from rope_bench._reports.text import one_line
 from rope_bench._reports.throughput import throughput_tables
 from rope_bench._results.reading import StoredRun
 from rope_bench._results.records import FindingRecord
 
+_GAPS_LISTED = 16
+
 
 def print_summary(console: Console, runs: Sequence[StoredRun], *, whole: bool = True) -> None:
     merged = merge(runs, whole=whole)
+    summary = summary_of(merged)
+    _print_standings(console, "Summary", summary)
+    for caption in summary.captions:
+        say(console, caption, "dim", indent=2)
+    _print_details(console, merged)
+    if console.is_terminal:
+        # A terminal shows the end, and by now the start has scrolled away.
+        _print_standings(console, "In short", summary)
+    console.print()
+    for problem in merged.verdict.problems:
+        say_line(console, one_line(problem), "yellow")
+    say_line(console, merged.verdict.headline, f"bold {STYLES[merged.verdict.tone]}")
+
+
+def _print_standings(console: Console, title: str, summary: Summary) -> None:
+    if summary.standings:
+        heading(console, title)
+    for name, outcome, tone, text in summary.standings:
+        say_item(console, text, f"{name} {outcome} ", f"bold {STYLES[tone]}")
+    for line in summary.advice:
+        say_item(console, line)
+
+
+def _print_details(console: Console, merged: Merged) -> None:
     verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
+    for table in (accuracy.error_table(verified), *throughput_tables(perf), hardware_table(perf)):
+        print_table(console, table)
+    if lines := precision_lines(verified):
+        heading(console, "Error against position")
+    for line in lines:
+        say_item(console, line)
     for table in (
         overview.backend_table(merged),
         accuracy.unsupported_table(merged.rows),
-        accuracy.error_table(verified),
-        *throughput_tables(perf),
-        hardware_table(perf),
+        not_tested_table(merged, _GAPS_LISTED),
     ):
         print_table(console, table)
-    for title, lines in (("Precision", precision_lines(verified)), ("Notes", overview.note_lines(merged))):
-        if lines:
-            heading(console, title)
-        for line in lines:
-            say_unwrapped(console, one_line(line), indent=2)
-    for line in overview.not_tested_lines(merged):
-        console.print()
-        say_unwrapped(console, one_line(line))
+    if merged.notes:
+        heading(console, "Notes")
+    for line in overview.note_lines(merged):
+        say_line(console, one_line(line), indent=2)
     print_table(console, accuracy.unexplained_table(merged.rows, merged.findings))
     if merged.findings:
         heading(console, "Findings")
@@ -41,17 +69,13 @@ def print_summary(console: Console, runs: Sequence[StoredRun], *, whole: bool = 
         if number:
             console.print()
         _print_finding(console, finding)
-    console.print()
-    for problem in merged.verdict.problems:
-        say_unwrapped(console, one_line(problem), "yellow")
-    say_unwrapped(console, merged.verdict.headline, f"bold {STYLES[merged.verdict.tone]}")
 
 
 def _print_finding(console: Console, finding: FindingRecord) -> None:
     say(console, overview.finding_title(finding), "bold red", indent=2)
     say(console, finding.summary, indent=4)
     for name, text in overview.finding_facts(finding):
-        say_unwrapped(console, f"{name}: {one_line(text)}", indent=4)
+        say_line(console, f"{name}: {one_line(text)}", indent=4)
     for name, code in (("passes if declared", finding.declaration), ("reproduce", finding.command)):
         if code:
             say(console, f"{name}:", indent=4)

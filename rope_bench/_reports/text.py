@@ -1,18 +1,29 @@
 """Numbers and users' text, as every report shows them."""
 
 import math
+import re
 
 from rope_bench._cases.case import SHORT_DTYPES
 
 ABSENT = "–"
 NUMBER = r"(?<![\w.])-?\d[\d.,]*(?:e[-+]?\d+)?"  # but not the digits of a name, such as float16
+STATUS_WORDS = {
+    "pass": "passed",
+    "fail": "wrong",
+    "error": "raised",
+    "crash": "crashed",
+    "timeout": "timed out",
+    "xfail": "known failure",
+    "unsupported": "unsupported",
+}
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that no terminal, browser or XML parser acts on them."""
+    """Colour codes dropped and control characters spelled out, so that nothing that shows it acts on them."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in _COLOUR_CODE.sub("", text))
 
 
 def one_line(text: str, limit: int | None = None) -> str:
@@ -28,9 +39,7 @@ def measure(value: float) -> str:
 
 
 def error_size(value: float) -> str:
-    if math.isnan(value):
-        return ABSENT
-    return f"{value:.1e}" if value else "0"
+    return ABSENT if math.isnan(value) else f"{value:.2g}"
 
 
 def ratio(value: float) -> str:

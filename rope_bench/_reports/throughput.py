@@ -1,4 +1,4 @@
-"""Throughput on one machine, backend against backend."""
+"""Speed on one machine, backend against backend."""
 
 import itertools
 from typing import Any
@@ -6,12 +6,13 @@ from typing import Any
 import pandas as pd
 
 from rope_bench._reports.accuracy import that_ran
+from rope_bench._reports.merged import plain_name
 from rope_bench._reports.speed import (
     WORKLOADS_SHOWN,
     captions_for,
-    fastest,
     forms_of,
     is_timed,
+    leaders,
     machines,
     note_cell,
     number_cells,
@@ -19,9 +20,7 @@ from rope_bench._reports.speed import (
     workload_lines,
 )
 from rope_bench._reports.table import Cell, Group, Table
-from rope_bench._reports.text import ABSENT, measure, one_line
-
-_AS_FAST = 1.004  # one kernel differs by nearly this much from one process to the next
+from rope_bench._reports.text import ABSENT, STATUS_WORDS, measure, one_line
 
 
 def throughput_tables(rows: pd.DataFrame) -> list[Table]:
@@ -30,11 +29,13 @@ def throughput_tables(rows: pd.DataFrame) -> list[Table]:
         ran = that_ran(own)
         lines = itertools.islice(workload_lines(ran), WORKLOADS_SHOWN)
         groups = [Group(heading, _throughput_lines(line)) for heading, line in lines]
-        columns = ["backend", "time µs", "GB/s", "of copy", "host µs", "notes"]
+        columns = ["kernel", "time µs", "GB/s", "of copy speed", "host µs", "notes"]
         captions = captions_for(groups)
         if timers := ", ".join(timed(ran)["timer"].unique()):
-            captions.insert(1, f"Timed by {timers}. Times are medians.")
-        title = f"Throughput on {' and '.join(ran['device'].unique())}"
+            captions.insert(
+                0, f"time: the median for one call, by {timers}. host: the CPU's time to make it."
+            )
+        title = f"Speed on {' and '.join(ran['device'].unique())}"
         tables.append(Table(title, columns, "<>>>><", groups, captions))
     return tables
 
@@ -42,7 +43,7 @@ def throughput_tables(rows: pd.DataFrame) -> list[Table]:
 def _throughput_lines(rows: list[Any]) -> list[list[Cell]]:
     lines = []
     for row, form, praise in zip(rows, forms_of(rows), _praise(rows), strict=True):
-        name = Cell(row.label.removesuffix(f" ({row.device})"))
+        name = Cell(plain_name(row.label, row.device))
         if is_timed(row):
             note = note_cell(row, form, praise)
             lines.append([name, *number_cells(row), Cell(measure(row.host_us)), note])
@@ -52,20 +53,13 @@ def _throughput_lines(rows: list[Any]) -> list[list[Cell]]:
                 if isinstance(row.cause, str) and row.cause != "unknown"
                 else one_line(row.reason, 60)
             )
-            failure = Cell(
-                f"{row.status}: {why}" if why else row.status, "warn" if row.status == "xfail" else "bad"
-            )
+            words = ": ".join(filter(None, (STATUS_WORDS[row.status], why)))
+            failure = Cell(words, "warn" if row.status == "xfail" else "bad")
             lines.append([name, *[Cell(ABSENT, "muted")] * 4, failure])
     return lines
 
 
 def _praise(rows: list[Any]) -> list[str]:
-    """Times whose confidence intervals overlap, or nearly, share the first place."""
-    best = fastest(rows)
-    if best is None or sum(map(is_timed, rows)) < 2:
-        return [""] * len(rows)
-    leads = [
-        row is best or (not row.above_ceiling and row.time_low_us <= _AS_FAST * best.time_high_us)
-        for row in rows
-    ]
-    return [("fastest" if sum(leads) == 1 else "joint fastest") * lead for lead in leads]
+    leading = leaders(rows) if sum(map(is_timed, rows)) > 1 else []
+    word = "fastest" if len(leading) == 1 else "joint fastest"
+    return [word * any(row is leader for leader in leading) for row in rows]

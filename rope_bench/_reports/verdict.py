@@ -9,12 +9,12 @@ import pandas as pd
 
 from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.table import Tone
+from rope_bench._reports.text import STATUS_WORDS
 from rope_bench._results.reading import StoredRun, group_shards
 from rope_bench._results.records import FAILING
 from rope_bench._wording import counted
 
 _SHARDS_LISTED = 12
-_FAILURE_WORDS = {"fail": "wrong", "error": "raised", "crash": "crashed", "timeout": "timed out"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Verdict:
     exit_status: int
     headline: str
     problems: list[str]
+    unfinished: frozenset[str]  # the backends that have one of those problems; "" stands for all
 
     @property
     def tone(self) -> Tone:
@@ -34,30 +35,33 @@ def verdict_of(runs: Sequence[StoredRun], *, whole: bool = True) -> Verdict:
     statuses = Counter(status for run in runs for status in run.rows["status"].tolist())
     bad_files = [problem for shards in groups for problem in _shard_problems(shards, whole)]
     not_run = [problem for shards in groups for problem in _coverage_problems(shards)]
-    problems = list(dict.fromkeys([*bad_files, *not_run]))
+    problems = list(
+        dict.fromkeys([*bad_files, *(f"{name} {text}" if name else text for name, text in not_run)])
+    )
+    unfinished = frozenset([name for name, _ in not_run] + [""] * bool(bad_files))
     ran = statuses.total() - statuses["unsupported"]
     tally = _tally(statuses, ran)
     if any(statuses[status] for status in FAILING):
-        return Verdict(1, f"FAILED: {tally}", problems)
-    if bad_files:
-        return Verdict(2, f"INCOMPLETE: {tally}, but the files do not make up one whole run", problems)
-    if not statuses and not problems and groups and all(map(_work_is_elsewhere, groups)):
-        return Verdict(0, "EMPTY SHARD: every case of this run falls to another shard", problems)
-    if not ran:
+        status, headline = 1, f"FAILED: {tally}"
+    elif bad_files:
+        status, headline = 2, f"INCOMPLETE: {tally}, but the files do not make up one whole run"
+    elif not statuses and not problems and groups and all(map(_work_is_elsewhere, groups)):
+        status, headline = 0, "EMPTY SHARD: every case of this run falls to another shard"
+    elif not ran:
         unsupported = f" ({counted(statuses['unsupported'], 'case')} unsupported)" if statuses else ""
-        return Verdict(3, f"NOTHING RAN{unsupported}", problems)
-    if problems:
-        return Verdict(3, f"INCOMPLETE: {tally}, but not all that was asked for ran", problems)
-    return Verdict(0, f"PASSED: {tally}", problems)
+        status, headline = 3, f"NOTHING RAN{unsupported}"
+    elif problems:
+        status, headline = 3, f"INCOMPLETE: {tally}, but not all that was asked for ran"
+    else:
+        status, headline = 0, f"PASSED: {tally}"
+    return Verdict(status, headline, problems, unfinished)
 
 
 def _tally(statuses: Counter[str], ran: int) -> str:
     failed = sum(statuses[status] for status in FAILING)
     text = f"{failed or statuses['pass']:,} of {counted(ran, 'case')} {'failed' if failed else 'passed'}"
     if failed > statuses["fail"]:
-        kinds = (
-            f"{statuses[status]:,} {word}" for status, word in _FAILURE_WORDS.items() if statuses[status]
-        )
+        kinds = (f"{statuses[status]:,} {STATUS_WORDS[status]}" for status in FAILING if statuses[status])
         text += f" ({', '.join(kinds)})"
     if statuses["xfail"]:
         text += f", {counted(statuses['xfail'], 'known failure')}"
@@ -96,27 +100,31 @@ def _shard_problems(shards: Sequence[StoredRun], whole: bool) -> Iterator[str]:
         yield f"{subject} missing from the run of {shards[0].name}"
 
 
-def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[str]:
+def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[tuple[str, str]]:
+    """Each as a backend's name, or "" if it concerns the whole run, and the rest of a sentence."""
     ran = {name for run in shards for name in that_ran(run.rows)["backend"].unique()}
     finished = _is_complete(shards) and all(run.end for run in shards)
     rows = pd.concat([that_ran(run.rows) for run in shards])
     filled = (rows["batch"] > 0) & (rows["seq"] > 0) & (rows["heads"] + rows["k_heads"] > 0)
     for name in sorted(ran - set(rows["backend"][filled])) if finished else ():
-        yield f"{name} ran only on empty tensors, so nothing of it was tested"
+        yield name, "ran only on empty tensors, so nothing of it was tested"
     for run in shards:
-        yield from run.header.unread
+        yield from (("", text) for text in run.header.unread)
         if run.end is None:
-            yield f"{run.name} was interrupted after {counted(len(run.rows), 'case')}; --resume finishes it"
+            yield (
+                "",
+                f"{run.name} was interrupted after {counted(len(run.rows), 'case')}; --resume finishes it",
+            )
         stored = run.rows["backend"].value_counts()
         for record in run.backends:
             name = record.backend
-            yield from (f"{name} supports no case of {layer}" for layer in record.uncovered)
+            yield from ((name, f"supports no case of {layer}") for layer in record.uncovered)
             if record.unavailable:
                 if name in ran:
-                    yield f"{name} could not run in {run.name}, so its share of the cases is missing"
+                    yield name, f"could not run in {run.name}, so its share of the cases is missing"
                 elif record.named:
-                    yield f"{name} was asked for, but cannot run here"
+                    yield name, "was asked for, but cannot run here"
             elif run.end and (left := record.planned - stored.get(name, 0)) > 0:
-                yield f"{name} stopped early: {left:,} of its {counted(record.planned, 'case')} did not run"
+                yield name, f"stopped early: {left:,} of its {counted(record.planned, 'case')} did not run"
             elif record.named and name not in ran and (finished or not record.supported):
-                yield f"{name} was asked for, but supports none of the cases"
+                yield name, "was asked for, but supports none of the cases"

@@ -11,21 +11,46 @@ const cases = document.querySelector("#cases");
 if (cases) {
   const body = cases.querySelector("tbody");
   const rows = [...body.rows];
-  const texts = rows.map((row) => [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase());
   const search = cases.querySelector("input");
+  const axes = JSON.parse(cases.dataset.axes);
+  const defaults = Object.entries(axes).map(([name, axis]) => [name, String(axis.default)]);
+  const words = (text) => text.toLowerCase().split(/\s+/).filter(Boolean);
+  const setting = (word) => word.split(/=(.*)/, 2);
 
-  // A word matches from its start, so that float16 leaves out bfloat16. A setting matches whole,
-  // so that heads=3 leaves out heads=32.
-  const pattern = (word) => {
-    const literal = word.replace(/[^\w]/g, "\\$&");
-    return new RegExp("(?<!\\w)" + literal + (/=\d+$/.test(word) ? "(?!\\d)" : ""));
+  const facts = rows.map((row) => {
+    const cells = [...row.cells].map((cell) => cell.textContent.toLowerCase());
+    const [kernel, result, cause] = cells;
+    const { status } = row.dataset;
+    const settings = new Map([...defaults, ...words(row.dataset.settings).map(setting)]);
+    const names = new Set([...words(`${kernel} ${result} ${status} ${cause}`), ...settings.values()]);
+    Object.entries({ kernel, backend: kernel, result, status, cause }).forEach((pair) => settings.set(...pair));
+    return { settings, names, text: cells.join(" ") };
+  });
+  const names = new Set([...words(cases.dataset.kernels), ...facts.flatMap((row) => [...row.names])]);
+
+  // A setting or a name matches whole, so that heads=3 leaves out heads=32, and rope leaves out rope-2.
+  // Any other word matches from its start, anywhere in the row.
+  const matcher = (word) => {
+    const [name, typed] = setting(word);
+    if (typed && facts[0].settings.has(name)) {
+      const value = axes[name]?.aliases[typed] ?? typed;
+      const same = (own) => own === value || words(own)[0] === value || parseFloat(own) === Number(value);
+      return (row) => same(row.settings.get(name));
+    }
+    if (names.has(word) && isNaN(word)) return (row) => row.names.has(word);
+    const pattern = new RegExp("(?<!\\w)" + word.replace(/[^\w]/g, "\\$&"));
+    return (row) => pattern.test(row.text);
   };
   const filter = () => {
-    const patterns = search.value.toLowerCase().split(/\s+/).filter(Boolean).map(pattern);
-    rows.forEach((row, place) => (row.hidden = !patterns.every((word) => word.test(texts[place]))));
+    const matchers = words(search.value).map(matcher);
+    rows.forEach((row, place) => (row.hidden = !matchers.every((matches) => matches(facts[place]))));
     cases.querySelector("output").value = `${rows.filter((row) => !row.hidden).length} of ${rows.length}`;
   };
-  search.addEventListener("input", filter);
+  // A browser refills the box after Back without telling the page, so the page keeps the words itself.
+  search.value = history.state?.filter ?? "";
+  const remember = () => history.replaceState({ filter: search.value }, "");
+  search.addEventListener("input", () => (filter(), remember()));
+  addEventListener("hashchange", remember);
   filter();
 
   const headers = [...cases.querySelectorAll("th")];
