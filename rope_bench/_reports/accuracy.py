@@ -17,15 +17,15 @@ _REASONS_SHOWN = 3
 _DTYPE_ORDER = ("float64", "float32", "bfloat16", "float16")
 _ROUNDOFFS = 8  # an error of more than this many, on inputs of about size 1, needs explaining
 _IN_FP8 = "in fp8's own units"
-_DRIFTS = "which the kernel declares, and which lets the error grow with the position"
+_DRIFTS = "which it declares: the error may grow with the position"
 _REMARKS = {
     _IN_FP8: "whose largest values are 32 apart",
     "allowed by angles=float32": _DRIFTS,
     "allowed by angles=fast": _DRIFTS,
-    "allowed by arithmetic=native": "which the kernel declares, and which lets it round at every step",
+    "allowed by arithmetic=native": "which it declares: it may round at every step",
 }
 _CAPTIONS = [
-    "largest error: the distance from the exact result, on inputs of about size 1 or in a failed case.",
+    "largest error: the distance from the exact result, in the wrong cases or else on inputs near 1 in size.",
     "error ÷ bound: the worst of all cases; 1.00 or less passes. A right 16-bit kernel comes close to 1.00, "
     "since rounding its result takes nearly the whole bound.",
 ]
@@ -92,10 +92,10 @@ def _error_line(dtype: str, rows: pd.DataFrame) -> list[Cell]:
 
 
 def _largest_error(rows: pd.DataFrame) -> Any:
-    """Absolute errors compare only between inputs of one size, so other inputs count only if they fail."""
+    """Of the cases that break the bound; or else on ordinary inputs, as an error scales with its input."""
     measured = rows[rows["max_abs_error"].notna()]
-    ordinary = measured[(measured["data"] == "normal") | (measured["status"] != "pass")]
-    largest = (ordinary if len(ordinary) else measured).nlargest(1, "max_abs_error")
+    choices = (measured[measured["bound_ratio"] > 1], measured[measured["data"] == "normal"])
+    largest = next(filter(len, choices), measured).nlargest(1, "max_abs_error")
     return next(largest.itertuples(index=False), None)
 
 

@@ -99,9 +99,9 @@ def _why_failed(merged: Merged, labels: set[str], failed: pd.DataFrame) -> str:
     findings = [finding for finding in merged.findings if finding.backend in labels]
     main = max(findings, key=lambda finding: finding.count, default=None)
     reason = one_line(main.summary if main else failed["reason"].iloc[0], _LONGEST_REASON)
-    if len(findings) > 1:
-        return f", in {len(findings)} ways. The most common: {reason}."
     when = f", {main.condition}" if main and main.condition.startswith("only") else ""
+    if len(findings) > 1:
+        when = f", in {len(findings)} ways"
     return f"{when}. For example: {reason}." if reason else "."
 
 
@@ -109,8 +109,7 @@ def _speeds(rows: pd.DataFrame) -> Iterator[str]:
     for cache, own in rows.groupby("cache", sort=False) if len(rows) else ():
         shares = own["copy_ratio"][~own["above_ceiling"].astype(bool)].dropna()
         if len(shares):
-            spread = f"{copy_share(shares.min())} to {copy_share(shares.max())}"
-            median = f" (the median of {len(shares):,} workloads, from {spread})" * (len(shares) > 1)
+            median = f" (the median of {len(shares):,} workloads)" * (len(shares) > 1)
             yield f"It runs at {copy_share(shares.median())} of a copy's speed{_mode(cache)}{median}"
 
 
