@@ -58,6 +58,10 @@ def two_ahead(x, positions, inv_freq):
     return by_angles(x, positions + 2, inv_freq)
 
 
+def one_behind(x, positions, inv_freq):
+    return by_angles(x, (positions - 1).clamp(min=0), inv_freq)
+
+
 def counts_on(x, positions, inv_freq):
     return by_angles(x, positions[:, :1] + torch.arange(x.shape[1]), inv_freq)
 
@@ -152,6 +156,12 @@ def test_one_fault_is_one_finding(run, name, cause, words, when):
     assert set(rows[rows.status == "fail"].cause) == {cause}
     assert (finding.cause, finding.condition, finding.declaration) == (cause, when, "")
     assert words in finding.summary
+
+
+def test_no_position_is_minus_zero(run):
+    reasons = flat_rows([run("one_behind", "batch=1,2,3 seq=5,6,7 source=angles positions=packed")]).reason
+    assert not reasons.str.contains("position -0").any()
+    assert reasons.str.contains("gets position 0, not 1").any()
 
 
 def test_rules_that_one_case_cannot_tell_apart_are_all_named(run):

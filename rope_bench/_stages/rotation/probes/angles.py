@@ -49,6 +49,6 @@ def _rounding(turns: Turns) -> Explanation | None:
     row, pair = divmod(int(miss.argmax()), miss.shape[1])
     sentence = (
         f"angles are computed with too few bits: pair {pair} is off by {miss[row, pair]:.2g} rad "
-        f"at position {turns.position[row, pair]:,.0f}"
+        f"at position {turns.position[row, pair]:z,.0f}"
     )
     return Explanation("angle-precision", sentence)

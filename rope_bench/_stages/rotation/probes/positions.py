@@ -24,7 +24,7 @@ def explain_position(turns: Turns) -> Explanation | None:
     word, first = ("row", turns.seen.rotation.first_row) if by_row else ("position", 0.0)
     used, due = used - first, turns.position[:, 0] - first
     row = int(due.abs().masked_fill(~wrong, math.inf).argmin())
-    example = f"{turns.name(row)} gets {word} {used[row]:,.10g}, not {due[row]:,.10g}"
+    example = f"{turns.name(row)} gets {word} {used[row]:z,.10g}, not {due[row]:z,.10g}"
     shift, ratio = (used - due)[wrong], (used / due)[wrong]
     several = len(due[wrong].unique()) > 1
     if several and wrong.all() and (shift - shift.median()).abs().max() < 0.01:
