@@ -11,7 +11,7 @@ from rope_bench._diagnosis.layouts import explain_assumption
 from rope_bench._errors import Unavailable, UnknownDevice, UsageError
 from rope_bench._results.records import FAILING, SYMPTOM, BackendRecord, NoteRecord
 from rope_bench._results.writing import ResultsFile
-from rope_bench._runs.gaps import untested_layers, untested_values
+from rope_bench._runs.gaps import flags_to_run, untested_layers, untested_values
 from rope_bench._runs.losses import Losses
 from rope_bench._runs.request import Request
 from rope_bench._workers.forkserver import ForkServer
@@ -62,6 +62,7 @@ class Track:
         self.failures: list[Failure] = []
         self._uncovered: list[str] = []
         self._not_tested: dict[str, list[str]] = {}
+        self._remedy = ""
         self._noted: set[str] = set()
         self._lock, self._losses = threading.Lock(), Losses()
         try:
@@ -69,6 +70,9 @@ class Track:
             self.plan = self.worker.plan(request.selection.grids)
             self._uncovered = untested_layers(request.selection, self.plan, self.worker.plan)
             self._not_tested = self.worker.call("not_tested", request.selection.grids, self.plan, patience=10)
+            if all(planned.unsupported for planned in self.plan) and not request.selection.ids:
+                declared = self.worker.call("declared_axes")
+                self._remedy = flags_to_run(request.selection, self.plan, declared, self.worker.plan)
         except Unavailable as error:
             self.unavailable, self.unknown_device = str(error), isinstance(error, UnknownDevice)
         except WorkerLost as lost:
@@ -97,6 +101,8 @@ class Track:
             if lost := untested_values(self.request.selection, self.plan):
                 text = f"not tested, as no case that it supports has them: {' '.join(lost)}"
                 file.write(NoteRecord(backend=label, text=text))
+            if self._remedy:
+                file.write(NoteRecord(backend=label, text=f"{self._remedy} would make it run"))
         elif earlier[0].source not in ("", record.source):
             raise UsageError(
                 f"the file of {label} has changed since {file.path} was started; begin a new run"

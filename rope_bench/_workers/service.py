@@ -90,6 +90,9 @@ class Service:
     def plan(self, grids: Sequence[Grid]) -> list[Planned]:
         return plan(grids, self._subject.scope)
 
+    def declared_axes(self) -> dict[str, Sequence[object]]:
+        return dict(self._subject.scope.axes)
+
     def not_tested(self, grids: Sequence[Grid], planned: Sequence[Planned]) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for why, what in dict.fromkeys(

@@ -1,6 +1,7 @@
 """Ways in which a run could pass without having tested what the user believes it did."""
 
 import json
+import re
 
 import pytest
 
@@ -73,6 +74,28 @@ def test_layer_types_that_are_alike_share_their_workloads(quick_start):
 def test_a_value_that_was_asked_for_and_not_tested_is_named(cli, kernels, arguments, lost):
     ran = cli("verify", "-b", f"{kernels()}:right", *arguments)
     assert ran.status == 0 and (f"has them: {lost}" in ran.out if lost else "not tested" not in ran.out)
+
+
+@pytest.mark.parametrize(
+    ("declared", "asked", "flags"),
+    [
+        ("dtypes=['float32']", ["-s", "decode", "--set", "batch=1"], "--set dtype=float32"),
+        (
+            "dtypes=['float16']",
+            ["--case", "dtype=f32 source=angles"],
+            "--set dtype=float16 --set source=table",
+        ),
+        ("dtypes=['float32'], when=lambda case: False", ["-s", "decode"], None),
+    ],
+)
+def test_a_kernel_that_takes_no_case_is_told_the_flags_that_would_run_it(
+    cli, kernels, declared, asked, flags
+):
+    path = kernels(f"narrow = rope_bench.kernel({declared})(right)")
+    words = "perf", "-b", f"{path}:narrow", "--seconds", 0.01, *asked
+    ran = cli(*words)
+    assert ran.status == 3 and re.findall(r": (--set .*) would make it run", ran.out) == [flags] * bool(flags)
+    assert not flags or cli(*words, *flags.split()).status == 0
 
 
 def test_resuming_says_when_nothing_ran_and_refuses_a_changed_kernel(cli, kernels):
