@@ -25,7 +25,7 @@ _REMARKS = {
     "allowed by arithmetic=native": "which it declares: it may round at every step",
 }
 _CAPTIONS = [
-    "largest error: the distance from the exact result, in the wrong cases or else on inputs near 1 in size.",
+    "largest error: the distance from the exact result, for inputs of about size 1 or in a wrong case.",
     "error ÷ bound: the worst of all cases; 1.00 or less passes. A right 16-bit kernel comes close to 1.00, "
     "since rounding its result takes nearly the whole bound.",
 ]

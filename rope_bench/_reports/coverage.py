@@ -72,4 +72,4 @@ def _by_reason(gaps: list[_Gap]) -> dict[str, list[str]]:
 def _listed(names: list[str], most: int | None = None) -> str:
     text = ", ".join(f'"{name}"' if "," in name else name for name in names[:most])
     left = len(names) - len(names[:most])
-    return f"{text}, and {left} more (see any export)" if left else text
+    return f"{text}, and {left} more (--html lists all)" if left else text

@@ -128,7 +128,7 @@ def _choices(passed: dict[str, pd.DataFrame]) -> Iterator[str]:
         if sum(is_timed(row) and not row.above_ceiling for row in line) > 1:
             races.setdefault(line[0].cache, []).append(leaders(line))
     if not races:
-        yield "any that passed and is exact enough. `rope-bench perf` on shared workloads ranks them by speed."
+        yield "any that passed and is exact enough. `rope-bench perf` ranks those that share a workload."
     for cache, winners in races.items():
         wins = Counter(row.label for leading in winners for row in leading)
         most = max(wins.values())

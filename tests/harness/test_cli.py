@@ -1,3 +1,5 @@
+import contextlib
+import os
 import shlex
 import subprocess
 import sys
@@ -82,3 +84,22 @@ def test_another_package_registers_a_backend(command, kernels, tmp_path):
     ran = command("verify", "-b", "theirs", "--case", "seq=2", "--no-isolate")
     assert ran.returncode == 0 and "PASSED: 1 of 1" in ran.stdout
     assert "called" in ran.stdout, "without isolation a kernel's prints show"
+
+
+@pytest.mark.parametrize(("name", "status"), [("right", 0), ("backwards_at_3", 1), ("absent", 2)])
+def test_a_closed_pipe_costs_neither_the_exit_status_nor_the_exports(cli, kernels, name, status):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with (
+        os.fdopen(writing, "w") as out,
+        os.fdopen(os.dup(writing), "w") as err,
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        ran = cli("verify", "-b", f"{kernels()}:{name}", "--case", "seq=3", "--junit", "rope.xml")
+    assert ran.status == status and Path("rope.xml").exists() == (status < 2)
+
+
+def test_listings_spell_out_control_characters(cli, tmp_path):
+    (tmp_path / "s.toml").write_text('description = "\\u001b[31mred\\u0000\\u001b[2J"\n[[grid]]\nseq = 1')
+    assert r"  red\x00\x1b[2J 1 case" in cli("suites", "s.toml").out

@@ -134,7 +134,7 @@ def test_every_export_says_what_was_not_tested_and_why(cli, kernels):
     )
     assert len(gaps["in another suite"]) == 2
     for text in (ran.out, *(Path(kind).read_text() for kind in exports[1::2])):
-        assert "Not tested: " in text and "partial rotation" in " ".join(text.split())
+        assert "Not tested" in text and "outside its" in text and "partial rotation" in " ".join(text.split())
 
 
 def test_a_run_of_empty_tensors_is_no_pass(cli, kernels):

@@ -75,16 +75,24 @@ class Results:
         return read_run(self.write(ended))
 
 
+@pytest.fixture(scope="session")
+def results_in():
+    def builder(folder):
+        numbers = itertools.count(1)
+        return lambda *args, **header: Results(folder / f"run{next(numbers)}.jsonl", *args, **header)
+
+    return builder
+
+
 @pytest.fixture
-def results(tmp_path):
-    numbers = itertools.count(1)
-    return lambda *args, **header: Results(tmp_path / f"run{next(numbers)}.jsonl", *args, **header)
+def results(results_in, tmp_path):
+    return results_in(tmp_path)
 
 
 @pytest.fixture
 def printed():
-    def capture(show, *args, width=100, **options):
-        console = Console(file=io.StringIO(), width=width, force_terminal=False)
+    def capture(show, *args, width=100, terminal=False, **options):
+        console = Console(file=io.StringIO(), width=width, force_terminal=terminal, color_system=None)
         show(console, *args, **options)
         return console.file.getvalue()
 

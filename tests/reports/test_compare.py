@@ -158,7 +158,7 @@ def test_grown_errors_and_lone_cases_are_listed_but_pass(results, printed):
     assert comparison.headline == "NO REGRESSION: 2 cases compared; 1 grown error, 1 no longer run"
     assert (list(comparison.only_old["seq"]), list(comparison.only_new["seq"])) == ([1], [3])
     text = printed(print_comparison, comparison)
-    assert all(part in text for part in ("1.0e-07 → 3.0e-07", "f32-b2s1h4d32", "f32-b2s3h4d32"))
+    assert all(part in text for part in ("1e-07 → 3e-07", "f32-b2s1h4d32", "f32-b2s3h4d32"))
 
 
 def test_a_repeated_case_is_matched_once(results):
@@ -186,7 +186,7 @@ def test_different_devices_compare_hardware(results, printed):
     comparison = compare_runs(old, new)
     text = " ".join(printed(print_comparison, comparison).split())
     assert (comparison.exit_status, comparison.timings) == (0, [])
-    assert "Large mine 100 2,000 0.90 1.00× Small mine 400 500 0.50 0.250×" in text
+    assert "Large mine 100 2,000 90% baseline Small mine 400 500 50% 0.250×" in text
     assert "NO VERDICT" in text
     assert "1 case failed in the new run" in text
 

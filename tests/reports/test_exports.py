@@ -1,4 +1,5 @@
 import csv
+import re
 from xml.etree import ElementTree
 
 import pandas as pd
@@ -41,14 +42,15 @@ def test_junit_counts_and_diagnosis(results, tmp_path):
     for status in ("error", "crash", "timeout", "unsupported", "xfail"):
         run.row(status, "other")
     root = junit([run.read()], tmp_path)
-    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["7", "1", "3", "2"]
+    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["7", "1", "3", None]
+    assert [suite.get("skipped") for suite in root] == ["0", "2"]
     assert [(suite.get("name"), suite.get("tests")) for suite in root] == [
         ("verify.mine", "2"),
         ("verify.other", "5"),
     ]
     failure = root.find(".//failure")
     assert failure.attrib == {"message": "off", "type": "pairing"}
-    assert "it pairs neighbours" in failure.text
+    assert "measured on its simplest case: it pairs neighbours" in failure.text
     assert "reproduce: rope-bench verify" in failure.text
 
 
@@ -74,6 +76,29 @@ def test_markdown_keeps_users_text_as_text(hostile_runs, hostile, tmp_path):
     assert len(shown) > 10
     assert all(printable(hostile) in text for text in shown)
     assert spans[0].content.startswith("rope-bench FAILED")
+
+
+def test_githubs_step_summary_is_added_to_and_any_other_file_replaced(results, tmp_path, monkeypatch):
+    shared, own = tmp_path / "shared", tmp_path / "own"
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(shared))
+    for path in (shared, own):
+        path.write_text("earlier")
+        write_exports([results().row().read()], markdown=path)
+    assert own.read_text("utf-8").startswith("## rope-bench PASSED")
+    assert shared.read_text("utf-8") == "earlier\n\n" + own.read_text("utf-8")
+
+
+def test_every_export_lists_all_that_was_not_tested_in_one_order(results, summary, tmp_path):
+    gaps = {"in another suite": ["vast"], "needs a GPU": ["graphs"]}
+    gaps["not declared"] = [f"gap{number}x" for number in range(20)]
+    for stored in (gaps, dict(reversed(gaps.items()))):
+        run = results().backend(not_tested=stored).row().read()
+        paths = {kind: tmp_path / kind for kind in ("csv", "html", "markdown", "junit")}
+        write_exports([run], **paths)
+        for path in paths.values():
+            listed = re.findall(r"gap\d+x|graphs|vast", path.read_text("utf-8"))
+            assert listed == [*gaps["not declared"], "graphs", "vast"]
+        assert "gap15x, and 4 more (--html lists all) needs a GPU graphs" in " ".join(summary(run).split())
 
 
 def test_a_command_cannot_close_its_markdown_fence(results, tmp_path):

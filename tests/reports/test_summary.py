@@ -28,8 +28,46 @@ def test_the_error_table(results, summary):
     run.row(data="huge", max_abs_error=1e31)
     run.row(dtype="float16").row("fail", dtype="float16", bound_ratio=1.001, max_abs_error=0.25)
     run.row(dtype="bfloat16").row("fail", dtype="bfloat16", bound_ratio="nan")
-    table = "backend float32 bfloat16 float16 mine 2/2 1/2 1/2 0.90 · 2.0e-07 NaN 1.01 · 2.5e-01"
-    assert table in words(summary(run.read()))
+    assert (
+        "dtype cases passed largest error error ÷ bound notes mine float32 2 of 2 2e-07 0.90 "
+        "bfloat16 1 of 2 – – NaN or infinite output float16 1 of 2 0.25 1.01 largest error:"
+    ) in words(summary(run.read()))
+
+
+@pytest.mark.parametrize(
+    ("contract", "case", "ending"),
+    [
+        ({}, {"source": "angles"}, "7.8 0.50 allowed by angles=float32"),
+        ({}, {"source": "angles", "max_abs_error": 0.015}, "0.015 0.50"),
+        ({}, {"source": "table"}, "7.8 0.50"),
+        ({"arithmetic": "native"}, {}, "7.8 0.50 allowed by arithmetic=native"),
+        ({}, {"fp8": "kv"}, "7.8 0.50 in fp8's own units"),
+        ({}, {"data": "huge"}, "7.8 0.50 on huge inputs"),
+    ],
+)
+def test_a_large_error_that_passes_says_what_allows_it(results, summary, contract, case, ending):
+    run = results().backend(**contract).row(**{"dtype": "bfloat16", "max_abs_error": 7.8} | case)
+    assert f"1 of 1 {ending} largest error:" in words(summary(run.read()))
+
+
+def test_an_allowed_error_does_not_stand_beside_a_broken_bound(results, summary):
+    text = words(summary(results().row(source="angles", max_abs_error=7.8).row("fail").read()))
+    assert "1 of 2 1e-07 40.0 largest error:" in text
+
+
+def test_gaps_that_all_kernels_share_are_said_once(results, summary):
+    run = results().backend("a", not_tested={"needs a GPU": ["graphs"]})
+    for name in "bc":
+        run.backend(name, not_tested={"needs a GPU": ["graphs"], "not declared": ["in place", "x, y"]})
+    text = words(summary(run.read()))
+    assert 'why what every kernel needs a GPU graphs b, c not declared in place, "x, y" not declared:' in text
+
+
+def test_a_suite_that_another_run_had_is_no_gap(results, summary):
+    verify = results().backend(not_tested={"in another suite": ["limits"], "needs a GPU": ["graphs"]})
+    perf = results("perf").backend(not_tested={"in another suite": ["standard", "limits"]})
+    text = words(summary(verify.row().read(), perf.timing(100).read()))
+    assert "why what mine needs a GPU graphs in another suite limits PASSED" in text
 
 
 def test_unsupported_reasons_are_counted_by_kind(results, summary):
@@ -46,7 +84,8 @@ def test_unsupported_reasons_are_counted_by_kind(results, summary):
         ((0.1, 0.2, 1.0), "as good as the dtype allows up to position 2,147,483,647, the largest tested"),
         (
             (0.1, 1.0, 9.0),
-            "as good as the dtype allows up to position 4,096; at 2,147,483,647 the error is 2.5e-01",
+            "as good as the dtype allows up to position 4,096; at 2,147,483,647 the error is 0.25, "
+            "which its declared angles=float32 allows",
         ),
         ((0.1, 9.0, 0.1), "as good as the dtype allows up to position 1;"),
         ((0.1, None, 0.1), "as good as the dtype allows up to position 1;"),
@@ -58,7 +97,7 @@ def test_precision_holds_up_to_the_first_miss(results, summary, ratios, line):
     for position, ratio in zip((1, 4096, 2**31 - 1), ratios, strict=True):
         run.row(grid="precision", max_position=position, precision_ratio=ratio, max_abs_error=0.25)
         run.row(grid="precision", max_position=position, precision_ratio=0.1, pairing="adjacent")
-    assert f"mine, float32: {line}" in summary(run.read())
+    assert f"mine, float32: {line}" in words(summary(run.read()))
 
 
 def test_a_finding_is_whole_and_its_command_is_never_wrapped(results, summary):
@@ -86,8 +125,8 @@ def test_failures_without_a_finding_still_show_their_reason(results, summary):
 
 def test_one_backend_in_two_runs_is_not_added_up(results, summary):
     text = words(summary(results().row().read(), results().row("fail").read()))
-    assert "mine (run1.jsonl) 1/1" in text
-    assert "mine (run2.jsonl) 0/1" in text
+    assert "mine (run1.jsonl) float32 1 of 1" in text
+    assert "mine (run2.jsonl) float32 0 of 1" in text
 
 
 def test_only_right_and_plausible_timings_are_ranked(results, summary):
@@ -97,9 +136,9 @@ def test_only_right_and_plausible_timings_are_ranked(results, summary):
         .timing(100, "quick")
     )
     run.timing(10, "suspect", above_ceiling=True).row("fail", "wrong", cause="pairing")
-    text = words(summary(run.read(), width=120))
-    assert "slow 200 1,000 0.45 12.5 noisy, throttled, launch gaps quick 100 2,000 0.90 12.5 fastest" in text
-    assert "suspect 10.0 20,000 9.00 12.5 above ceiling wrong – – – – fail: pairing" in text
+    text = words(summary(run.read(), width=120)).partition("Speed on")[2]
+    assert "slow 200 1,000 45% 12.5 noisy, throttled, launch gaps quick 100 2,000 90% 12.5 fastest" in text
+    assert "suspect 10.0 20,000 900% 12.5 above ceiling wrong – – – – wrong: pairing" in text
     assert text.count("fastest") == 1
 
 
@@ -107,21 +146,21 @@ def test_overlapping_intervals_share_the_first_place(results, summary):
     run = results("perf")
     for name, time in (("a", 100), ("b", 103), ("c", 110)):
         run.timing(time, name, time_low_us=time - 2, time_high_us=time + 2)
-    assert re.findall(r"(\w) .*joint fastest", summary(run.read())) == ["a", "b"]
+    assert re.findall(r"(\w)  .*joint fastest", summary(run.read())) == ["a", "b"]
 
 
 def test_a_lead_within_the_drift_between_processes_is_shared(results, summary):
     run = results("perf")
     for name, time in (("a", 100), ("b", 100.3), ("c", 101)):
         run.timing(time, name, time_low_us=time, time_high_us=time)
-    assert re.findall(r"(\w) .*joint fastest", summary(run.read())) == ["a", "b"]
+    assert re.findall(r"(\w)  .*joint fastest", summary(run.read())) == ["a", "b"]
 
 
 def test_forms_of_one_workload_share_a_line(results, summary):
     run = results("perf").timing(100, "a").timing(110, "b").timing(120, "c", inplace=True)
     text = words(summary(run.read()))
-    assert text.count("grid: f32 2×7×4×32, cold") == 1
-    assert "c 120 1,667 0.75 12.5 inplace=true" in text
+    assert text.count("grid: f32, batch 2, seq 7, 4 heads of 32, cold") == 1
+    assert "c 120 1,667 75% 12.5 inplace=true" in text
     assert "different form" in text
 
 
@@ -142,11 +181,22 @@ def test_eight_backends_fit(results, summary, width):
     assert all(f"123,{456 + number}" in text for number in range(8))
 
 
+@pytest.mark.parametrize("width", [70, 80, 120])
+def test_no_word_is_broken_on_a_terminal(results, summary, width):
+    name, note = "kernels/rotary-embedding-v2.py:fused_rope_forward", "it assumes-dense tables " * 9
+    run = results("perf").timing(100, name, noisy=True, throttled=True, positions="left-padded")
+    run = run.timing(200, "other").note(note, name).read()
+    text = summary(run, width=width, terminal=True)
+    assert max(map(len, text.splitlines())) <= width
+    assert set(text.split()) - {"In", "short"} == set(summary(run, width=1000).split())
+
+
 def test_hardware_comparison_takes_each_devices_best(results, summary):
     small = results("perf", "Small").timing(400, "a", copy_us=200).timing(1, "b", above_ceiling=True)
     large = results("perf", "Large").timing(300, "a").timing(100, "b").timing(5, "a", seq=1)
     table = words(summary(small.read(), large.read())).partition("Hardware comparison")[2]
-    assert "Small a 400 500 0.50 1.00× Large b 100 2,000 0.90 4.00× Shapes" in table
+    assert "Small a 400 500 50% baseline Large b 100 2,000 90% 4.00× speed ÷ baseline:" in table
+    assert "The baseline is the fastest kernel on Small." in table
     assert "Hardware" not in summary(large.read(), results("perf", "Large").timing(90).read())
 
 
@@ -155,4 +205,9 @@ def test_users_text_is_neither_markup_nor_escapes(hostile_runs):
     print_summary(console, hostile_runs)
     text = re.sub(r"\x1b\[[\d;]*m", "", console.file.getvalue())
     assert text.replace("\n", "").isprintable()
-    assert text.count("=1+1") == text.count(r"=1+1 [red]x[/] :smile: \x1b[2J") > 10
+    assert text.count("=1+1") == words(text).count(r"=1+1 [red]x[/] :smile: \x1b[2J") > 10
+
+
+def test_colour_codes_in_stored_text_are_dropped(results, summary):
+    run = results().row().note("\x1b[01;31m\x1b[Kerror:\x1b[m no\0")
+    assert "mine: error: no\\x00\n" in summary(run.read())
