@@ -15,9 +15,11 @@ FIXTURES = ROOT / "tests" / "fixtures"
 def test_the_readme_example_prints_what_the_readme_shows(command, tmp_path):
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     (tmp_path / "my_kernel.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
-    typed, shown = re.search(r"\$ rope-bench ([^\n]*)\n\.\.\.\n(.*?)```", readme, re.DOTALL).groups()
+    typed, shown = re.search(r"\$ rope-bench ([^\n]*)\n(.*?)```", readme, re.DOTALL).groups()
     done = command(*shlex.split(typed))
-    assert done.returncode == 1 and done.stdout.endswith(shown)
+    # Lines wrap with the terminal's width, and "..." stands for what is left out.
+    pattern = ".*".join(re.escape(" ".join(part.split())) for part in shown.split("...\n"))
+    assert done.returncode == 1 and re.fullmatch(pattern, " ".join(done.stdout.split()))
     assert "never writes" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
