@@ -76,17 +76,21 @@ def print_table(console: Console, table: Table) -> None:
 def print_row(
     console: Console, row: Sequence[Cell], align: str, widths: Sequence[int], indent: int = 0
 ) -> None:
-    """A name that is too long for the first column gets a line to itself."""
-    if _longest_word(row[0].text) > widths[0]:
-        say(console, one_line(row[0].text), STYLES[row[0].tone], indent)
-        row = [Cell(row[0].detail, "muted"), *row[1:]]
-    for parts in itertools.zip_longest(*map(_cell_lines, row, widths), fillvalue=Text()):
+    """A cell with a word that is too long for its column goes above the row; the last cell goes below it."""
+    apart = [place for place, cell in enumerate(row) if _longest_word(cell.text) > widths[place]]
+    kept = [Cell(cell.detail, "muted") if place in apart else cell for place, cell in enumerate(row)]
+    last = len(row) - 1
+    for cell in (row[place] for place in apart if place != last):
+        say(console, one_line(cell.text), STYLES[cell.tone], indent)
+    for parts in itertools.zip_longest(*map(_cell_lines, kept, widths), fillvalue=Text()):
         line = Text(" " * indent)
         for part, side, width in zip(parts, align, widths, strict=True):
             padding = " " * (width - part.cell_len)
             line += Text.assemble(*((part, padding) if side == "<" else (padding, part)), " " * _GAP)
         line.rstrip()
         console.print(line, soft_wrap=True)
+    if last in apart:
+        say(console, one_line(row[last].text), STYLES[row[last].tone], indent + _GAP)
 
 
 def _cell_lines(cell: Cell, width: int) -> list[Text]:
@@ -112,7 +116,8 @@ def _widths(table: Table, room: int) -> list[int]:
         widths.append(max(map(cell_len, (name, *texts))))
         unbroken = map(cell_len, texts) if side == ">" else (_NARROWEST, *map(_longest_word, texts))
         least.append(max(_longest_word(name), *unbroken))
-    for limits in (least, [_NARROWEST, *least[1:]]):
+    squeezed = [_NARROWEST if side == "<" else width for side, width in zip(table.align, least, strict=True)]
+    for limits in (least, squeezed):
         for _ in range(sum(widths) + _GAP * (len(widths) - 1) - room):
             if loose := [place for place, width in enumerate(widths) if width > limits[place]]:
                 widths[max(loose, key=widths.__getitem__)] -= 1

@@ -181,7 +181,7 @@ def test_eight_backends_fit(results, summary, width):
     assert all(f"123,{456 + number}" in text for number in range(8))
 
 
-@pytest.mark.parametrize("width", [70, 80, 120])
+@pytest.mark.parametrize("width", [60, 80, 120])
 def test_no_word_is_broken_on_a_terminal(results, summary, width):
     name, note = "kernels/rotary-embedding-v2.py:fused_rope_forward", "it assumes-dense tables " * 9
     run = results("perf").timing(100, name, noisy=True, throttled=True, positions="left-padded")
