@@ -146,7 +146,8 @@ def _open_axes(grid: Grid, scope: Scope) -> Axes:
         sources = scope.axes.get("source", CHOICES["source"])
         by_position = [source for source in sources if source not in INDEXED_TABLES]
         chosen["source"] = tuple(by_position[:1] or sources[:1])
-    return chosen | {axis: (v,) for axis, v in grid.prefer.items() if v in scope.axes.get(axis, (v,))}
+    taken = {axis: v for axis, v in grid.prefer.items() if v in scope.axes.get(axis, (v,))}
+    return chosen | {axis: (v,) for axis, v in taken.items() if scope.opts_in(axis, v)}
 
 
 def _crossed(axes: Axes) -> Iterator[Case]:

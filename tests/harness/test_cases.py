@@ -171,3 +171,9 @@ def test_a_vast_case_is_planned_without_its_positions():
     axes = {"seq": (2**40,), "source": ("angles",), "sections": ("blocked",)}
     (planned,) = plan([Grid("vast", axes, distinct_axes=True)], Scope("cpu", {}, True, lambda _: None))
     assert planned.case.seq == 2**40
+
+
+def test_a_preference_that_needs_a_feature_gives_way_alone():
+    planned = plan(load_suite("decode").grids, Scope("gpu", {}, True, lambda _: None))
+    forms = {(p.case.arguments, p.case.inplace, p.case.table_dtype) for p in planned if "float32" in p.grid}
+    assert forms == {("plain", True, "float32")}
