@@ -13,6 +13,7 @@ from rope_bench._wording import BY_BACKEND, IN_ANOTHER_SUITE, NEEDS_A_GPU, NOT_D
 
 _SUITES = {"standard": "the hazards of `-s standard`", "limits": "the vast sizes of `-s limits`"}
 _CASES_TRIED = 24
+_WITH_K = "q and k in one call"
 
 
 class _Trait(NamedTuple):
@@ -28,17 +29,22 @@ def _value(name: str, axis: str, value: object, *company: dict[str, Any]) -> _Tr
 
 
 _BY_POSITION = [{"source": source, "positions": "scattered"} for source in ("position-table", "angles")]
+_SCALINGS = ("linear", "dynamic", "yarn", "longrope", "llama3")
 _HALF = {"pairing": "half", "output_pairing": "half"}
 _RESULTS = ({"out_layout": "contiguous"}, {"inplace": True})
 _TRAITS = (
     *(_value(dtype, "dtype", dtype, {"table_dtype": "float32"}) for dtype in AXES["dtype"].choices),
     *(_value(f"{p} pairing", "pairing", p, {"output_pairing": p}) for p in AXES["pairing"].choices),
-    _Trait("k beside q", lambda case: case.k_heads > 0, [{"k_heads": 2}]),
+    _Trait(_WITH_K, lambda case: case.k_heads > 0, [{"k_heads": 2}]),
     _Trait("partial rotation", lambda case: case.partial, [{"rotary_dim": 0.5}]),
-    _Trait("a trailing span", lambda c: c.rotary_start > 0, [{"rotary_dim": 0.5, "rotary_start": "end"}]),
+    _Trait(
+        "rotating the end of a head",
+        lambda c: c.rotary_start > 0,
+        [{"rotary_dim": 0.5, "rotary_start": "end"}],
+    ),
     _value("in place", "inplace", True),
     _value("out of place", "inplace", False),
-    _value("conjugate", "conjugate", True),
+    _value("the inverse rotation", "conjugate", True),
     _value("backward", "backward", True, {"inplace": False}),
     _Trait(
         "position ids", lambda case: case.positions != "sequence", [{"positions": "offset"}, *_BY_POSITION]
@@ -48,7 +54,7 @@ _TRAITS = (
         lambda case: case.sections != "none",
         [way | pairs | {"sections": "blocked"} for way in ({}, *_BY_POSITION) for pairs in ({}, _HALF)],
     ),
-    _Trait("scaling", lambda case: case.scaling != "none", [{"scaling": "linear"}]),
+    *(_value(f"{kind} scaling", "scaling", kind, *_BY_POSITION) for kind in _SCALINGS),
     _value("heads-first tensors", "layout", "heads-first", *_RESULTS),
     _value("packed QKV", "layout", "packed-qkv", *_RESULTS),
     _value("a channel stride", "layout", "strided", *_RESULTS),
@@ -66,7 +72,7 @@ def not_tested(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> 
         if not any(map(trait.holds, cases)):
             others = filter(None, (vary(case, **way) for case in tried for way in trait.ways))
             refusals = [scope.why_unsupported(case) for case in others if trait.holds(case)]
-            keyless = trait.name == "k beside q" and not scope.takes_k
+            keyless = trait.name == _WITH_K and not scope.takes_k
             if (why := NOT_DECLARED if keyless else _why(refusals)) or "standard" not in absent:
                 yield why or "left out of this run", trait.name
     covered = {planned.grid for planned in plan if not planned.unsupported}

@@ -17,6 +17,8 @@ _REASONS_SHOWN = 3
 _DTYPE_ORDER = ("float64", "float32", "bfloat16", "float16")
 _ROUNDOFFS = 8  # an error of more than this many, on inputs of about size 1, needs explaining
 _IN_FP8 = "in fp8's own units"
+# Outputs start as NaN, so that one which is never written shows.
+_NO_NUMBER = {False: "NaN or infinite output", True: "output left unwritten"}
 _DRIFTS = "which it declares: the error may grow with the position"
 _REMARKS = {
     _IN_FP8: "whose largest values are 32 apart",
@@ -25,9 +27,10 @@ _REMARKS = {
     "allowed by arithmetic=native": "which it declares: it may round at every step",
 }
 _CAPTIONS = [
-    "largest error: the distance from the exact result, for inputs of about size 1 or in a wrong case.",
-    "error ÷ bound: the worst of all cases; 1.00 or less passes. A right 16-bit kernel comes close to 1.00, "
-    "since rounding its result takes nearly the whole bound.",
+    "largest error: the distance from the exact result, for inputs of magnitude near 1. If cases broke "
+    "their bound, it is the largest among those.",
+    "error ÷ bound: the worst of all cases; 1.00 or less passes. A correct kernel comes close to 1.00 "
+    "in 16 bits, since rounding its result takes nearly the whole bound.",
 ]
 
 
@@ -40,14 +43,14 @@ def dtypes_of(rows: pd.DataFrame) -> list[str]:
     return [dtype for dtype in _DTYPE_ORDER if dtype in present] + sorted(present - set(SHORT_DTYPES))
 
 
-def passed_cell(statuses: pd.Series, between: str = "/") -> Cell:
+def passed_cell(statuses: pd.Series) -> Cell:
     """Passed out of run."""
     counts = statuses.value_counts()
     passed, ran = counts.get("pass", 0), len(statuses) - counts.get("unsupported", 0)
     if not ran:
         return Cell(ABSENT, "muted")
     tone: Tone = "bad" if counts.index.isin(FAILING).any() else "good" if passed == ran else "warn"
-    return Cell(f"{passed:,}{between}{ran:,}", tone)
+    return Cell(f"{passed:,} of {ran:,}", tone)
 
 
 def error_table(rows: pd.DataFrame) -> Table:
@@ -82,11 +85,11 @@ def _by_result_dtype(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 def _error_line(dtype: str, rows: pd.DataFrame) -> list[Cell]:
     row, worst = _largest_error(rows), rows["bound_ratio"].max()
     if rows[NAN_RATIO].any() or (row and math.isinf(row.max_abs_error)):
-        size, share, note = ABSENT, ABSENT, "NaN or infinite output"
+        size, share, note = ABSENT, ABSENT, _NO_NUMBER[(rows["cause"] == "unwritten").any()]
     else:
         size, share = error_size(row.max_abs_error) if row else ABSENT, ratio(worst)
         note = "off where its bound is 0" if math.isinf(worst) else _why_large(row) if row else ""
-    passed = passed_cell(rows["status"], " of ")
+    passed = passed_cell(rows["status"])
     tone: Tone = "bad" if passed.tone == "bad" else "warn"
     return [Cell(dtype), passed, Cell(size), Cell(share, tone if worst > 1 else "plain"), Cell(note, tone)]
 

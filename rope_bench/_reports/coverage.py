@@ -47,6 +47,7 @@ def not_tested_table(merged: Merged, most: int | None = None) -> Table:
     ]
     reasons = {why for own in gaps.values() for why, _ in own}
     captions = [f"{why}: {meaning}" for why, meaning in _MEANINGS.items() if why in reasons]
+    captions += ["The manual's page on suites explains these names; most are groups of cases."] * bool(groups)
     return Table("Not tested", ["why", "what"], "<<", groups, captions, grouped_by="kernel")
 
 

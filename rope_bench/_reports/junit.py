@@ -68,7 +68,7 @@ def _add_verdict(root: Element, merged: Merged) -> None:
 def _diagnosis(finding: FindingRecord) -> str:
     facts = [
         *finding_facts(finding),
-        ("passes if declared", finding.declaration),
+        ("if that is intended, declare it", finding.declaration),
         ("reproduce", finding.command),
     ]
     lead = f"A finding of this kind, measured on its simplest case: {finding.summary}"

@@ -58,7 +58,7 @@ def _finding(finding: FindingRecord) -> Iterator[str]:
     yield _escaped(finding.summary)
     yield _bullets([f"{name}: {text}" for name, text in overview.finding_facts(finding)])
     if finding.declaration:
-        yield from ("Passes if declared:", _code(finding.declaration, "python"))
+        yield from ("If that is intended, declare it:", _code(finding.declaration, "python"))
     if finding.command:
         yield from ("Reproduce:", _code(finding.command, "sh"))
 

@@ -51,5 +51,5 @@ def finding_title(finding: FindingRecord) -> str:
 
 
 def finding_facts(finding: FindingRecord) -> list[tuple[str, str]]:
-    facts = {"fails": finding.condition, "measured on": finding.case, "worst": str(finding.worst or "")}
+    facts = {"fails": finding.condition, "example case": finding.case, "worst": str(finding.worst or "")}
     return [(name, text) for name, text in facts.items() if text]

@@ -25,9 +25,16 @@ _NOTE_CAPTIONS = {
 _CACHE_CAPTIONS = {
     "cold": "cold: the data starts in memory, not in a cache.",
     "warm": "warm: the data may still be in a cache from the call before.",
-    "between": "between: it is timed between two other kernels, as in a model.",
+    "between": "between: cold, and between two other kernels as in a model; the time is what it adds.",
 }
-_COPY_CAPTION = "of copy speed: against a plain copy of as many bytes on that device; 100% is about the best."
+_SOURCE_CAPTIONS = {
+    "source=angles": "source=angles: it computes the cosines and sines itself.",
+    "source=table": "source=table: it reads the cosines and sines from a table with a row for each token.",
+    "source=position-table": "source=position-table: it looks the cosines and sines up by position id.",
+}
+_COPY_CAPTION = (
+    "of copy speed: against a copy of as many bytes, timed anew for each row; 100% is about the best."
+)
 _AS_FAST = 1.004  # one kernel differs by nearly this much from one process to the next
 WORKLOADS_SHOWN = 300
 
@@ -139,7 +146,10 @@ def captions_for(groups: list[Group]) -> list[str]:
         captions.append("Two numbers of heads are those of q and of k.")
     captions += [caption for word, caption in _NOTE_CAPTIONS.items() if word in notes]
     if any(note.partition("=")[0] in _OTHER_AXES for note in notes):
-        captions.append("axis=value: this kernel ran the workload in a different form from the others.")
+        captions.append("A note with = says how this kernel's arguments differ from the others'.")
+    captions += [
+        caption for word, caption in _SOURCE_CAPTIONS.items() if any(word in n.split() for n in notes)
+    ]
     if len(groups) == WORKLOADS_SHOWN:
         captions.append(
             f"Only the first {WORKLOADS_SHOWN} workloads are shown; the CSV export holds them all."

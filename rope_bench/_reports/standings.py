@@ -8,19 +8,20 @@ import pandas as pd
 
 from rope_bench._reports.accuracy import exactness, that_ran
 from rope_bench._reports.merged import Merged, plain_name
-from rope_bench._reports.speed import copy_share, is_timed, leaders, timed, workload_lines
+from rope_bench._reports.speed import copy_share, forms_of, is_timed, leaders, timed, workload_lines
 from rope_bench._reports.table import Tone
 from rope_bench._reports.text import one_line
 from rope_bench._results.records import FAILING, BackendRecord
 from rope_bench._wording import counted
 
 _BOUND = (
-    "A case passes if every output is within its bound: as near to the exact result as rounding allows, "
-    "at the precision that the kernel declares."
+    "A case passes if every output is within its bound: the most that rounding can move it from the exact "
+    "result, at the precision that the kernel declares."
 )
 _COPY = (
     "RoPE is limited by memory, so the speed of a plain copy of the same bytes is about the best possible."
 )
+_ONLY_TIMED = " Only the timed cases were checked, so run `rope-bench verify` first."
 _LONGEST_REASON = 200
 
 
@@ -81,7 +82,7 @@ def _result(merged: Merged, records: list[BackendRecord], rows: pd.DataFrame) ->
     if known:
         tally = f"{len(ran) - known:,} of {cases}, with {counted(known, 'known failure')}"
     if skipped := len(rows) - len(ran):
-        tally += f" ({skipped:,} more unsupported)"
+        tally += f" that it takes ({skipped:,} more unsupported)"
     unfinished = not merged.verdict.unfinished.isdisjoint({"", *ran["backend"].unique()})
     sentences = [tally + ", but its run is incomplete" * unfinished, exactness(ran), *_speeds(_timed(ran))]
     tone: Tone = "warn" if unfinished or known == len(ran) else "good"
@@ -119,14 +120,19 @@ def _mode(cache: object) -> str:
 
 def _choices(passed: dict[str, pd.DataFrame]) -> Iterator[str]:
     """Among the kernels of one device. One that failed anywhere is no candidate, however fast."""
+    unverified = {name for name, own in passed.items() if "verify" not in set(own["command"])}
     if len(passed) < 2:
-        yield from (f"{name}, the only one that passed in full." for name in passed)
+        yield from (
+            f"{name}, the only one that passed in full.{_ONLY_TIMED * len(unverified)}" for name in passed
+        )
         return
     rows = _timed(pd.concat([own.assign(label=name) for name, own in passed.items()]))
     races: dict[str, list[list[Any]]] = {}
+    other_forms = set()
     for _, line in workload_lines(rows) if len(rows) else ():
         if sum(is_timed(row) and not row.above_ceiling for row in line) > 1:
             races.setdefault(line[0].cache, []).append(leaders(line))
+            other_forms |= {line[0].cache} if any(forms_of([row for row in line if is_timed(row)])) else set()
     if not races:
         yield "any that passed and is exact enough. `rope-bench perf` ranks those that share a workload."
     for cache, winners in races.items():
@@ -137,4 +143,6 @@ def _choices(passed: dict[str, pd.DataFrame]) -> Iterator[str]:
         yield (
             f"{' or '.join(best)}. Among those that passed, {subject} is fastest or joint fastest "
             f"in {most:,} of {counted(len(winners), 'shared workload')}{_mode(cache)}."
+            + " The kernels take their arguments in different forms." * (cache in other_forms)
+            + _ONLY_TIMED * (not unverified.isdisjoint(best))
         )

@@ -76,7 +76,10 @@ def _print_finding(console: Console, finding: FindingRecord) -> None:
     say(console, finding.summary, indent=4)
     for name, text in overview.finding_facts(finding):
         say_line(console, f"{name}: {one_line(text)}", indent=4)
-    for name, code in (("passes if declared", finding.declaration), ("reproduce", finding.command)):
+    for name, code in (
+        ("if that is intended, declare it", finding.declaration),
+        ("reproduce", finding.command),
+    ):
         if code:
             say(console, f"{name}:", indent=4)
             say_unwrapped(console, code, "cyan", indent=6)

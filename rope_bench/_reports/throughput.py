@@ -33,7 +33,7 @@ def throughput_tables(rows: pd.DataFrame) -> list[Table]:
         captions = captions_for(groups)
         if timers := ", ".join(timed(ran)["timer"].unique()):
             captions.insert(
-                0, f"time: the median for one call, by {timers}. host: the CPU's time to make it."
+                0, f"time: the median for one call, by {timers}. host: how long that call holds the CPU."
             )
         title = f"Speed on {' and '.join(ran['device'].unique())}"
         tables.append(Table(title, columns, "<>>>><", groups, captions))

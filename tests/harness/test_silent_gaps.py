@@ -6,6 +6,9 @@ import re
 import pytest
 
 import rope_bench
+from rope_bench._cases.coverage import not_tested
+from rope_bench._cases.planning import Scope, plan
+from rope_bench._cases.suite import load_suite
 
 SMALL = "batch=2 seq=3 heads=2"
 GEMMA = {
@@ -173,3 +176,12 @@ def test_compare_does_not_pass_an_interrupted_run(cli, lengths, tmp_path):
     cli("verify", "-b", "torch", "-s", lengths(4), "--out", "old.jsonl")
     (tmp_path / "new.jsonl").write_text("".join((tmp_path / "old.jsonl").read_text().splitlines(True)[:4]))
     assert (ran := cli("compare", "old.jsonl", "new.jsonl")).status == 3 and "INCOMPLETE" in ran.out
+
+
+def test_a_kind_of_scaling_that_never_ran_is_named():
+    grids = load_suite("standard").grids
+    scope = Scope(
+        "cpu", {"scaling": ("none", "linear", "dynamic", "longrope", "llama3")}, True, lambda _: None
+    )
+    gaps = not_tested(grids, plan(grids[:1], scope), scope)
+    assert [gap for gap in gaps if gap[1].endswith(" scaling")] == [("not declared", "yarn scaling")]

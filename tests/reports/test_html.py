@@ -22,7 +22,7 @@ def test_every_section_in_order_offline_with_users_text_as_text(hostile_runs, ho
 def test_the_feature_matrix(results):
     run = results().row("pass", "a", inplace=True).row("fail", "a", inplace=True).row("pass", "b")
     text = " ".join(re.sub("<[^>]*>", " ", html_page(merge([run.read()]))).split())
-    assert "option a b in place 1/2 –" in text
+    assert "option a b in place 1 of 2 –" in text
 
 
 def test_a_large_run_stays_small_and_keeps_its_rare_failures(results):

@@ -29,8 +29,8 @@ def test_a_line_says_how_exact_and_how_fast_or_why_not(results):
     verify.backend("off", unavailable="no GPU").backend("unasked", named=False, unavailable="no GPU")
     perf = results("perf").timing(100, "right").timing(900, "right", seq=1).timing(180, "right", seq=2)
     assert lines(verify.read(), perf.timing(1, "right", seq=3, above_ceiling=True).read()) == [
-        "right passed all 5 cases (1 more unsupported). Its largest error is 0.002 (float16), within its "
-        "bound. It runs at 50% of a copy's speed (the median of 3 workloads).",
+        "right passed all 5 cases that it takes (1 more unsupported). Its largest error is 0.002 (float16), "
+        "within its bound. It runs at 50% of a copy's speed (the median of 3 workloads).",
         "wrong FAILED 1 of 2 cases, only when heads is odd. For example: it pairs neighbours.",
         "off did not run: no GPU.",
     ]
@@ -52,10 +52,18 @@ def test_only_the_kernels_that_were_cut_short_are_called_incomplete(results):
 def test_a_kernel_that_failed_anywhere_is_not_recommended(results):
     perf = results("perf").timing(100, "wrong").timing(200, "good").timing(300, "slow")
     perf.timing(50, "slow", seq=1)
-    assert advice(results().row("fail", "wrong").read(), perf.read()) == [
+    assert advice(results().row("fail", "wrong").row("pass", "good").read(), perf.read()) == [
         "Which to take: good. Among those that passed, "
         "it is fastest or joint fastest in 1 of 1 shared workload."
     ]
+
+
+def test_advice_from_timings_alone_says_what_it_rests_on(results):
+    [line] = advice(results("perf").timing(100, "a").timing(200, "b", source="angles").read())
+    assert line.endswith(
+        "The kernels take their arguments in different forms. "
+        "Only the timed cases were checked, so run `rope-bench verify` first."
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,6 +89,6 @@ def test_cache_modes_and_devices_are_kept_apart(results, summary):
     assert [line.partition(" passed")[0] for line in lines(cold, other)] == ["a on A", "b on A", "a on B"]
     first, second = advice(cold, between)
     assert first.startswith("Which to take: a.") and second.startswith("Which to take: b.")
-    assert second.endswith("with --cache between.")
+    assert "workload with --cache between." in second
     text = " ".join(summary(cold, between).split())
     assert "cold a 100" in text and "between a 900" in text

@@ -67,7 +67,7 @@ def test_a_suite_that_another_run_had_is_no_gap(results, summary):
     verify = results().backend(not_tested={"in another suite": ["limits"], "needs a GPU": ["graphs"]})
     perf = results("perf").backend(not_tested={"in another suite": ["standard", "limits"]})
     text = words(summary(verify.row().read(), perf.timing(100).read()))
-    assert "why what mine needs a GPU graphs in another suite limits PASSED" in text
+    assert "why what mine needs a GPU graphs in another suite limits The manual" in text
 
 
 def test_unsupported_reasons_are_counted_by_kind(results, summary):

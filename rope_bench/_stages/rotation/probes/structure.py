@@ -12,7 +12,9 @@ def explain_missing(seen: Pairs) -> Explanation | None:
     stray = seen.wrong & seen.got.isnan()
     if stray.any():
         if not seen.run(Guarding(zero_poison=True)).double()[stray].isnan().all():
-            copy = "" if seen.wrong[..., seen.in_span].any() else "; channels outside the span must be copied"
+            copy = (
+                "" if seen.wrong[..., seen.in_span].any() else "; channels that do not rotate must be copied"
+            )
             return Explanation("unwritten", f"it never writes {seen.where()}{copy}")
         if not seen.run(Guarding(zero_canaries=True)).double()[stray].isnan().all():
             sentence = f"it computes {seen.where()} from memory outside the tensors that it was given"
