@@ -183,5 +183,5 @@ def test_a_kind_of_scaling_that_never_ran_is_named():
     scope = Scope(
         "cpu", {"scaling": ("none", "linear", "dynamic", "longrope", "llama3")}, True, lambda _: None
     )
-    gaps = not_tested(grids, plan(grids[:1], scope), scope)
-    assert [gap for gap in gaps if gap[1].endswith(" scaling")] == [("not declared", "yarn scaling")]
+    gaps = list(not_tested(grids, plan(grids[:1], scope), scope))
+    assert ("not declared", "yarn scaling") in gaps and ("left out of this run", "linear scaling") in gaps
