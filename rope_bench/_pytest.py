@@ -77,9 +77,8 @@ class _Tests:
     def __init__(self, track: Track) -> None:
         self._track, self._checker, self._losses = track, Checker(track.request.strict), Losses()
         self.plan = [planned for planned in track.plan if not planned.unsupported]
-        self.plan *= any(
-            element_count(planned.case) for planned in self.plan
-        )  # empty tensors alone test nothing
+        if not any(element_count(planned.case) for planned in self.plan):
+            self.plan = []  # empty tensors alone test nothing
         self._waiting = set(self.plan)
 
     def run(self, planned: Planned) -> None:

@@ -1,9 +1,5 @@
-"""What serving engines fuse with the rotation: RMSNorm, fp8 and the paged store.
+"""What serving engines fuse with the rotation: RMSNorm, fp8 and the paged store."""
 
-The private functions take `xp`, which is numpy or torch, and float64 arrays.
-"""
-
-from types import ModuleType
 from typing import Literal
 
 import numpy as np
@@ -16,15 +12,9 @@ from rope_reference._tables import head_vectors
 
 
 def mean_square(x: Array, over: str) -> Array:
+    """Over each "head" or each "token", of a NumPy array or a torch tensor."""
     squares = (x * x).mean(-1)[..., None]
     return squares.mean(-2)[..., None] if over == "token" else squares
-
-
-def nearest_fp8(xp: ModuleType, x: Array) -> Array:
-    """Ties go to even, and what is too large saturates."""
-    x = xp.clip(x, -FP8_LARGEST, FP8_LARGEST)
-    step = ulp(xp, abs(x), FP8)
-    return xp.round(x / step) * step
 
 
 def rms_norm(
@@ -54,7 +44,9 @@ def rms_norm(
 def quantize_fp8(x: ArrayLike, scale: float, *, multiply: bool = False) -> NDArray[np.float64]:
     """The float8_e4m3fn nearest to x ÷ scale, or to x × scale. It saturates at ±448, and keeps a NaN."""
     values, scale = reals("x", x), positive("scale", scale)
-    return np.asarray(nearest_fp8(np, np.asarray(values * scale if multiply else values / scale)))
+    scaled = np.clip(values * scale if multiply else values / scale, -FP8_LARGEST, FP8_LARGEST)
+    step = ulp(np, abs(scaled), FP8)
+    return np.asarray(np.round(scaled / step) * step)  # ties go to even
 
 
 def paged_store(cache: ArrayLike, x: ArrayLike, slots: ArrayLike) -> NDArray[np.float64]:
@@ -67,7 +59,6 @@ def paged_store(cache: ArrayLike, x: ArrayLike, slots: ArrayLike) -> NDArray[np.
         raise ValueError("slots must hold one integer for each token")
     if ((places < -1) | (places >= count)).any() or len(set(places[stored])) < stored.sum():
         raise ValueError(f"slots must be -1, or all different and below {count}")
-    result[np.divmod(places[stored], result.shape[1])] = values.reshape(len(places), *values.shape[2:])[
-        stored
-    ]
+    tokens = values.reshape(len(places), *values.shape[2:])
+    result[np.divmod(places[stored], result.shape[1])] = tokens[stored]
     return result

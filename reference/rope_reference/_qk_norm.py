@@ -20,9 +20,8 @@ class QkNorm(NamedTuple):
 
 @cache
 def qk_norms() -> dict[str, QkNorm]:
-    rows = tomllib.loads((resources.files(__package__) / "_qk_norms.toml").read_text(encoding="utf-8"))[
-        "norm"
-    ]
+    text = (resources.files(__package__) / "_qk_norms.toml").read_text(encoding="utf-8")
+    rows = tomllib.loads(text)["norm"]
     return {family: QkNorm(**row) for row in rows for family in row.pop("families")}
 
 

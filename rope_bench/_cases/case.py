@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from rope_bench._cases.axis import Axis, axes_of
+from rope_bench._wording import axis_setting
 from rope_reference._arguments import WIDEST_HEAD
 from rope_reference._pairs import Pairing
 
@@ -208,8 +209,7 @@ def case_text(case: Case) -> str:
         del axes["rotary_dim"]
     if case.output_pairing == case.pairing:
         del axes["output_pairing"]
-    words = (f"{axis}={str(v).lower() if isinstance(v, bool) else v}" for axis, v in axes.items())
-    return " ".join(words)
+    return " ".join(axis_setting(axis, value) for axis, value in axes.items())
 
 
 def is_sparse(case: Case) -> bool:

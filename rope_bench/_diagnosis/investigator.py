@@ -114,7 +114,7 @@ class Investigator:
         if case.calls == "overtaken" and passes_with(calls="once"):
             return Explanation("state", "its backward pass is wrong if another forward pass comes before it")
         if Symptom.OVERWRITTEN in symptoms:
-            return Explanation("state", f"{symptoms[Symptom.OVERWRITTEN]}")
+            return Explanation("state", symptoms[Symptom.OVERWRITTEN])
         if Symptom.FLAKY in symptoms:
             return _flaky(case, passes_with)
         if case.position_dtype != "int64" and passes_with(position_dtype="int64"):
@@ -206,4 +206,4 @@ def _flaky(case: Case, passes_with: PassesWith) -> Explanation:
     recurs = case.inplace and sum(not passes_with(seq=seq) for seq in lengths) > 1
     if recurs and all(passes_with(seq=seq, inplace=False) for seq in lengths):
         return Explanation("aliasing", f"in place, {_FLAKY}, and out of place it does not")
-    return Explanation("state", f"{_FLAKY}")
+    return Explanation("state", _FLAKY)

@@ -11,9 +11,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from rope_bench._errors import Unsupported
-from rope_bench._interpreter.state import MAX_PROGRAMS, state
-
-__all__ = ["MAX_PROGRAMS", "holds_interpreted_kernel", "interpret_triton", "launch_count"]
+from rope_bench._interpreter.state import state
 
 
 def interpret_triton() -> None:

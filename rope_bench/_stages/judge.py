@@ -122,7 +122,8 @@ class Judge:
     def errors(self, outputs: Mapping[str, torch.Tensor]) -> Errors:
         operation, errors = self._operation, Errors()
         squared_error = squared_size = 0.0
-        scale, clearest = operation.scale, (False, 0.0)
+        case, scale, clearest = operation.case, operation.scale, (False, 0.0)
+        measures_precision = (case.source, case.positions, case.fp8) == ("angles", "upper", "none")
         for name, output in outputs.items():
             for piece in operation.pieces(name):
                 x, got = operation.values(piece), output[piece.index].to(operation.device)
@@ -146,11 +147,7 @@ class Judge:
                         errors.clearest, clearest = _worst(piece, found), rank
                 errors.bound_ratio = max(errors.bound_ratio, figures[2])
                 del found, error, size, ulps
-                if (operation.case.source, operation.case.positions, operation.case.fp8) == (
-                    "angles",
-                    "upper",
-                    "none",
-                ):
+                if measures_precision:
                     errors.precision_ratio = max(
                         errors.precision_ratio or 0.0, self._precision(piece, x, got)
                     )

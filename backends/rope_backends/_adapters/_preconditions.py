@@ -8,3 +8,10 @@ def why_not_plain_span(case: Case) -> str | None:
     if case.output_pairing != case.pairing:
         return "writes pairs as it reads them"
     return "rotates a leading span only" if case.rotary_start else None
+
+
+def why_not_one_position(case: Case) -> str | None:
+    """A library that looks up whole rows of a table cannot follow several position axes."""
+    if case.source == "position-table" and case.sections != "none":
+        return "takes one position for each token"
+    return None

@@ -36,6 +36,12 @@ def token_table(job: Job, table: torch.Tensor) -> torch.Tensor:
     return table[None, : job.case.seq] if job.case.source == "table" else table
 
 
+def doubled_tables(job: Job) -> list[torch.Tensor]:
+    """cos and sin as transformers makes them: [batch or 1, seq, rotary_dim], with two equal halves."""
+    tables = {"cos": job.cos, "sin": job.sin}
+    return [job.constant(name, torch.cat([token_table(job, t)] * 2, dim=-1)) for name, t in tables.items()]
+
+
 def autograd_launch(
     job: Job,
     forward: Callable[[torch.Tensor, torch.Tensor], Sequence[torch.Tensor]],

@@ -6,7 +6,7 @@ from importlib.metadata import version
 import torch
 
 from rope_backends._adapters._importing import require
-from rope_backends._adapters._tensors import autograd_launch, placements, token_table
+from rope_backends._adapters._tensors import autograd_launch, doubled_tables, placements
 from rope_backends._adapters._versions import Tested
 from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, torch_device
@@ -49,10 +49,7 @@ class LigerBackend:
         return None
 
     def prepare(self, job: Job) -> Launch:
-        cos, sin = (
-            job.constant(name, torch.cat([token_table(job, table)] * 2, dim=-1))
-            for name, table in (("cos", job.cos), ("sin", job.sin))
-        )
+        cos, sin = doubled_tables(job)
 
         def forward(q: torch.Tensor, k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             q, k = self._apply(q.transpose(1, 2), k.transpose(1, 2), cos, sin)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from rope_backends._adapters._importing import require
-from rope_backends._adapters._preconditions import why_not_plain_span
+from rope_backends._adapters._preconditions import why_not_one_position, why_not_plain_span
 from rope_backends._adapters._versions import Tested
 from rope_backends._jobs import GIVEN
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
@@ -47,11 +47,7 @@ class OnnxRuntimeBackend:
         )
 
     def why_unsupported(self, case: Case) -> str | None:
-        if reason := why_not_plain_span(case):
-            return reason
-        if case.source == "position-table" and case.sections != "none":
-            return "takes one position for each token"
-        return None
+        return why_not_plain_span(case) or why_not_one_position(case)
 
     def prepare(self, job: Job) -> Launch:
         case = job.case

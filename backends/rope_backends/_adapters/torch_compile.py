@@ -14,7 +14,7 @@ import torch._dynamo
 import torch._inductor.config
 import torch.fx.experimental._config
 
-from rope_backends._adapters._preconditions import why_not_plain_span
+from rope_backends._adapters._preconditions import why_not_one_position, why_not_plain_span
 from rope_backends._adapters._tensors import autograd_launch, token_table, whole_rows
 from rope_backends._adapters._versions import Tested
 from rope_backends._jobs import GIVEN, chain_of, operands_of
@@ -73,11 +73,7 @@ class TorchCompileBackend:
             raise Unavailable(f"torch.compile failed ({reason}); it needs {needs}") from None
 
     def why_unsupported(self, case: Case) -> str | None:
-        if reason := why_not_plain_span(case):
-            return reason
-        if case.source == "position-table" and case.sections != "none":
-            return "takes one position for each token"
-        return None
+        return why_not_plain_span(case) or why_not_one_position(case)
 
     def prepare(self, job: Job) -> Launch:
         case, adjacent = job.case, job.case.pairing == "adjacent"

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from rope_backends._adapters._importing import require
-from rope_backends._adapters._tensors import autograd_launch, section_sizes, token_table
+from rope_backends._adapters._tensors import autograd_launch, doubled_tables, section_sizes
 from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, rope_config, torch_device
 
@@ -78,10 +78,7 @@ class TransformersBackend:
         if case.source == "angles":
             tables = self._table_maker(job)
         else:
-            cos, sin = (
-                job.constant(name, torch.cat([token_table(job, table)] * 2, dim=-1))
-                for name, table in (("cos", job.cos), ("sin", job.sin))
-            )
+            cos, sin = doubled_tables(job)
             tables = lambda: (cos, sin)  # noqa: E731
 
         def forward(q: torch.Tensor, k: torch.Tensor) -> _Pair:

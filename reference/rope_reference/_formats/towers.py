@@ -24,9 +24,7 @@ def tower_layers(
     match layout:
         case "spans":
             return separate_spans("vision", ("width", "height"), layer(halves[:1]))
-        case (
-            "shared-ladder"
-        ):  # height takes the even rungs of the whole head's ladder, and width the odd ones
+        case "shared-ladder":  # height takes the head's even frequencies, and width the odd ones
             return {"vision": layer(halves, axis_factors=[1, positive("rope_theta", base) ** (2 / head_dim)])}
         case "reversed" | "alternating":  # width comes first
             turns: dict[str, Any] = {"axes_alternate": True} if layout == "alternating" else {}

@@ -24,7 +24,7 @@ def explain_norm(norm: Norm, seen: Observation) -> Explanation | None:
     if seen.meets:
         return None
     if name == "v":
-        normed = seen.x / (mean_square(seen.x, case.norm) + case.eps).sqrt()
+        normed = norm.normed(seen.x)
         weights = (1.0, *[norm.weights("k")] * (seen.x.shape[-1] == case.head_dim))
         fits = any(seen.follows(norm, norm.weighted(normed, w, seen.loosest)) for w in weights)
         return Explanation("norm", "v is normed, though it should only be stored") if fits else None
@@ -64,9 +64,9 @@ def _statistics(norm: Norm, seen: Observation) -> _Candidates:
     ]
     yield from ((x / divisor, weights, sentence) for divisor, sentence in divisors)
     centred = x - (x.mean((-1, -2), True) if case.norm == "token" else x.mean(-1, True))
-    yield centred / (mean_square(centred, case.norm) + eps).sqrt(), weights, "the norm subtracts the mean"
+    yield norm.normed(centred), weights, "the norm subtracts the mean"
     weighted = x * weights
-    yield weighted / (mean_square(weighted, case.norm) + eps).sqrt(), 1.0, "the weight comes before the norm"
+    yield norm.normed(weighted), 1.0, "the weight comes before the norm"
     yield x, 1.0, f"{name} is not normed"
     yield x, weights, f"{name} is weighted, but not normed"
     for divisor in (mean, mean_square(x[..., span], case.norm)) if case.partial else ():
@@ -77,7 +77,7 @@ def _statistics(norm: Norm, seen: Observation) -> _Candidates:
 
 def _weights(norm: Norm, seen: Observation) -> _Candidates:
     case, name = seen.case, seen.piece.tensor
-    normed, own = seen.x / (mean_square(seen.x, case.norm) + case.eps).sqrt(), norm.weights(name)
+    normed, own = norm.normed(seen.x), norm.weights(name)
     other = "k" if name == "q" else "q"
     if not isinstance(own, torch.Tensor) or not isinstance(others := norm.weights(other), torch.Tensor):
         return
@@ -100,8 +100,8 @@ def _after_the_rotation(norm: Norm, seen: Observation) -> Explanation | None:
         assert turned.error is not None
         return Bounded(turned.value * weights, (2 * turned.error * weights).abs())
 
-    divided = seen.x / (mean_square(seen.x, seen.case.norm) + seen.case.eps).sqrt()
-    fits = seen.follows(seen.operation.rotation, weighted_late(norm.weighted(divided, 1.0, seen.loosest)))
+    unweighted = norm.weighted(norm.normed(seen.x), 1.0, seen.loosest)
+    fits = seen.follows(seen.operation.rotation, weighted_late(unweighted))
     return Explanation("norm", "the weight is applied after the rotation, not before it") if fits else None
 
 
@@ -114,9 +114,8 @@ def _by_elimination(seen: Observation) -> Explanation | None:
         return found(f"{wrong}, but right when all heads are about 1 in size")
     gains = seen.got.norm(dim=-1) / seen.expected.norm(dim=-1)
     usable = gains.isfinite() & seen.wrong.any(-1)
-    rescaled = (seen.got - seen.expected * gains[..., None]).abs() <= 3 * seen.allowed * gains[
-        ..., None
-    ].clamp(min=1)
+    by_head = gains[..., None]
+    rescaled = (seen.got - seen.expected * by_head).abs() <= 3 * seen.allowed * by_head.clamp(min=1)
     if not usable.any() or not rescaled[usable].all():
         return None
     low, high = float(gains[usable].min()), float(gains[usable].max())

@@ -100,8 +100,11 @@ class Norm(Stage):
     def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
         if piece.tensor == "v":
             return given
-        normed = given.value / (mean_square(given.value, self.case.norm) + self.case.eps).sqrt()
-        return self.weighted(normed, self.weights(piece.tensor), contract)
+        return self.weighted(self.normed(given.value), self.weights(piece.tensor), contract)
+
+    def normed(self, x: torch.Tensor) -> torch.Tensor:
+        """Before any weight."""
+        return x / (mean_square(x, self.case.norm) + self.case.eps).sqrt()
 
     def weighted(self, normed: torch.Tensor, weights: torch.Tensor | float, contract: Contract) -> Bounded:
         case = self.case
