@@ -10,7 +10,7 @@ from rope_backends._frequencies import pack_frequencies
 from rope_backends._operands import Chain, Operands, split_pairs
 from rope_bench import Job
 
-# These ask nothing of a kernel that takes its frequencies and axes as data.
+# The features that come free with any kernel that takes its frequencies and axes as data.
 GIVEN = ("given-frequencies", "imrope")
 # Our kernels also read whatever they are handed, by its strides, at each launch.
 FEATURES = (

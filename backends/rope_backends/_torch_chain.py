@@ -42,7 +42,7 @@ def _store(cache: Tensor, y: Tensor, slots: Tensor, may_pad: bool) -> None:
     if cache.element_size() == 1:
         cache, rows = cache.view(torch.uint8), rows.view(torch.uint8)
     if may_pad and len(slots):
-        # Selecting the other tokens would wait for the device, so padding stores one of them again.
+        # Filtering out the padding would wait for the device, so it stores a real token a second time.
         real = torch.where(slots >= 0, torch.arange(len(slots), device=slots.device), slots.argmax())
         rows = torch.where(slots.max() >= 0, rows[real], cache[0, 0])
         slots = slots[real].clamp(min=0)

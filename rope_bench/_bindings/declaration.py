@@ -110,7 +110,7 @@ def kernel(function: Any = None, /, **options: Any) -> Any:
 
 
 def _is_shared(function: object) -> bool:
-    """Whether others may hold it, as they cannot yet under an `@`. It must then stay as it is declared."""
+    """Whether other code may already refer to it, unlike under an `@`. If so, a wrapper is declared."""
     if inspect.isfunction(function):
         return hasattr(function, _ATTRIBUTE) or function.__globals__.get(function.__name__) is function
     return inspect.ismethod(function)

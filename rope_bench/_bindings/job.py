@@ -74,7 +74,7 @@ class Job:
         return {name: self._memory[name] for name in recipes}
 
     def _as_given(self, operand: Operand) -> Operand:
-        """A probe has its own values for q and k."""
+        """With the values that a diagnosis has chosen for q and k, if it has."""
         return (
             replace(operand, values=self._values)
             if self._values and operand.name in self._operation.results
@@ -82,7 +82,7 @@ class Job:
         )
 
     def _refill(self, operation: Operation) -> None:
-        """New contents for the same buffers. What has not changed is not written, as its version counts."""
+        """New contents for the same buffers. Unchanged tables are not rewritten: a kernel may cache them."""
         before, self._operation = self._operation.draw, operation
         unchanged = {
             "pair_axis",

@@ -57,7 +57,7 @@ def misnamed(function: str, parameters: Sequence[Parameter], in_python: bool) ->
         f"def wrapper({', '.join(names)}):",
         f"    return {function}({', '.join(arguments)})",
     ]
-    # A slip of the keyboard needs no wrapper.
+    # A mere typo needs no wrapper.
     foreign = any(name.lower() in _OURS for name in meant)
     return UsageError("\n".join(lines + advice * (in_python and foreign)))
 

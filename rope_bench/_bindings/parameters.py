@@ -81,7 +81,7 @@ def _named(name: str) -> Callable[[Call], Any]:
 
 TENSORS = ("x", "q", "k", "out")
 TABLES = {"cos", "cos_sin_cache", "freqs_cis", "freqs"}
-# Supplied with or without a default. This list is closed: a new name would change what functions receive.
+# Supplied even to a parameter with a default. Add no name: existing functions would get a new argument.
 ALWAYS: dict[str, Callable[[Call], Any]] = {
     "cos": lambda call: _table(call, "cos"),
     "sin": lambda call: _table(call, "sin"),

@@ -27,7 +27,7 @@ class Profile:
     library: str = ""
     untested: Sequence[str] = ()
     interpreted: bool = False
-    for_timing: "Backend | None" = None  # what perf checks and times in its place, if that is built otherwise
+    for_timing: "Backend | None" = None  # another backend, which perf checks and times in place of this one
     # The rest is for a device that is not torch's own.
     device: str = ""
     driver: str = ""

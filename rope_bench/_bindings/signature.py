@@ -143,7 +143,7 @@ class Signature:
             "rewritten-tables": self._tables,
             "sliced-positions": "positions" in names and strided,
             NEW_POSITIONS: bool(names & {"positions", "offsets", "slots"}),
-            # `config` can state neither of these, and `base` no frequencies but its ladder.
+            # `config` can express neither of these, and `base` gives only the plain frequencies.
             "imrope": not names & {"config", "sections"},
             "given-frequencies": "config" not in names and (self._tables or "inv_freq" in names),
         }
@@ -197,7 +197,7 @@ class Signature:
                 yield "does not take magnitude"
 
     def _cannot_be_told(self, case: Case) -> Iterator[str]:
-        """What its form of call has no way to say."""
+        """Reasons why the function's parameters cannot express the case."""
         names, order = self.names, self.declared.order
         if "sections" in names and "alternating" not in names and case.sections.startswith("alternating"):
             yield "does not take alternating"

@@ -79,7 +79,7 @@ MIXED_LAYOUTS = {
 PROMPTS = ("image", "left-padded", "tree")
 RAGGED = ("ragged", "ragged-offset")
 COUNTED = ("sequence", "packed", "image", "left-padded", "ragged")  # the positions that stay below seq
-# What a kernel assumes that fails only with these arguments.
+# For each kind of `arguments`, the assumption of a kernel that fails only with it.
 ASSUMPTIONS = {
     "table-halves": "dense-tables",
     "rewritten-tables": "constant-tables",

@@ -122,7 +122,7 @@ def _why_none_resolves(trials: Iterable[Mapping[str, Any]]) -> str | None:
 
 
 def _all_axes(grid: Grid, scope: Scope) -> Axes:
-    """A preference gives way where it would leave the backend none of a crossed grid's cases."""
+    """The grid's `prefer` is dropped if the backend then supports some of its cases, and else none."""
     preferred, plain = ({**_open_axes(g, scope), **grid.axes} for g in (grid, replace(grid, prefer={})))
     if grid.sample or preferred == plain or any(map(scope.supports, _crossed(preferred))):
         return preferred

@@ -9,7 +9,7 @@ from rope_bench._cases.case import RAGGED, Case
 from rope_bench._cases.scaling import axis_count
 
 _Positions = NDArray[np.int64]
-# Its streams are frozen, so the data is the same under every NumPy. Seeding it costs less than making one.
+# RandomState gives the same numbers in every version of NumPy. Reseeding one is cheaper than making one.
 _RANDOM = np.random.RandomState()
 
 
@@ -24,7 +24,7 @@ def make_positions(case: Case, draw: int = 0) -> _Positions:
     (random := _RANDOM).seed([case.batch % 2**32, case.seq % 2**32, case.max_position, *[draw] * draw])
     if case.positions == "image":
         return np.stack([_around_an_image(shape[0], case.seq, random) for _ in range(case.batch)], axis=1)
-    # In another draw, even a lone token moves.
+    # Another draw lowers the largest position, so that even a single token's position changes.
     lower = draw and case.scaling not in ("dynamic", "longrope") and case.max_position > max(case.seq, 3)
     axes = (_one_axis(case, case.max_position - lower, random) for _ in range(shape[0]))
     return np.stack([np.broadcast_to(axis, shape[1:]) for axis in axes])

@@ -33,7 +33,7 @@ class Selection:
     # What was asked for by name, and so must not be left out in silence.
     values: list[tuple[str, Any]] = field(default_factory=list)
     layers: dict[str, list[Grid]] = field(default_factory=dict)
-    unread: list[str] = field(default_factory=list)  # what a model's files hold that no case does
+    unread: list[str] = field(default_factory=list)  # the parts of a model that no case covers
 
 
 def parse_settings(texts: Iterable[str]) -> Axes:
@@ -91,7 +91,7 @@ def select(
             layers[title] = [grid.with_axes(settings) for grid in seeded]
             grids += seeded
     refuse_oversized(changed := [grid.with_axes(settings) for grid in grids])
-    # The tests hold the built-in suites to this.
+    # The built-in suites skip this check, as the tests make it for them.
     trusted = {"", *(f"suite {name}" for name in builtin_suites())}
     for grid, with_settings in zip(grids, changed, strict=True):
         if grid.origin.lower() not in trusted:

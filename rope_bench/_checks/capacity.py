@@ -15,7 +15,7 @@ _CHECKING_BYTES = 2 * 2**30
 
 
 def excuses(operation: Operation, error: BaseException, jobs: int = 1) -> bool:
-    """Whether a kernel's error is the device's lack of memory, and not an allocation out of all measure."""
+    """Whether a kernel's error means that the device is out of memory, and not that it asked for too much."""
     # A sparse case is small on a CPU, but a kernel may rightly copy its whole span.
     span = sum(o.placement.end * o.dtype.itemsize for o in operation.operands.values() if o.needed)
     if not isinstance(error, EXHAUSTED) or max(span, _held_bytes(operation)) * jobs < _SMALL_BYTES:

@@ -76,7 +76,7 @@ class Serving:
 
     def on_a_stream(self) -> dict[Symptom, str]:
         subject = self._subject
-        # A kernel that leaves out the busy stream has said that it keeps no order with torch's streams.
+        # By declining the busy stream, a kernel says that it does not follow the order of torch's streams.
         ordered = subject.scope.supports(vary(self._case, context="busy-stream"))
         if subject.runtime is not subject.device or subject.device.kind != "gpu" or not ordered:
             return {}
@@ -114,13 +114,13 @@ class Serving:
             seen.append(replace(first, outputs={name: x.clone() for name, x in first.outputs.items()}))
 
         final = self._fault_in(session.run(call))
-        session.refill(self._operation)  # the producer has changed what the job knows itself to hold
+        session.refill(self._operation)  # the producer wrote to the buffers without the job knowing
         return final, "" if final else self._fault_in(seen[0])
 
     def _from_a_graph(self) -> dict[Symptom, str]:
         session, graphs = self.session, list[object]()
         session.refill(self._other)
-        session.run()  # whatever it keeps from call to call is now about other contents
+        session.run()  # anything that the kernel caches now belongs to the other contents
 
         def replay() -> None:
             graphs.append(graph := self._subject.device.captured([session.call_anew], brief=True))

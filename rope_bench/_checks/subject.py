@@ -33,7 +33,7 @@ class Subject:
 
     def other_draw(self, case: Case) -> Draw:
         """What may change between two launches of one job."""
-        # Not where tables are made from them, nor between a forward pass and its backward pass.
+        # Positions may not change if the tables are made from them, nor before a backward pass.
         read = (
             case.source in ("position-table", "angles") and case.positions != "sequence" and not case.backward
         )

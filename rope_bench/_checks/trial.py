@@ -60,7 +60,7 @@ def run_trial(subject: Subject, case: Case, repeat: bool = True) -> Trial:
 def _reused(subject: Subject, operation: Operation, checksums: list[int], trial: Trial) -> dict[Symptom, str]:
     case = operation.case
     if subject.profile.interpreted and (case.calls, case.arguments) == ("once", "plain"):
-        return _repeated(subject, operation, checksums)  # a launch is most of its time
+        return _repeated(subject, operation, checksums)  # interpreted launches are slow, so make fewer
 
     def agrees(outcome: Outcome) -> bool:
         return not outcome.fault and operation.checksums(outcome.outputs) == checksums

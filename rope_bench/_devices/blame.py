@@ -64,7 +64,7 @@ def kernel_code(*passing: type[Exception]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_code() -> Iterator[None]:
-    """For what a kernel calls of ours. A device reports a kernel's error late, so that one is not ours."""
+    """For harness code that a kernel calls. A device's error is let through: it may be the kernel's."""
     try:
         with _defaults_of("harness"):
             yield

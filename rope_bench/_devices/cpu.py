@@ -1,4 +1,4 @@
-"""The device type, with the CPU's answers. Every other kind overrides what differs."""
+"""The base class of devices, which is the CPU. Every other kind overrides what differs."""
 
 import platform
 import re
@@ -45,7 +45,7 @@ class Device(Runtime):
         return int(psutil.virtual_memory().available)
 
     def give_back_memory(self) -> None:
-        """The workers of other backends share the device."""
+        """Free cached memory, for the workers of other backends that share the device."""
 
     def deliver(
         self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], seconds: float, release: bool
@@ -61,14 +61,14 @@ class Device(Runtime):
         return Uncaptured.REFUSED
 
     def replaced_timer(self) -> str:
-        """Our own clocks were taken before any kernel was loaded, but a change shows what was meant."""
+        """The name of a timer that a kernel has replaced. We use the originals, but the attempt fails it."""
         return next((name for name, timer in _TIMERS.items() if resolve_name(name) is not timer), "")
 
     def throttled(self) -> bool:
         return False
 
     def forget_error(self) -> None:
-        """After a call that was refused, so that the next is not blamed for it."""
+        """Clear the error of a refused call, so that the next call is not blamed for it."""
 
     def cause_of(self, error: BaseException) -> Cause | None:
         """What one of the device's own errors says of the kernel."""

@@ -18,7 +18,7 @@ _UNKNOWN_CACHE_BYTES = 64 * 2**20
 
 
 class Runtime:
-    """The host's, where a launch has finished when it returns. A device with its own buffers overrides it."""
+    """The host's queue, where launches are synchronous. A device with its own buffers subclasses it."""
 
     kind = "cpu"  # or "gpu"
     _tensors = torch.device("cpu")
@@ -80,7 +80,7 @@ class Runtime:
 
 
 def run_all(launches: Sequence[Launch], keep: bool = False) -> object:
-    """Unless results are kept, each is written to the memory that the last one left in the cache."""
+    """With `keep` the results are held, so that no launch reuses memory that is still in the cache."""
     if keep:
         return [launch() for launch in launches]
     for launch in launches:

@@ -139,7 +139,7 @@ class Investigator:
         return explain_refusal(case, kind, text, passes_with, partial(self._runs_with, case))
 
     def _by_a_remedy(self, case: Case, trial: Trial, seen: Observation | None) -> Explanation | None:
-        """A stage's own axis, without which the case passes; or else what a stage has found spoiled."""
+        """Blame a stage if changing one of its axes makes the case pass, or if a cache has a stray write."""
         symptom, text = list(trial.symptoms.items())[-1]
         stray = trial.symptoms.get(Symptom.STRAY)
         does = stray or (

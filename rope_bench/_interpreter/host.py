@@ -12,7 +12,7 @@ from rope_bench._errors import Unsupported
 from rope_bench._interpreter.patching import replace, wrap
 from rope_bench._interpreter.state import StaticAssertionError, state
 
-gpu_libdevice = libdevice
+gpu_libdevice = libdevice  # for libdevice.py, so that only this module of the interpreter names the vendor
 # torch.cuda's device guards do nothing for a negative index.
 _NO_DEVICE = -1
 

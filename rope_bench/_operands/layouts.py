@@ -64,7 +64,7 @@ def laid_out(shape: tuple[int, int, int, int], layout: str) -> Placement:
 
 
 def _sparse_strides(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    """A stride that fits 32 bits, but whose fourth multiple does not, signed or unsigned."""
+    """One stride fits in 32 bits, but twice that overflows an int32, and four times a uint32."""
     strides = list(dense_strides((*shape[:axis], 1, *shape[axis + 1 :])))
     strides[axis] = 2**30 + 2**24
     return tuple(strides)

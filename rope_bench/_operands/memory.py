@@ -68,7 +68,7 @@ def wraps_32_bits(views: Iterable[Placement], dtype: torch.dtype) -> bool:
 
 
 class Buffer:
-    """Views in one storage, of which every other element is a canary."""
+    """Views in one storage. Every element outside them is a canary."""
 
     def __init__(
         self,

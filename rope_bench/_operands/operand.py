@@ -32,11 +32,11 @@ class Operand:
     dtype: torch.dtype
     placement: Placement
     values: Callable[[Piece], torch.Tensor] | None = None  # None: it starts as poison
-    # How many elements must be read or written. None: it is on offer, but the operation can do without.
+    # How many elements must be read or written. None: a kernel may ask for it, but need not touch it.
     needed: Callable[[], int] | None = None
     buffer: str = ""  # operands that name the same one lie in it together
     label: str = ""  # what a message calls it, if not by its name
-    among_zeros: bool = False  # and not among canaries that spoil any result
+    among_zeros: bool = False  # surround it with zeros, not with canaries
 
     def pieces(self, room: int) -> Iterator[Piece]:
         """Runs of whole rows in order, of `room` elements at most unless a row is longer."""

@@ -110,7 +110,7 @@ def _scatter(logs: list[float]) -> float:
 
 
 def _block_medians(logs: list[float]) -> list[float]:
-    """Neighbouring samples share their luck, so each block of them counts as one observation."""
+    """Neighbouring samples are correlated, so each block of them counts as one observation."""
     count = min(len(logs), _MOST_BLOCKS)
     return [median(logs[len(logs) * i // count : len(logs) * (i + 1) // count]) for i in range(count)]
 

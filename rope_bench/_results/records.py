@@ -88,7 +88,7 @@ class RunRecord(_Record, tag="run", kw_only=True):
     shard: tuple[int, int] = (1, 1)
     environment: dict[str, str]
     kernels: dict[str, str] = {}  # a hash of each backend's file, if -b names one
-    unread: list[str] = []  # what the files of --model hold that may rotate and is in no case
+    unread: list[str] = []  # the keys and parts of --model that may affect RoPE, but were not read
 
 
 class BackendRecord(_Record, tag="backend", kw_only=True):

@@ -114,7 +114,7 @@ def _probe(track: Track) -> Callable[[Case], bool | None]:
 
 
 def _shrunk(track: Track, example: Failure) -> tuple[Case, Case, str]:
-    """The plainest case with this fault; the smallest of which the same is said; and what is said."""
+    """The plainest case with this fault, the smallest case with the same diagnosis, and its sentence."""
     waiting = DIAGNOSIS_PATIENCE * patience(example.case)
     plain, found = track.worker.call("diagnose", example.case, patience=waiting)
     if not found or found.cause != example.cause:

@@ -90,7 +90,7 @@ def _enter(track: Track, task: Task, checker: Checker) -> _Entrant:
 
 
 def _sample_in_turn(entrants: list[_Entrant], seconds: float) -> None:
-    """All stay until all are settled, so that drift hits them alike."""
+    """Every backend is sampled until all have settled, so that drift affects them alike."""
     deadline, rounds = time.monotonic() + seconds * len(entrants), 0
     while entrants and (rounds < FEWEST_SAMPLES or time.monotonic() < deadline):
         if all(is_settled(entrant.samples) for entrant in entrants):

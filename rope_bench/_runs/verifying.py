@@ -40,7 +40,7 @@ def _help(track: Track, checker: Checker, worker: Worker, tasks: deque[Task]) ->
 
 
 def _drain(track: Track, checker: Checker, worker: Worker, tasks: deque[Task]) -> Unavailable | None:
-    """If the backend cannot run, as on a device that others have filled, the case goes back."""
+    """Run tasks until none is left. If this worker cannot run, as on a full device, put the task back."""
     while not track.stopped:
         try:
             task = tasks.popleft()

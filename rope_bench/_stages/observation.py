@@ -65,7 +65,7 @@ class Observation:
         widened = Bounded(result.value, None if result.error is None else 2 * result.error)
         found = self._judge.compare_from(self.piece, widened, later, self.output)
         fits = (found.ratio <= 1.5) | ~(found.expected.isfinite() | found.got.isfinite())
-        # A result that the right one allows as well explains nothing.
+        # A guess that cannot be told from the correct result explains nothing.
         differs = self._judge.compare(self.piece, self.input, self.output).ratio > 1.5
         return bool(fits.all()) and (
             bool(differs.any()) or not torch.allclose(result.value, self.result_of(stage, self.piece).value)
@@ -74,7 +74,7 @@ class Observation:
     def run(
         self, guarding: Guarding = _AS_USUAL, x: torch.Tensor | None = None, kept: str = ""
     ) -> torch.Tensor:
-        """The piece's output. Given `x`, that is its input, and all but it and the tensor `kept` is zero."""
+        """The piece's output. `x` replaces its input; all other inputs but the tensor `kept` are then 0."""
 
         def values(piece: Piece) -> torch.Tensor:
             assert x is not None

@@ -64,7 +64,7 @@ class EngineKernel:
 
 
 def lacks_of_fixed_heads(case: Case, widths: tuple[int, ...]) -> Iterator[str]:
-    """Those of a kernel that is compiled for a few head sizes."""
+    """Reasons to decline a case, for a kernel that is compiled for a few head sizes."""
     if case.head_dim not in widths:
         yield f"takes heads of {', '.join(map(str, widths))}"
     if case.rotary_start:

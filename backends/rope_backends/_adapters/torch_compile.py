@@ -107,7 +107,7 @@ class TorchCompileBackend:
             with _symbolic_shapes(empty=not x.numel()):
                 return self._symbolic(u, v, rest, cos, sin, adjacent)
 
-        # A graph assumes whatever ties its first inputs' strides to their sizes, so these have no such tie.
+        # A graph specialises on any relation between its first inputs' strides and sizes; these have none.
         # Not in `prepare`: a graph is only reused under the torch function modes that it was made in.
         untied = job.q.new_empty_strided((2, 3, 5, 14), (1009, 211, 31, min(job.q.stride(3), 2))).zero_()
         pairs = 7 if job.case.rotary_dim == job.case.head_dim else 4

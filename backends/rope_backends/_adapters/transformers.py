@@ -16,7 +16,7 @@ from rope_backends._adapters._tensors import autograd_launch, doubled_tables, se
 from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, rope_config, torch_device
 
-# 5.16 has no Qwen2VLVisionRotaryEmbedding, and calls its multi-axis modules otherwise.
+# 5.16 has no Qwen2VLVisionRotaryEmbedding, and its multi-axis modules are called differently.
 TESTED = Tested("transformers", "5.17.0", "5.27.1")
 
 _Pair = tuple[torch.Tensor, torch.Tensor]

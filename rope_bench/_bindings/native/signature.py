@@ -79,7 +79,7 @@ def _parameters(text: str) -> tuple[str, ...]:
 
 
 def _options(text: str) -> dict[str, Any]:
-    """C's spelling of truth is taken too."""
+    """Python literals, and also C's `true` and `false`."""
     source = re.sub(r"\b(true|false)\b", lambda word: word[0].title(), text.strip().rstrip(";"))
     try:
         match ast.parse(f"options({source})", mode="eval").body:

@@ -106,7 +106,7 @@ def _after_the_rotation(norm: Norm, seen: Observation) -> Explanation | None:
 
 
 def _by_elimination(seen: Observation) -> Explanation | None:
-    """A turn keeps lengths, so heads that are right but for their length are the norm's doing."""
+    """A rotation keeps lengths, so the norm is at fault if only the heads' lengths are wrong."""
     wrong, found = f"it is wrong in {seen.where()}", partial(Explanation, "norm")
     if seen.passes_with(weights="ones"):
         return found(f"{wrong}, but right when every weight is 1")
@@ -119,7 +119,7 @@ def _by_elimination(seen: Observation) -> Explanation | None:
     if not usable.any() or not rescaled[usable].all():
         return None
     low, high = float(gains[usable].min()), float(gains[usable].max())
-    # The same share everywhere may be the magnitude's, unless what lies outside the span has it too.
+    # One factor for all heads may be a wrong magnitude, unless the unrotated channels have it too.
     if high / low - 1 < 2**-7 and not seen.case.partial and seen.operation.rotation.magnitude != 1:
         return None
     span = " to ".join(dict.fromkeys((f"{low:.4g}", f"{high:.4g}")))

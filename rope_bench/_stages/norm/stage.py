@@ -17,7 +17,7 @@ from rope_reference._fused import mean_square
 if TYPE_CHECKING:
     from rope_bench._stages.observation import Observation
 
-# From far below √eps to past the root of float16's largest. Neighbours differ, so that few heads see much.
+# From far below √eps to where squares overflow float16. Shuffled, so that a few heads span a wide range.
 _HEAD_SIZES = (1.0, 1e-3, 700.0, 3e-5, 30.0, 4e-3, 0.0, 0.1, 3e-4, 5.0, 0.02)
 _OUTLIER_HEAD = 9
 

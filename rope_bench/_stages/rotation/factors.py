@@ -17,7 +17,7 @@ from rope_reference._angles import reduced_angles, turn_fractions
 from rope_reference._pairs import Factors
 
 _FIRST_TABLE_POSITION = 3  # row 0 of a table by sequence index is not the identity
-_SECOND_HALF, _REWRITTEN = 11, 17  # how far on these stand: a full table's second half, and a table redrawn
+_SECOND_HALF, _REWRITTEN = 11, 17  # added to the positions of a full table's second half, and of a new draw
 
 
 class FactorSource:

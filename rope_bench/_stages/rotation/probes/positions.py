@@ -41,7 +41,7 @@ def explain_position(turns: Turns) -> Explanation | None:
         if (shift.abs() <= ROUNDED * due[wrong].abs()).all() and several and (used == used.round()).all():
             return Explanation("angle-precision", f"positions lose their low bits: {example}")
         if several and ratio.median() > 0 and (ratio / ratio.median() - 1).abs().max() < 0.02:
-            return None  # the frequencies say it better
+            return None  # a constant ratio is better explained as a wrong frequency
     return Explanation("position", f"tokens turn by the wrong {word}: {example}")
 
 
