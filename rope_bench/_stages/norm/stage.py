@@ -104,7 +104,8 @@ class Norm(Stage):
 
     def normed(self, x: torch.Tensor) -> torch.Tensor:
         """Before any weight."""
-        return x / (mean_square(x, self.case.norm) + self.case.eps).sqrt()
+        mean: torch.Tensor = mean_square(x, self.case.norm)
+        return x / (mean + self.case.eps).sqrt()
 
     def weighted(self, normed: torch.Tensor, weights: torch.Tensor | float, contract: Contract) -> Bounded:
         case = self.case
