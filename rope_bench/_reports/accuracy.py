@@ -85,7 +85,7 @@ def _by_result_dtype(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 def _error_line(dtype: str, rows: pd.DataFrame) -> list[Cell]:
     row, worst = _largest_error(rows), rows["bound_ratio"].max()
     if rows[NAN_RATIO].any() or (row and math.isinf(row.max_abs_error)):
-        size, share, note = ABSENT, ABSENT, _NO_NUMBER[(rows["cause"] == "unwritten").any()]
+        size, share, note = ABSENT, ABSENT, _NO_NUMBER[bool((rows["cause"] == "unwritten").any())]
     else:
         size, share = error_size(row.max_abs_error) if row else ABSENT, ratio(worst)
         note = "off where its bound is 0" if math.isinf(worst) else _why_large(row) if row else ""
