@@ -1,6 +1,6 @@
 """The checks on a call to one of our kernels. cuda/binding.cpp makes the same ones in C++."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -108,9 +108,13 @@ def _check_positions(o: Operands, positions: torch.Tensor, pairs: int) -> None:
         raise ValueError("pair_axis must be contiguous int64 [pairs]")
 
 
-def check_written(results: list[torch.Tensor]) -> None:
-    if len(set(starts := [x.data_ptr() for x in results if x.numel()])) < len(starts):
-        raise ValueError("two results are the same memory, which would be rotated twice or overwritten")
+def check_written(inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+    starts = [x.data_ptr() if x.numel() else None for x in (*inputs, *results)]
+    for i, start in enumerate(starts[len(inputs) :]):
+        if start and starts.count(start) > 1 + (starts[i] == start):
+            raise ValueError(
+                "a result is the same memory as another tensor, which would be rotated twice or lost"
+            )
     for x in results:
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError("a tensor that requires grad cannot be overwritten; use rotate, not rotate_")

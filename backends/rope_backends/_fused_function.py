@@ -71,6 +71,12 @@ def fused_function(name: str, load: Callable[[], Callable[..., None]]) -> FusedR
             raise ValueError("a store takes k_cache and slots, and no k_out")
         if (v is None) != (v_cache is None) or (v_scale is not None if v is None else slots is None):
             raise ValueError("v goes with v_cache and k_cache, and v_scale with v")
+        if (norm, norm_offset) != ("head", 0) if eps is None else not eps >= 0:
+            raise ValueError("a norm takes eps, which must be 0 or more")
+        if torch.is_grad_enabled() and any(
+            getattr(x, "requires_grad", False) for x in (q, k, v, q_weight, k_weight)
+        ):
+            raise ValueError("rotate_fused_ has no gradient: call it under torch.no_grad()")
         q_out = q if q_out is None else q_out
         k_out = k_cache if k_cache is not None else k if k_out is None else k_out
         rest = (

@@ -142,11 +142,14 @@ void take_results(rope::Problem& p, const Optional (&in)[3], const Optional (&ou
     TORCH_CHECK_VALUE((i && c.slots) || out[i]->sizes() == in[i]->sizes(),
                       "q_out and k_out must be shaped like q and k");
     p.in_place[i] = in[i]->is_same(*out[i]), p.out[i] = p.in_place[i] ? p.in[i] : view_of(*out[i]);
-    for (int j = 0; j < i; ++j)
-      TORCH_CHECK_VALUE(!p.out[i].data || p.out[i].data != p.out[j].data,
-                        "two results are the same memory, which would be rotated twice or overwritten");
   }
-  for (int i = 0; i < 3 && in[i]; ++i) check_written(*out[i]);
+  for (int i = 0; i < 3 && in[i]; ++i) {
+    for (int j = 0; j < 3 && p.out[i].data; ++j)
+      TORCH_CHECK_VALUE(
+          i == j || (p.out[i].data != p.out[j].data && p.out[i].data != p.in[j].data),
+          "a result is the same memory as another tensor, which would be rotated twice or lost");
+    check_written(*out[i]);
+  }
   p.multiplies = c.multiplies;
 }
 

@@ -1,5 +1,6 @@
 """The `triton` backend: compiled on a GPU, and in Triton's interpreter elsewhere."""
 
+import torch
 import triton
 
 from rope_backends._jobs import FEATURES, launch_of
@@ -11,12 +12,13 @@ from rope_bench import Case, Job, Launch, Profile, __version__, torch_device
 class TritonBackend:
     def open(self, device: str | None) -> Profile:
         tensors, library = torch_device(device), f"rope-bench {__version__} on Triton {triton.__version__}"
+        self._has_fp8 = not tensors.startswith("cuda") or torch.cuda.get_device_capability(tensors) >= (8, 9)
         return Profile(
             tensors=tensors, angles="exact", accepts=FEATURES, library=library, interpreted=tensors == "cpu"
         )
 
     def why_unsupported(self, case: Case) -> str | None:
-        return None
+        return None if case.fp8 == "none" or self._has_fp8 else "Triton has no float8_e4m3fn before sm_89"
 
     def prepare(self, job: Job) -> Launch:
         return launch_of(job, launch, rotate_, rotate_fused_)

@@ -42,8 +42,10 @@ def launch(*fields: Any) -> None:
         raise
     if replays is None:
         _check(o, c)
-    written = [o.q_out, o.k_out] if c is None or c.v_out is None else [o.q_out, o.k_out, c.v_out]
-    check_written(written)
+    read, written = [o.q, o.k], [o.q_out, o.k_out]
+    if c and c.v is not None and c.v_out is not None:
+        read, written = [*read, c.v], [*written, c.v_out]
+    check_written(read, written)
     torch.autograd.graph.increment_version(written)
     with torch.cuda.device(o.q.get_device()):
         if replays is None:
