@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from rope_bench._devices import GRAPH_TIMER
+
 FEWEST_SAMPLES = 12
 _MOST_SAMPLES = 200
 _TIGHT = 0.002
 _NOISY = 0.02
 _ABOVE_CEILING = 1.10
+_EARLY_START_US = 1.0  # what a launch in a graph may gain on the copy by overlapping the one before
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ def is_settled(samples: Sequence[Sample]) -> bool:
 def timing_columns(setup: TimingSetup, samples: Sequence[Sample]) -> dict[str, Any]:
     kernel, copy = [round(s.kernel_us, 4) for s in samples], [round(s.copy_us, 4) for s in samples]
     (low, median, high), ceiling = median_interval(kernel), statistics.median(copy)
+    early = _EARLY_START_US * (setup.timer == GRAPH_TIMER)
     return {
         "bytes": setup.bytes,
         "time_us": median,
@@ -72,7 +76,7 @@ def timing_columns(setup: TimingSetup, samples: Sequence[Sample]) -> dict[str, A
         "timer": setup.timer,
         "noisy": _half_width(kernel) > _NOISY,
         "throttled": sum(s.throttled for s in samples) > len(samples) / 10,
-        "above_ceiling": ceiling / median > _ABOVE_CEILING * setup.ceiling,
+        "above_ceiling": ceiling / (median + early) > _ABOVE_CEILING * setup.ceiling,
         "samples_us": kernel,
         "copy_samples_us": copy,
     }

@@ -68,6 +68,12 @@ def test_figures_and_flags():
     assert timing_columns(setup, samples([5.0] * 12))["above_ceiling"]
 
 
+@pytest.mark.parametrize(("timer", "flagged"), [("cuda-graph", False), ("host-clock", True)])
+def test_only_in_a_graph_may_an_early_launch_beat_a_tiny_copy(timer, flagged):
+    columns = timing_columns(TimingSetup(timer, 30_000, 5.0, 1.0), [Sample(1.2, 1.55, False)] * 12)
+    assert columns["above_ceiling"] == flagged
+
+
 def test_data_that_is_scaled_in_place_again_and_again_stays_in_range():
     case = resolve(
         {"dtype": "float16", "inplace": True, "source": "angles", "scaling": 'yarn{"attention_factor":2.0}'}
