@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
+import numpy as np
 import torch
 
 from rope_bench._cases.case import ITEM_SIZES, Case
@@ -167,7 +168,8 @@ def _dtype_name(tensor: torch.Tensor) -> str:
 
 
 def _worst(piece: Piece, found: Comparison) -> Worst:
-    at = tuple(int(i) for i in torch.unravel_index(found.ratio.argmax(), found.ratio.shape))
+    # torch's own unravel_index imports sympy, which takes longer than most diagnoses.
+    at = tuple(map(int, np.unravel_index(int(found.ratio.argmax()), found.ratio.shape)))
     starts = (*(part.start for part in piece.index), 0)
     return Worst(
         tensor=piece.tensor,
