@@ -36,6 +36,6 @@ $(BIN)/pip $(FLOOR)/bin/pip: %/bin/pip:
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[cuda,triton,opencl-cpu]'
 	touch $@
 
-.venv/dev-ready: .venv/run-ready
+.venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[cuda,triton,opencl-cpu,dev]'
-	touch $@
+	touch .venv/run-ready $@
