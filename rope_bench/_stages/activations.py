@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rope_bench._cases.case import MIXED_LAYOUTS, Case, digest
 from rope_bench._devices.cpu import Device
@@ -23,13 +24,18 @@ _SCALES = {
 }
 
 
+@cache
+def normal_values() -> NDArray[np.float64]:
+    return np.tile(np.random.RandomState(0).standard_normal(_POOL_SIZE), 3)
+
+
 @lru_cache(maxsize=8)
 def _normal_pool(device: Device, dtype: torch.dtype) -> torch.Tensor:
     """Repeated, so that any piece is one slice of it."""
     if dtype != torch.float64:
         return _normal_pool(device, torch.float64).to(dtype)
-    pool = torch.from_numpy(np.random.RandomState(0).standard_normal(_POOL_SIZE)).to(device.tensors)
-    return pool.repeat(3 + device.piece_elements // _POOL_SIZE)
+    pool, more = torch.from_numpy(normal_values()).to(device.tensors), device.piece_elements // _POOL_SIZE
+    return pool[:_POOL_SIZE].repeat(3 + more) if more else pool
 
 
 @lru_cache(maxsize=8)

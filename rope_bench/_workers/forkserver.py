@@ -87,8 +87,10 @@ def _packed(number: int) -> bytes:
 
 
 def serve(descriptor: int) -> None:
+    from rope_bench._stages.activations import normal_values
     from rope_bench._workers.service import serve_requests
 
+    normal_values()  # drawn once, for every worker to inherit
     parent, workers = socket.socket(fileno=descriptor), set[int]()
     with contextlib.suppress(OSError):
         while (request := socket.recv_fds(parent, 8, 2))[0]:
