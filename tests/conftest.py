@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -6,6 +7,10 @@ import sys
 import pytest
 import torch
 
+from rope_bench._workers.forkserver import ForkServer
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # more would spin on the cores of the other workers
 if not torch.cuda.is_available():
     # Before any test module imports Triton.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -20,6 +25,22 @@ def pytest_collection_modifyitems(items):
         for marker, reason in missing.items():
             if reason and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with contextlib.closing(ForkServer()) as server:
+        yield server
+
+
+@pytest.fixture
+def quick_start(shared_server, monkeypatch, tmp_path):
+    """Runs in the test's folder that share one fork server, and so import torch once."""
+    for module in ("_runs.run", "_cli.running", "_cli.listing", "_audit.running"):
+        monkeypatch.setattr(
+            f"rope_bench.{module}.fork_server", lambda *_: contextlib.nullcontext(shared_server)
+        )
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture

@@ -100,7 +100,7 @@ def test_com_microsoft_is_told_when_tokens_outnumber_the_tables_rows():
     assert not run_trial(opened("onnxruntime:microsoft"), resolve(axes)).symptoms
 
 
-def test_liger_passes_in_the_interpreter():
+def test_liger_passes_in_the_interpreter(quick_start):
     rows = rope_bench.verify("liger", suite="smoke", axes={"seq": 2}, device="cpu", shard="1/2")
     assert set(rows.status) == {"pass"} and rows.interpreted.all()
     assert set(rows.inplace) == set(rows.backward) == {False, True}
@@ -121,7 +121,7 @@ def test_flash_attn_is_given_offsets_and_packed_sequences(tmp_path):
     assert {(case.positions, case.batch) for case in cases} >= {("offset", 1), ("offset", 2), ("packed", 2)}
 
 
-def test_rotary_emb_passes_in_16_and_32_bits_and_shows_float32_arithmetic_in_64(tmp_path):
+def test_rotary_emb_passes_in_16_and_32_bits_and_shows_float32_arithmetic_in_64(quick_start, tmp_path):
     (path := tmp_path / "old.py").write_text(OLD_KERNEL)
     rows = rope_bench.verify(f"rotary-emb:{path}", suite="smoke", device="cpu", shard="1/2")
     double = rows.dtype == "float64"

@@ -1,5 +1,6 @@
 """`ggml:` on a real build: the one that `make ggml` installs, or the one that GGML_UNDER_TEST names."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -10,9 +11,11 @@ import pytest
 
 import rope_bench
 from rope_backends._adapters._ggml_library import find_library
+from rope_bench._workers.forkserver import ForkServer
 
 PACKAGE = Path(__file__).parents[2] / ".venv" / "ggml"
-BUILD = Path(os.environ.get("GGML_UNDER_TEST", PACKAGE))
+BUILD = Path(os.environ.get("GGML_UNDER_TEST", PACKAGE)).absolute()
+DRIVER = next(PACKAGE.glob("share/vulkan/icd.d/lvp_icd*.json"), None)
 SCALINGS = ["none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "axial"]
 FAULTY = """
 from rope_backends._adapters.ggml import GgmlLibraryBackend
@@ -39,6 +42,19 @@ class Rewritten(GgmlLibraryBackend):
 
 overrun, rewritten = Overrun({0!r}), Rewritten({0!r})
 """
+pytestmark = pytest.mark.usefixtures("quick_start")
+
+
+@pytest.fixture(scope="module")
+def shared_server():
+    """One whose workers find the software Vulkan driver."""
+    with pytest.MonkeyPatch.context() as patch:
+        if DRIVER:
+            patch.setenv("VK_DRIVER_FILES", str(DRIVER))
+            patch.setenv("GGML_VK_VISIBLE_DEVICES", "0")  # or ggml passes over a device that is no GPU
+        server = ForkServer()
+    with contextlib.closing(server):
+        yield server
 
 
 @pytest.fixture
@@ -49,14 +65,10 @@ def ggml():
 
 
 @pytest.fixture(params=["cpu", "vulkan"])
-def device(request, ggml, monkeypatch):
+def device(request, ggml):
     """The CPU works on the job's own memory, and Vulkan on a mirror of it."""
-    if request.param == "vulkan":
-        drivers = list(PACKAGE.glob("share/vulkan/icd.d/lvp_icd*.json"))
-        if not drivers or not any(BUILD.glob("*/libggml-vulkan.so")):
-            pytest.skip("needs ggml's Vulkan backend and a software driver: make ggml")
-        monkeypatch.setenv("VK_DRIVER_FILES", str(drivers[0]))
-        monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0")  # or ggml passes over a device that is no GPU
+    if request.param == "vulkan" and not (DRIVER and any(BUILD.glob("*/libggml-vulkan.so"))):
+        pytest.skip("needs ggml's Vulkan backend and a software driver: make ggml")
     return request.param
 
 

@@ -54,7 +54,7 @@ SCALINGS = ["none", "linear", "dynamic", "yarn", "longrope", "llama3", "proporti
 
 
 @pytest.fixture
-def verify(tmp_path):
+def verify(quick_start, tmp_path):
     def run(source, options="", **arguments):
         (path := tmp_path / "rope.cl").write_text(source)
         return rope_bench.verify(f"ggml-cl:{path}?{options}", suite="smoke", **arguments)

@@ -17,7 +17,7 @@ def failures(rows):
     return rows[~rows.status.isin(["pass", "unsupported"])][["backend", "case", "reason"]].values.tolist()
 
 
-def test_they_are_exact_at_every_position_and_past_32_bit_offsets():
+def test_they_are_exact_at_every_position_and_past_32_bit_offsets(quick_start):
     rows = rope_bench.verify("torch", "triton", "opencl", suite=["precision", "limits"])
     assert failures(rows) == []
     assert (rows[rows.grid == "precision"].precision_ratio <= 1).all()
@@ -27,12 +27,12 @@ def test_they_are_exact_at_every_position_and_past_32_bit_offsets():
     )
 
 
-def test_the_fast_kernels_are_right_at_every_vector_width():
+def test_the_fast_kernels_are_right_at_every_vector_width(quick_start):
     rows = rope_bench.verify("triton", "opencl", suite=FAST_PATHS)
     assert failures(rows) == [] and (rows.status == "pass").sum() == 240
 
 
-def test_the_opencl_kernel_for_gpus_is_right_on_any_device():
+def test_the_opencl_kernel_for_gpus_is_right_on_any_device(quick_start):
     class WithGpuShape(OpenCLBackend):
         def open(self, device):
             profile = super().open(device)
@@ -66,7 +66,7 @@ def test_opencl_rebuilds_a_cached_binary_that_is_damaged(command, tmp_path, monk
     assert binaries and "1 of 1 case passed" in command(*arguments).stdout
 
 
-def test_the_example_kernels_pass():
+def test_the_example_kernels_pass(quick_start):
     names = ("torch_kernel.py:rope", "triton_kernel.py:rope", "opencl_kernel.py:Rope")
     rows = rope_bench.verify(
         *(f"{EXAMPLES}/{name}" for name in names), suite=["smoke", EXAMPLES / "suite.toml"]

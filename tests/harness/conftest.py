@@ -1,4 +1,3 @@
-import contextlib
 import signal
 import sys
 import textwrap
@@ -6,9 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rope_bench._cli import app, listing, running
-from rope_bench._runs import run
-from rope_bench._workers.forkserver import ForkServer
+from rope_bench._cli import app
 
 _PRELUDE = """
 import ctypes, os, time
@@ -25,20 +22,6 @@ def backwards_at_3(x, cos, sin):
     return right(x, cos, -sin if x.shape[1] == 3 else sin)
 
 """
-
-
-@pytest.fixture(scope="session")
-def shared_server():
-    with contextlib.closing(ForkServer()) as server:
-        yield server
-
-
-@pytest.fixture
-def quick_start(shared_server, monkeypatch, tmp_path):
-    """Runs in the test's folder that share one fork server, and so import torch once."""
-    for module in (run, running, listing):
-        monkeypatch.setattr(module, "fork_server", lambda *_: contextlib.nullcontext(shared_server))
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture

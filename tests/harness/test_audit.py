@@ -16,7 +16,6 @@ from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._results.records import Cause
 from rope_bench._runs.request import Request
 from rope_bench._runs.run import execute
-from rope_bench._workers.forkserver import fork_server
 from rope_bench._workers.messages import Result
 
 KINDS = {
@@ -25,12 +24,7 @@ KINDS = {
     *("backward", "stale state", "no validation"),
     *("alignment", "default stream", "pass-through", "grouped-query keys"),
 }
-
-
-@pytest.fixture(scope="module")
-def server():
-    with fork_server() as running:
-        yield running
+pytestmark = pytest.mark.usefixtures("quick_start")
 
 
 def test_the_catalogue_covers_every_kind_and_cause():
@@ -49,10 +43,10 @@ def test_the_catalogue_loads_without_torch():
 
 
 @pytest.mark.parametrize("base", ["tables", "angles", "scaling", "autograd", "triton", "opencl"])
-def test_a_base_without_its_fault_passes(base, server, tmp_path):
+def test_a_base_without_its_fault_passes(base, tmp_path):
     selection = select("verify", ["smoke"])
     request = Request(command="verify", specs=parse_specs([f"fault:{base}"]), selection=selection, jobs=1)
-    execute(request, tmp_path / "run.jsonl", server=server)
+    execute(request, tmp_path / "run.jsonl")
     run = read_run(tmp_path / "run.jsonl")
     if base in ("triton", "opencl") and run.backends[0].unavailable:
         pytest.skip(run.backends[0].unavailable)

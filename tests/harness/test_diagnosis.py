@@ -15,7 +15,6 @@ from rope_bench._diagnosis.conditions import condition
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._runs.request import Request
 from rope_bench._runs.run import execute
-from rope_bench._workers.forkserver import fork_server
 
 SUITE = """
 [[grid]]
@@ -121,7 +120,7 @@ def claims_exact(x, positions, inv_freq):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(shared_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("diagnosis")
     (folder / "suite.toml").write_text(SUITE)
 
@@ -131,11 +130,10 @@ def run(tmp_path_factory):
         suites, cases = ([], [case]) if case else ([folder / "suite.toml"], [])
         selection = select("verify", suites, settings=settings, cases=cases)
         request = Request(command="verify", specs=parse_specs([f"{__file__}:{name}"]), selection=selection)
-        execute(request, path, server=server)
+        execute(request, path, server=shared_server)
         return read_run(path)
 
-    with fork_server() as server:
-        yield verify
+    return verify
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_data_that_is_scaled_in_place_again_and_again_stays_in_range():
         assert bench._sets._sessions[0].job.q.isfinite().all()
 
 
-def test_only_right_and_compiled_kernels_are_timed(tmp_path):
+def test_only_right_and_compiled_kernels_are_timed(quick_start, tmp_path):
     def wrong(x, cos, sin):
         return torch.zeros_like(x)
 
