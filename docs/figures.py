@@ -1,0 +1,113 @@
+"""Rewrites the manual's figures from the runs in results/: python docs/figures.py
+
+A figure is a link to its run, whose title says what to take from which rows:
+    [12 of 12](../results/run.jsonl.xz "passed backend=cuda dtype=float16;bfloat16")
+A table lies between two comments. Any other condition than COLUMN=VALUES is a query for pandas:
+    <!-- table shares ../results/run.jsonl.xz bytes>1e7 --> ... <!-- end -->
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from rope_bench import load_results
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_FIGURE = re.compile(r'\[[^\]]*\](\(([\w./-]+\.jsonl\.xz) "(\w+)([^"]*)"\))')
+_TABLE = re.compile(r"(<!-- table (\w+) (\S+)(.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_WORKLOAD = ["grid", "batch", "seq", "heads", "k_heads", "head_dim"]
+_OURS = ("cuda", "triton", "opencl")
+_run = cache(load_results)
+
+
+def _rows(path: Path, conditions: str) -> pd.DataFrame:
+    rows = _run(path.resolve()).query("status != 'unsupported'")
+    for condition in shlex.split(conditions):
+        if match := re.fullmatch(r"(\w+)=(.*)", condition):
+            rows = rows[rows[match[1]].astype(str).isin(match[2].split(";"))]
+        else:
+            rows = rows.query(condition)
+    if rows.empty:
+        raise ValueError(f"{path} has no row with{conditions}")
+    return rows
+
+
+def _span(values: "pd.Series[float]", digits: int = 2) -> str:
+    return " to ".join(dict.fromkeys(f"{value:.{digits}f}" for value in (values.min(), values.max())))
+
+
+def _workloads(rows: pd.DataFrame) -> Iterator[tuple[list[str], pd.DataFrame]]:
+    """The cells that name each workload, and its rows by backend."""
+    for (grid, batch, seq, heads, k_heads, width), own in rows.groupby(_WORKLOAD, sort=False):
+        yield [str(grid), f"{batch} × {seq}, {heads} + {k_heads} × {width}"], own.set_index("backend")
+
+
+def _best_peer(own: pd.DataFrame) -> Any:
+    peers = own.drop(list(_OURS), errors="ignore").query("status == 'pass'")
+    return next(peers.nsmallest(1, "time_us").itertuples(), None)
+
+
+def _leads(rows: pd.DataFrame) -> "pd.Series[float]":
+    """In each workload that has a peer, how many times as fast `cuda` is as the fastest."""
+    pairs = ((_best_peer(own), own.at["cuda", "time_us"]) for _, own in _workloads(rows))
+    return pd.Series([peer.time_us / ours for peer, ours in pairs if peer])
+
+
+def _by_backend(rows: pd.DataFrame, column: str, digits: int) -> Iterator[list[str]]:
+    backends = list(rows["backend"].unique())
+    yield ["workload", "shape", "copy µs", *(f"`{name}`" for name in backends)]
+    for names, own in _workloads(rows):
+        cells = {
+            b: f"{own.at[b, column]:.{digits}f}" if own.at[b, "status"] == "pass" else "wrong"
+            for b in own.index
+        }
+        yield [
+            *names,
+            f"{own['copy_us'].iloc[0]:#.3g}".rstrip("."),
+            *(cells.get(name, "") for name in backends),
+        ]
+
+
+def _against_peers(rows: pd.DataFrame) -> Iterator[list[str]]:
+    yield ["workload", "shape", "`cuda`", "`triton`", "the fastest peer", "`cuda`'s lead"]
+    for names, own in _workloads(rows):
+        peer, decodes = _best_peer(own), own["seq"].iloc[0] == 1
+        shown = own["time_us"].map("{:.2f} µs".format) if decodes else own["copy_ratio"].map("{:.3f}".format)
+        lead = f"{peer.time_us / own.at['cuda', 'time_us']:.2f}×"
+        yield [*names, shown["cuda"], shown["triton"], f"{shown[peer.Index]}, `{peer.Index}`", lead]
+
+
+FIGURES: dict[str, Callable[[pd.DataFrame], str]] = {
+    "passed": lambda rows: f"{(rows['status'] == 'pass').sum():,} of {len(rows):,}",
+    "share": lambda rows: _span(rows["copy_ratio"]),
+    "host": lambda rows: _span(rows["host_us"].quantile([0.5]), 1),
+    "lead": lambda rows: _span(_leads(rows)),
+}
+TABLES: dict[str, Callable[[pd.DataFrame], Iterator[list[str]]]] = {
+    "shares": lambda rows: _by_backend(rows, "copy_ratio", 3),
+    "times": lambda rows: _by_backend(rows, "time_us", 2),
+    "peers": _against_peers,
+}
+
+
+def regenerated(page: Path) -> str:
+    def figure(found: re.Match[str]) -> str:
+        return f"[{FIGURES[found[3]](_rows(page.parent / found[2], found[4]))}]{found[1]}"
+
+    def table(found: re.Match[str]) -> str:
+        heading, *lines = TABLES[found[2]](_rows(page.parent / found[3], found[4]))
+        body = "".join(f"| {' | '.join(line)} |\n" for line in (heading, ["---"] * len(heading), *lines))
+        return f"{found[1]}\n{body}\n{found[5]}"
+
+    return _TABLE.sub(table, _FIGURE.sub(figure, page.read_text(encoding="utf-8")))
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(regenerated(page), encoding="utf-8")
