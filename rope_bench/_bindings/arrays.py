@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import ml_dtypes
+import lazy_loader
 import numpy as np
 import torch
 
@@ -16,10 +16,8 @@ from rope_bench._errors import Unavailable
 
 # Before a kernel's module imports JAX, which would take most of a GPU's memory in each worker.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-_NOT_NUMPYS = {
-    torch.bfloat16: (ml_dtypes.bfloat16, torch.int16),
-    torch.float8_e4m3fn: (ml_dtypes.float8_e4m3fn, torch.int8),
-}
+ml_dtypes = lazy_loader.load("ml_dtypes")  # its import takes most of a second
+_NOT_NUMPYS = {torch.bfloat16: ("bfloat16", torch.int16), torch.float8_e4m3fn: ("float8_e4m3fn", torch.int8)}
 
 
 class TorchArrays:
@@ -51,7 +49,7 @@ class NumpyArrays(TorchArrays):
             return result
         array = np.array(result, order="C")  # torch takes no negative stride
         for dtype, (own, words) in _NOT_NUMPYS.items():
-            if array.dtype == own:
+            if array.dtype.name == own:
                 return torch.from_numpy(array.view(f"i{words.itemsize}")).view(dtype)
         return torch.from_numpy(array) if array.dtype.kind in "fiuc" else result
 
@@ -114,5 +112,5 @@ def _numpy(tensor: torch.Tensor) -> Any:
     """The same memory."""
     if tensor.dtype in _NOT_NUMPYS:
         own, words = _NOT_NUMPYS[tensor.dtype]
-        return tensor.view(words).numpy().view(own)
+        return tensor.view(words).numpy().view(getattr(ml_dtypes, own))
     return tensor.numpy()

@@ -9,6 +9,7 @@ import torch
 from rope_bench._errors import HarnessFault, Unsupported
 
 EXHAUSTED = (torch.OutOfMemoryError, MemoryError)
+_CPU = torch.device("cpu")
 
 
 class KernelRaised(Exception):
@@ -19,15 +20,17 @@ class KernelRaised(Exception):
 
 
 # Each side has its own default device and dtype of torch, as a kernel's must not reach the oracle.
-_defaults = dict.fromkeys(("kernel", "harness"), (torch.device("cpu"), torch.float32))
+_defaults = dict.fromkeys(("kernel", "harness"), (_CPU, torch.float32))
 _sides = ["harness"]
 
 
 def _default_device() -> torch.device:
+    if not torch._C._len_torch_function_stack():  # any other default is a mode, and asking is slow
+        return _CPU
     try:
         return torch.get_default_device()
     except AttributeError:  # As torch 2.9 answers after set_default_device(None).
-        return torch.device("cpu")
+        return _CPU
 
 
 def _hand_over(old: str, new: str) -> None:

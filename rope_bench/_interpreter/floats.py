@@ -7,7 +7,7 @@ and rounds twice in a fused multiply-add. Its conversion to fp8 neither rounds t
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
+import lazy_loader
 import numpy as np
 import triton.language as tl
 from triton._C.libtriton import ir
@@ -18,8 +18,9 @@ from rope_bench._errors import Unsupported
 from rope_bench._interpreter.patching import replace, wrap
 from rope_bench._interpreter.rounding import Array, from_bfloat16, multiply_add, to_bfloat16, truncate
 
+ml_dtypes = lazy_loader.load("ml_dtypes")  # its import takes most of a second
 Method = Callable[..., Any]
-_FP8 = {"fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+_FP8 = {"fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2"}
 
 
 def install() -> None:
@@ -49,14 +50,15 @@ def _is_bfloat16(handle: Any) -> bool:
 
 def _values(handle: Any) -> Array:
     if small := _FP8.get(handle.dtype.scalar.name):
-        return np.asarray(handle.data.view(small), np.float32)
+        return np.asarray(handle.data.view(getattr(ml_dtypes, small)), np.float32)
     return from_bfloat16(handle.data) if _is_bfloat16(handle) else np.asarray(handle.data)
 
 
 def _handle(values: Array, dtype: Any) -> Any:
     if dtype.name == "bf16":
         return TensorHandle(to_bfloat16(values), dtype)
-    if small := _FP8.get(dtype.name):
+    if dtype.name in _FP8:
+        small = getattr(ml_dtypes, _FP8[dtype.name])
         largest = float(ml_dtypes.finfo(small).max)
         return TensorHandle(np.clip(values, -largest, largest).astype(small).view(np.uint8), dtype)
     return TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)

@@ -13,6 +13,8 @@ from triton.runtime.interpreter import interpreter_builder as builder
 
 from rope_bench._interpreter.patching import replace, wrap
 
+_WIDE = ("int32", "uint32", "int64", "uint64", "fp32", "fp64")
+
 
 def install() -> None:
     # Each int32 operation is otherwise repeated in int64, for an assertion that only debug mode makes.
@@ -23,6 +25,8 @@ def install() -> None:
     replace(tl.block_type, "__init__", _cached_block_type(tl.block_type.__init__))
     replace(tl.tensor, "__init__", _cached_tensor(tl.tensor.__init__))
     wrap(TritonSemantic, "broadcast_impl_value", _broadcast)
+    wrap(TritonSemantic, "binary_op_type_checking_impl", _common_type)
+    replace(tl.block_type, "with_element_ty", _cached_retyping(tl.block_type.with_element_ty))
 
 
 def _cached_by_name(numpy_type: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -64,6 +68,30 @@ def _cached_tensor(stock: Callable[..., None]) -> Callable[..., None]:
             known[type.name] = dict(vars(tensor), handle=None)
 
     return initialise
+
+
+def _cached_retyping(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    known: dict[tuple[str, str], Any] = {}
+
+    def retyped(block: Any, element: Any) -> Any:
+        if (key := (block.name, element.name)) not in known:
+            known[key] = stock(block, element)
+        return known[key]
+
+    return retyped
+
+
+def _common_type(
+    stock: Callable[..., Any], semantic: Any, left: Any, right: Any, *how: Any, **more: Any
+) -> Any:
+    """Two blocks of one shape and one wide type are never promoted."""
+    if (
+        type(left) is type(right) is tl.tensor
+        and left.type.name == right.type.name
+        and left.dtype.name in _WIDE
+    ):
+        return left, right
+    return stock(semantic, left, right, *how, **more)
 
 
 def _broadcast(stock: Callable[..., Any], semantic: Any, left: Any, right: Any) -> Any:

@@ -4,6 +4,7 @@ import hashlib
 import time
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -36,10 +37,8 @@ def execute(
             warnings.warn(f"{path} is already finished, so nothing ran now", stacklevel=1)
             return
         with fork_server(request.isolate, server) as server:
-            # One thread a worker makes every figure of `verify` independent of the machine's size.
-            threads = 1 if request.command == "verify" and request.isolate else None
             try:
-                tracks += (Track(request, spec, server, threads) for spec in request.specs)
+                _open(request, server, tracks)
                 _refuse_unknown_device(tracks)
                 _refuse_unknown_ids(request, tracks)
             except UsageError:
@@ -55,6 +54,24 @@ def execute(
         for track in tracks:
             track.worker.close()
         file.close()
+
+
+def _open(request: Request, server: ForkServer | None, tracks: list[Track]) -> None:
+    """Side by side, as each imports and plans for a second or more. `tracks` gets all that must be closed."""
+    # One thread a worker makes every figure of `verify` independent of the machine's size.
+    threads = 1 if request.command == "verify" and request.isolate else None
+    if server is None:
+        tracks += (Track(request, spec, server, threads) for spec in request.specs)
+        return
+    pool = ThreadPoolExecutor(request.worker_count)
+    try:
+        opening = [pool.submit(Track, request, spec, server, threads) for spec in request.specs]
+        tracks += (track.result() for track in opening if not track.exception())
+        for track in opening:
+            track.result()
+    finally:
+        # On Ctrl-C the threads end as their workers are killed.
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _run(request: Request, tracks: Sequence[Track], file: ResultsFile, progress: Progress | None) -> None:

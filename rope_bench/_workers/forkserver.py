@@ -4,6 +4,7 @@ multiprocessing's own fork server would re-run a user's script that has no main 
 """
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -87,10 +88,14 @@ def _packed(number: int) -> bytes:
 
 
 def serve(descriptor: int) -> None:
+    # What torch imports lives for good. Collections would scan it again and again, in every worker too.
+    gc.disable()
     from rope_bench._stages.activations import normal_values
     from rope_bench._workers.service import serve_requests
 
     normal_values()  # drawn once, for every worker to inherit
+    gc.freeze()
+    gc.enable()
     parent, workers = socket.socket(fileno=descriptor), set[int]()
     with contextlib.suppress(OSError):
         while (request := socket.recv_fds(parent, 8, 2))[0]:
