@@ -8,7 +8,7 @@ import numpy as np
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
-from triton.runtime.interpreter import ReduceOps
+from triton.runtime.interpreter import ReduceOps, TensorHandle
 from triton.runtime.interpreter import interpreter_builder as builder
 
 from rope_bench._interpreter.patching import replace, wrap
@@ -24,7 +24,7 @@ def install() -> None:
     # A kernel uses few block types, and building them anew for each value is much of its time.
     replace(tl.block_type, "__init__", _cached_block_type(tl.block_type.__init__))
     replace(tl.tensor, "__init__", _cached_tensor(tl.tensor.__init__))
-    wrap(TritonSemantic, "broadcast_impl_value", _broadcast)
+    replace(TritonSemantic, "broadcast_impl_value", _cached_broadcast(TritonSemantic.broadcast_impl_value))
     wrap(TritonSemantic, "binary_op_type_checking_impl", _common_type)
     replace(tl.block_type, "with_element_ty", _cached_retyping(tl.block_type.with_element_ty))
 
@@ -94,11 +94,27 @@ def _common_type(
     return stock(semantic, left, right, *how, **more)
 
 
-def _broadcast(stock: Callable[..., Any], semantic: Any, left: Any, right: Any) -> Any:
-    a, b = left.type, right.type
-    if a.is_block() and b.is_block() and a.shape.values == b.shape.values:
-        return left, right
-    return stock(semantic, left, right)
+def _cached_broadcast(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The first time for two types, the stock function checks them and finds the results' types."""
+    known: dict[tuple[str, str], list[tuple[Any, list[int]]]] = {}
+
+    def grown(x: Any, to: Any, shape: list[int]) -> Any:
+        if x.type.name == to.name:
+            return x
+        data = np.empty(
+            shape, x.handle.data.dtype if x.type.is_block() else interpreter._get_np_dtype(x.handle.dtype)
+        )
+        data[...] = x.handle.data
+        return tl.tensor(TensorHandle(data, x.handle.dtype.scalar), to)
+
+    def broadcast(semantic: Any, left: Any, right: Any) -> Any:
+        if types := known.get(key := (left.type.name, right.type.name)):
+            return grown(left, *types[0]), grown(right, *types[1])
+        results = stock(semantic, left, right)
+        known[key] = [(x.type, [int(size) for size in x.shape]) for x in results]
+        return results
+
+    return broadcast
 
 
 def _reduce(stock: Callable[..., Any], reduction: Any, tensors: Any) -> Any:
