@@ -1,16 +1,18 @@
 """The checks on the other stages of a fused call. cuda/binding.cpp makes the same ones in C++."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from rope_backends._arguments import check_devices, check_types
-from rope_backends._operands import Chain, Operands, parts_of
+from rope_backends._operands import CHAIN_TENSORS, Chain, Operands, parts_of
 
 
 def check_chain(o: Operands, c: Chain) -> None:
     """Follows `check_operands`."""
-    tensors = {"q_out": o.q_out, "k_out": o.k_out} | c._asdict()
-    tensors = {name: x for name, x in tensors.items() if name not in c._fields[c._fields.index("eps") :]}
+    tensors: dict[str, Any] = {"q_out": o.q_out, "k_out": o.k_out}
+    tensors |= zip(c._fields, c[:CHAIN_TENSORS], strict=False)
     check_types(tensors)
     check_devices(o.q, tensors.values())
     _check_norm(o, c)

@@ -43,6 +43,10 @@ class Chain(NamedTuple):
     multiplies: bool = False
 
 
+# The tensors come first in each.
+OPERAND_TENSORS, CHAIN_TENSORS = Operands._fields.index("magnitude"), Chain._fields.index("eps")
+
+
 class Part(NamedTuple):
     """q, k or v, on its way through a chain."""
 

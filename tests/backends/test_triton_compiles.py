@@ -9,6 +9,7 @@ import pytest
 
 _QWEN = "dtype=bf16 heads=32 k_heads=8 head_dim=128 inplace=true source=position-table table_dtype=float32"
 # Each case's kernel, and the bytes of its narrowest store. Its data is loaded as widely.
+# A chain over many tokens also prefetches.
 CASES = {
     "dtype=bfloat16 head_dim=128 k_heads=2 inplace=true": "fast:16",
     "dtype=float16 head_dim=80 k_heads=2 source=angles positions=offset pairing=adjacent": "fast:16",
@@ -22,6 +23,8 @@ CASES = {
     "dtype=float32 layout=strided source=angles positions=scattered sections=alternating": "general:4",
     _QWEN: "fast:16",
     f"{_QWEN} norm=head store=kv": "fused:16",
+    f"{_QWEN} norm=head store=kv seq=512": "fused:16:prefetch",
+    "dtype=f32 k_heads=8 head_dim=128 rotary_dim=64 rotary_start=end store=k seq=2048": "fused:16:prefetch",
     f"{_QWEN} norm=head fp8=kv store=kv pairing=adjacent": "fused:8",
     "dtype=f16 heads=40 k_heads=40 head_dim=128 source=angles norm=token store=kv": "fused:16",
     "dtype=float32 k_heads=2 layout=strided source=full-table norm=head fp8=qk": "fused:4",
@@ -79,4 +82,4 @@ if __name__ == "__main__":
         binary = compiled(text)
         loads, stores = (access_bytes(binary.asm["ptx"], verb) for verb in ("ld", "st"))
         assert min(stores) < 4 or min(loads) >= 4, f"{text} loads single elements"
-        print(f"{binary.name}:{min(stores)}")
+        print(f"{binary.name}:{min(stores)}" + ":prefetch" * ("prefetch.global" in binary.asm["ptx"]))

@@ -88,20 +88,13 @@ __device__ R lane_factors(const Rotation& p, unsigned b, unsigned s, int64_t pos
       const int64_t second = at[p.axes > 1 ? p.positions.head : 0],
                     third = at[p.axes > 2 ? 2 * p.positions.head : 0];
       const auto axis = lane_of<N, kRun>(p.pair_axis, first);
-      unsigned codes = 0;  // two bits a pair, which frees the axes' registers for the frequencies
-#pragma unroll
-      for (int j = 0; j < N; ++j)
-        codes |= (uint64_t(axis.at[j]) < p.axes ? unsigned(axis.at[j]) : 3) << 2 * j;
       const auto frequency = lane_of<N, kRun>(p.frequencies, first);
 #pragma unroll
       for (int j = 0; j < N; ++j) {
-        const unsigned code = codes >> 2 * j & 3;
-        f[j] = from_angle<T>(p,
-                             code == 0   ? position
-                             : code == 1 ? second
-                                         : third,
-                             first[j / kRun] + j % kRun, frequency.at[j]);
-        f[j].c = code == 3 ? R(NAN) : f[j].c;
+        const unsigned own_axis = axis.at[j];
+        const int64_t own = own_axis == 0 ? position : own_axis == 1 ? second : third;
+        f[j] = from_angle<T>(p, own, first[j / kRun] + j % kRun, frequency.at[j]);
+        f[j].c = uint64_t(axis.at[j]) < p.axes ? f[j].c : R(NAN);
       }
     } else {
 #pragma unroll

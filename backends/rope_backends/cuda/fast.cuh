@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
   const int to[2] = {vector(kWriteAdjacent, 0), vector(kWriteAdjacent, 1)};
   if (!live && !mixed) return;
 
-  wait_then_release();
+  wait_then_release(among_last_blocks());
   Vector<Raw, 2> raw[kHeads];
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {

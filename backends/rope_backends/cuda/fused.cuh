@@ -63,6 +63,17 @@ __global__ void __maxnreg__(kHas& kTokenNorm ? 56 : 64)
   const unsigned lane = threadIdx.x, all_rows = blockIdx.x * blockDim.y + threadIdx.y;
   const unsigned token = by_token ? blockIdx.x : c.rows.quotient(all_rows);
   const unsigned row = by_token ? threadIdx.y : all_rows - token * c.rows.value;
+  const auto index_of = [&](unsigned t) {
+    return kHas & kPeriod ? t - c.period.quotient(t) * c.period.value : t;
+  };
+  const auto position_at = [&](unsigned t) {
+    return static_cast<const int64_t*>(p.positions.data) + uint64_t(index_of(t)) * unsigned(p.positions.seq);
+  };
+  const bool has_positions = !(kHas & kPeriod) || p.positions.data;
+  // With few tokens, the longest wait is for a position and then its factors, so that starts first.
+  if (!(kHas & kLookAhead) && has_positions && (row | lane) == 0 && token < c.tokens)
+    prefetch(position_at(token));
+
   const bool in_q = row < c.first_k, in_v = kHas & kStore && row >= c.first_v;
   const ChainPart& part = c.parts[!in_q + in_v];
   const unsigned half = in_v ? 0 : c.half, lanes = kHas & kUnrotated ? part.lanes : c.half;
@@ -79,13 +90,6 @@ __global__ void __maxnreg__(kHas& kTokenNorm ? 56 : 64)
                           in_span ? start + c.half + lane : outside(lane + lanes - 2 * half)};
   const char* head = part.in + uint64_t(token) * part.in_token + uint64_t(row) * part.in_row;
   const char* weight = part.weight + (by_token ? (row - part.first_row) * p.head_dim * sizeof(T) : 0);
-  const auto index_of = [&](unsigned t) {
-    return kHas & kPeriod ? t - c.period.quotient(t) * c.period.value : t;
-  };
-  const auto position_at = [&](unsigned t) {
-    return static_cast<const int64_t*>(p.positions.data) + uint64_t(index_of(t)) * unsigned(p.positions.seq);
-  };
-  const bool has_positions = !(kHas & kPeriod) || p.positions.data;
 
   // All that a later token needs goes into the L2 cache. Before the wait, its position is only a guess.
   const unsigned own_bytes = ((lanes == half ? start : 0) + 2 * lane) * sizeof(Raw);

@@ -7,14 +7,21 @@ namespace rope {
 
 // Before this, memory may still change. The next kernel is released only after the wait, so that it may
 // count on all but this one being finished.
-__device__ inline void wait_then_release() {
+__device__ inline void wait_then_release(bool releases = true) {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
+  if (releases) cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
-// Safe before the wait, as every write passes through the L2 cache.
+// Only these need release the next kernel, as the others do so by ending. A block that does both takes the
+// GPU longer to replace, which shows where blocks are small.
+__device__ inline bool among_last_blocks() {
+  constexpr unsigned kBlocksAtOnce = 2048;
+  return (gridDim.y - blockIdx.y) * gridDim.x - blockIdx.x <= kBlocksAtOnce;
+}
+
+// Safe before the wait, as every write passes through the L2 cache. Each thread's is a request of its own.
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -76,8 +76,9 @@ cudaError_t for_shape(const Problem& p, cudaStream_t stream) {
     return launch_fast<T, N, Table, heads, false>(p, wide_gaps ? padded : lanes, stream,
                                                   wide_gaps ? 1 : heads);
   } else if constexpr (std::is_void_v<Table>) {
-    // A second head shares the arithmetic, where there is too much of it.
-    const bool lean = p.frequencies && !p.pair_axis && padded == lanes && !copied_channels(p);
+    // Further heads share the arithmetic, where there is too much of it.
+    if (p.pair_axis) return launch_fast<T, N, Table, 3, false>(p, padded, stream);
+    const bool lean = p.frequencies && padded == lanes && !copied_channels(p);
     return lean ? launch_fast<T, N, Table, 1, true>(p, padded, stream)
                 : launch_fast<T, N, Table, 2, false>(p, padded, stream);
   } else {

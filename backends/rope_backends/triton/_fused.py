@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, int32, int64, tensor, uint32
 
-from rope_backends.triton._pieces import divided, factors, pair_positions, wait_then_release
+from rope_backends.triton._pieces import divided, factors, pair_positions, prefetch, wait_then_release
 
 _ANY_VALUE = [
-    *("rows", "position_axis", "position_b", "position_s", "axes", "magnitude"),
+    *("rows", "position_axis", "position_b", "position_s", "magnitude"),
     *("tokens", "chunk", "seq", "seq_inverse", "page", "page_inverse", "capacity", "first_k", "first_v"),
+    "ahead",
 ]
 
 
@@ -35,6 +36,20 @@ def _heads(x: tl.tuple, b: tensor, s: tensor, h: tensor) -> tl.tuple:
 @triton.jit
 def _load(x: tl.tuple, channel: tensor, mask: tensor) -> tensor:
     return tl.load(x[0] + channel.to(tl.int64) * x[1], mask, 0)
+
+
+@triton.jit
+def _look_ahead(x: tl.tuple, rows: tl.tuple, ahead: tl.tuple, FIRST: constexpr, COUNT: constexpr) -> None:
+    """Prefetches so many channels of the same heads, of a later token."""
+    token, _, _, h, live = rows
+    distance, tokens, seq, seq_inverse = ahead
+    b, s = divided(token + distance, seq, seq_inverse)
+    STEP: constexpr = 512 // x[0].dtype.element_ty.primitive_bitwidth
+    n = tl.arange(0, triton.next_power_of_2(triton.cdiv(COUNT, STEP)))[None, :] * STEP
+    heads, stride = _heads(x, b.to(tl.int64), s.to(tl.int64), h)
+    prefetch(
+        heads + (FIRST + n).to(tl.int64) * stride, (live & (token + distance < tokens))[:, None] & (n < COUNT)
+    )
 
 
 @triton.jit
@@ -107,18 +122,18 @@ def _store(
 @triton.jit
 def _turn(
     rows: tl.tuple, x: tl.tuple, y: tl.tuple, weight: tensor, scale: tensor, slots: tensor, pages: tl.tuple,
-    tables: tl.tuple, places: tl.tuple, eps: tensor,
+    tables: tl.tuple, places: tl.tuple, eps: tensor, ahead: tl.tuple,
     HEADS: constexpr, WIDTH: constexpr, START: constexpr, PAIRS: constexpr, HALF: constexpr, REST: constexpr,
     NORM: constexpr, NORM_OFFSET: constexpr, MULTIPLIES: constexpr,
     READ_ADJACENT: constexpr, WRITE_ADJACENT: constexpr, REAL: constexpr, FAST_SINE: constexpr,
 ) -> None:  # fmt: skip
     """A tile of q or k. HALF and REST are the pairs, and the other channels to move, up to a power of two."""
     _, b, s, h, live_rows = rows
-    x, j, live = _heads(x, b, s, h), tl.arange(0, HALF)[None, :], live_rows[:, None]
-    u, v = _load_pairs(x, live, START, PAIRS, HALF, READ_ADJACENT)
+    heads, j, live = _heads(x, b, s, h), tl.arange(0, HALF)[None, :], live_rows[:, None]
+    u, v = _load_pairs(heads, live, START, PAIRS, HALF, READ_ADJACENT)
     if REST:
         outside, exists = _outside(WIDTH, START, PAIRS, REST)
-        rest = _load(x, outside, live & exists)
+        rest = _load(heads, outside, live & exists)
     if weight is not None:
         weights = weight + h[:, None] * (WIDTH if NORM == "token" else 0), 1
         u_weight, v_weight = _load_pairs(weights, live, START, PAIRS, HALF, READ_ADJACENT)
@@ -132,6 +147,8 @@ def _turn(
         position, valid = pair_positions(
             positions, pair_axis, at[:, None], s, live, j, PAIRS, axes, position_axis
         )
+    if ahead[0] is not None:
+        _look_ahead(x, rows, ahead, 0 if REST else START, WIDTH if REST else 2 * PAIRS)
     # These loads are in flight while the factors are found. In place, a pair may go where another was read.
     tl.debug_barrier()
     cos, sin, second_cos, second_sin, strides, table_rows, frequencies, magnitude, conjugate = tables
@@ -192,9 +209,10 @@ def fused(
     slots: tensor, page: uint32, page_inverse: int64, capacity: int64,
     cos: tensor, sin: tensor, second_cos: tensor, second_sin: tensor,
     table_b: tensor, table_s: tensor, table_h: tensor, table_c: tensor, rows: int64,
-    positions: tensor, position_axis: int64, position_b: int64, position_s: int64, axes: int32,
+    positions: tensor, position_axis: int64, position_b: int64, position_s: int64, axes: constexpr,
     frequencies: tensor, pair_axis: tensor, magnitude: tl.float64, conjugate: constexpr,
     tokens: uint32, chunk: uint32, seq: uint32, seq_inverse: int64, first_k: int32, first_v: int32,
+    ahead: tensor,
     Q_HEADS: constexpr, Q_ROWS: constexpr, Q_REST: constexpr,
     K_HEADS: constexpr, K_ROWS: constexpr, K_REST: constexpr,
     V_ROWS: constexpr, V_WIDTH: constexpr, V_TILE: constexpr,
@@ -210,8 +228,8 @@ def fused(
     strides = table_b, table_s, table_h, table_c
     tables = cos, sin, second_cos, second_sin, strides, rows, frequencies, magnitude, conjugate
     places = positions, pair_axis, position_axis, position_b, position_s, axes
-    shared = pages, tables, places, tl.full((1,), eps, REAL)
-    wait_then_release(EARLY)
+    shared = pages, tables, places, tl.full((1,), eps, REAL), (ahead, tokens, seq, seq_inverse)
+    wait_then_release(EARLY, True)
     if tile < first_k:
         if Q_ROWS:
             _turn(

@@ -17,6 +17,7 @@ from rope_backends.triton._calls import (
 _MOST_WARPS = 16
 # Programs go back from v to q after each chunk, so that k finds its factors still in the cache.
 _CHUNK_TOKENS, _MOST_CHUNKS = 256, 65535
+_BYTES_AHEAD = 5 * 2**20  # more than all running programs read, and a small part of the L2 cache
 _MOST_TOKENS = 2**31  # and slots, for a division by multiplying
 
 
@@ -47,6 +48,8 @@ def fused_launches(o: Operands, c: Chain, interpreted: bool = False) -> list[Ker
         own["ROWS"] = rows * (heads * width > 0)
         arguments |= _tensor_arguments(name, part) | {f"{name.upper()}_{key}": n for key, n in own.items()}
     arguments |= {"chunk": chunk, "first_k": tiles[0], "first_v": sum(tiles[:2]), "HALF": half}
+    looks_ahead = arguments["EARLY"] and total * size > _BYTES_AHEAD
+    arguments["ahead"] = -(-tokens * _BYTES_AHEAD // (total * size)) if looks_ahead else None
     arguments["num_warps"] = min(_MOST_WARPS, power_of_two(room * size // (32 * thread_bytes)))
     return [(_fused.fused, (sum(tiles), -(-tokens // chunk), 1), arguments)]
 

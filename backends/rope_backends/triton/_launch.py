@@ -13,13 +13,12 @@ import triton
 
 from rope_backends._arguments import check_operands, check_written
 from rope_backends._chain_arguments import check_chain
-from rope_backends._operands import Chain, Operands
+from rope_backends._operands import CHAIN_TENSORS, OPERAND_TENSORS, Chain, Operands
 from rope_backends._vectors import VECTOR_BYTES
 from rope_backends.triton._fused_tiling import fused_launches
 from rope_backends.triton._tiling import launches
 
 _FIELDS = len(Operands._fields)
-_TENSORS, _CHAIN_TENSORS = Operands._fields.index("magnitude"), Chain._fields.index("eps")
 _MOST_LAYOUTS = 4096
 
 
@@ -71,7 +70,7 @@ def _check(o: Operands, c: Chain | None) -> None:
 
 def _layout(o: Operands, c: Chain | None) -> object:
     """All that the checks and the launches depend on."""
-    tensors: tuple[Any, ...] = o[:_TENSORS] + (c[:_CHAIN_TENSORS] if c else ())
+    tensors: tuple[Any, ...] = o[:OPERAND_TENSORS] + (c[:CHAIN_TENSORS] if c else ())
     return (
         *[
             x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % VECTOR_BYTES)

@@ -7,11 +7,19 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
-def wait_then_release(EARLY: constexpr) -> None:
+def wait_then_release(EARLY: constexpr, releases: tensor) -> None:
     """With EARLY, the launch overlaps the kernel before it, and nothing may be read until this returns."""
     if EARLY:
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        if releases:
+            tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(address: tensor, mask: tensor) -> None:
+    """The 64 bytes at each address, into the L2 cache. It is for NVIDIA's GPUs only."""
+    code: constexpr = "{ .reg .pred %on; setp.ne.b32 %on, $2, 0; @%on prefetch.global.L2 [$1]; }"
+    tl.inline_asm_elementwise(code, "=r,l,r", [address, mask.to(tl.int32)], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -28,7 +36,7 @@ def _cos_sin(phase: tensor) -> tuple[tensor, tensor]:
 @triton.jit
 def pair_positions(
     positions: tensor, pair_axis: tensor, offset: tensor, s: tensor, live: tensor, j: tensor,
-    pairs: int32, axes: int32, position_axis: int64,
+    pairs: int32, axes: constexpr, position_axis: int64,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """[rows, 1 or pairs]: each pair's position, and whether it has one."""
     if positions is None:
@@ -36,9 +44,14 @@ def pair_positions(
     elif pair_axis is None:
         position = tl.load(positions + offset, live, 0)
     else:
-        axis = tl.load(pair_axis + j, j < pairs, 0)
+        # Each axis's position is loaded once, and not behind the load that says which pairs follow it.
+        by_axis: tl.tuple = ()
+        for n in tl.static_range(axes):
+            by_axis += (tl.load(positions + offset + n * position_axis, live, 0),)
+        axis, position = tl.load(pair_axis + j, j < pairs, 0), by_axis[axes - 1]
+        for n in tl.static_range(axes - 2, -1, -1):
+            position = tl.where(axis == n, by_axis[n], position)
         live = live & (axis >= 0) & (axis < axes)
-        position = tl.load(positions + offset + axis * position_axis, live, 0)
     return position, live
 
 

@@ -10,13 +10,21 @@ from triton.language import constexpr, int32, int64, tensor, uint32
 from rope_backends.triton._pieces import divided, factors, pair_positions, wait_then_release, wide
 
 _ANY_VALUE = [
-    *("tokens", "seq", "heads", "k_heads", "head_dim", "start", "pairs", "rows", "axes", "magnitude"),
+    *("tokens", "seq", "heads", "k_heads", "head_dim", "start", "pairs", "rows", "magnitude"),
     *("conjugate", "read_adjacent", "write_adjacent", "copies", "position_axis", "position_b", "position_s"),
     *("half", "lanes", "length", "lane_bits", "inner", "inner_inverse", "seq_inverse"),
     *(f"{name}_{axis}" for name in ("q", "k", "q_out", "k_out") for axis in "bsh"),
     *(f"{name}_{axis}" for name in ("x", "y", "table") for axis in "bshc"),
 ]
 _ANY_ALIGNMENT = ["x", "y", "cos", "sin", "second_cos", "second_sin"]
+_PROGRAMS_AT_ONCE = constexpr(2048)
+
+
+@triton.jit
+def _among_last_programs() -> tensor:
+    """Only these need release the next kernel, as the others do so by ending. A program that does both takes
+    the GPU longer to replace, which shows where programs are small."""
+    return tl.num_programs(0) - tl.program_id(0) <= _PROGRAMS_AT_ONCE
 
 
 @triton.jit(do_not_specialize=_ANY_VALUE, do_not_specialize_on_alignment=_ANY_ALIGNMENT)
@@ -25,7 +33,7 @@ def general(
     y: tensor, y_b: int64, y_s: int64, y_h: int64, y_c: int64,
     cos: tensor, sin: tensor, second_cos: tensor, second_sin: tensor,
     table_b: int64, table_s: int64, table_h: int64, table_c: int64, rows: int64,
-    positions: tensor, position_axis: int64, position_b: int64, position_s: int64, axes: int32,
+    positions: tensor, position_axis: int64, position_b: int64, position_s: int64, axes: constexpr,
     frequencies: tensor, pair_axis: tensor, magnitude: tl.float64, conjugate: int32,
     tokens: int64, seq: int64, heads: int64, head_dim: int32, start: int32, pairs: int32,
     read_adjacent: int32, write_adjacent: int32, copies: int32,
@@ -37,7 +45,7 @@ def general(
     b, s, h, live = row // heads // seq, row // heads % seq, row % heads, row < tokens * heads
     x += b * x_b + s * x_s + h * x_h
     y += b * y_b + s * y_s + h * y_h
-    wait_then_release(EARLY)
+    wait_then_release(EARLY, _among_last_programs())
     position, valid = pair_positions(
         positions, pair_axis, b * position_b + s * position_s, s, live, j, pairs, axes, position_axis
     )
@@ -126,7 +134,7 @@ def fast(
     k: tensor, k_b: uint32, k_s: uint32, k_h: uint32,
     k_out: tensor, k_out_b: uint32, k_out_s: uint32, k_out_h: uint32,
     cos: tensor, sin: tensor, table_b: int64, table_s: int64, rows: int64,
-    positions: tensor, position_axis: int64, position_b: int64, position_s: int64, axes: int32,
+    positions: tensor, position_axis: int64, position_b: int64, position_s: int64, axes: constexpr,
     frequencies: tensor, pair_axis: tensor, magnitude: tl.float64, conjugate: int32,
     tokens: uint32, seq: uint32, seq_inverse: int64, inner: uint32, inner_inverse: int64,
     heads: uint32, k_heads: uint32, length: int32, start: int32, half: int32, lanes: int32, lane_bits: int32,
@@ -162,7 +170,7 @@ def fast(
     span, n = (lanes, half, start, length), tl.arange(0, VECTOR)[None, :]
     from0, from1 = _vectors(lane, span, READ_ADJACENT and not WHOLE_PAIRS, COPIES)
     to0, to1 = _vectors(lane, span, WRITE_ADJACENT and not WHOLE_PAIRS, COPIES)
-    wait_then_release(EARLY)
+    wait_then_release(EARLY, _among_last_programs())
     data: tl.tuple = ()
     for i in tl.static_range(HEADS):
         used, head = live & (h + i < heads), _advanced(x, i * x_h, VECTOR)

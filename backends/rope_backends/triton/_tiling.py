@@ -70,9 +70,7 @@ def _heads_a_thread(o: Operands, vector: int, has_idle_lanes: bool) -> int:
     # Narrow accesses take more heads to keep as many bytes in flight.
     heads = 1 if has_wide_gaps(o) else VECTOR_BYTES // (vector * o.q.element_size())
     # Heads share a thread's arithmetic, of which there is too much in these two cases.
-    if o.pair_axis is not None:
-        return 4 * heads
-    return 2 * heads if o.cos is None and has_idle_lanes else heads
+    return 2 * heads if o.pair_axis is not None or (o.cos is None and has_idle_lanes) else heads
 
 
 def _fast(o: Operands, vector: int, interpreted: bool) -> KernelCall:
