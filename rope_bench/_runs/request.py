@@ -67,7 +67,7 @@ class Request:
 
 
 def parse_shard(text: str | None) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", text or "1/1")
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text or "1/1")
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise UsageError(f"a shard is I/N with I from 1 to N, such as 2/4, not {text!r}")
     return int(match[1]), int(match[2])

@@ -55,6 +55,7 @@ def assert_refused(ran, *words):
         ("-b torch -s smoke --case f32-nothing", "no case f32-nothing in smoke"),
         ("--shard 0/4", "I from 1 to N"),
         ("--shard 5/4", "I from 1 to N"),
+        pytest.param(f"--shard 1/{'9' * 5000}", "I from 1 to N", id="a vast shard"),
         ("--angles exakt", "did you mean 'exact'"),
         ("--timeout 0", "timeout must be above 0"),
         ("--resume", "--resume needs --out"),

@@ -39,7 +39,7 @@ def open_queue(requested: str | None) -> tuple[cl.Context, cl.CommandQueue]:
     chosen = [device for number, device in enumerate(devices) if _answers_to(requested, number, device)]
     if not chosen:
         listed = "; ".join(f"{n}: {device_name(d)} ({d.platform.name})" for n, d in enumerate(devices))
-        raise Unavailable(f"no OpenCL device answers to --device {requested}. There are {listed}")
+        raise Unavailable(f"no OpenCL device answers to --device {requested}. Choose from {listed}")
     failures = []
     for device in chosen:
         try:
