@@ -11,7 +11,7 @@ from rope_bench._cases.suite import load_suite
 from rope_bench._errors import NotDeclared, OutsideWhen, Refusal
 from rope_bench._wording import BY_BACKEND, IN_ANOTHER_SUITE, NEEDS_A_GPU, NOT_DECLARED, OUTSIDE_WHEN
 
-_SUITES = {"standard": "the hazards of `-s standard`", "limits": "the vast sizes of `-s limits`"}
+_SUITES = {"standard": "the corner cases of `-s standard`", "limits": "the vast sizes of `-s limits`"}
 _CASES_TRIED = 24
 _WITH_K = "q and k in one call"
 

@@ -27,8 +27,8 @@ _REMARKS = {
     "allowed by arithmetic=native": "which it declares: it may round at every step",
 }
 _CAPTIONS = [
-    "largest error: the distance from the exact result, for inputs of magnitude near 1. If cases broke "
-    "their bound, it is the largest among those.",
+    "largest error: the distance from the exact result, for random inputs of typical size 1. "
+    "Where cases broke their bound, only those count.",
     "error ÷ bound: the worst of all cases; 1.00 or less passes. A correct kernel comes close to 1.00 "
     "in 16 bits, since rounding its result takes nearly the whole bound.",
 ]

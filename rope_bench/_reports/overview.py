@@ -12,6 +12,7 @@ _CONTRACTS = {
     "angles=exact": "any angles that it makes itself are equally good at every position.",
     "angles=float32": "any angles that it makes itself may lose accuracy as the position grows.",
     "angles=fast": "as angles=float32, and it may use the hardware's rough sine.",
+    "norm_rounding=once": "a fused norm is not rounded before the rotation.",
 }
 
 
@@ -51,5 +52,9 @@ def finding_title(finding: FindingRecord) -> str:
 
 
 def finding_facts(finding: FindingRecord) -> list[tuple[str, str]]:
-    facts = {"fails": finding.condition, "example case": finding.case, "worst": str(finding.worst or "")}
+    facts = {
+        "fails": finding.condition,
+        "example case": finding.case,
+        "worst in it": str(finding.worst or ""),
+    }
     return [(name, text) for name, text in facts.items() if text]

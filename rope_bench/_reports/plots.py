@@ -114,7 +114,7 @@ def _draw_bandwidth(axes: Axes, rows: pd.DataFrame, backends: Sequence[str]) -> 
         ceiling = speeds.groupby(np.round(2 * np.log2(own["bytes"]))).median()
         axes.plot(ceiling["bytes"], ceiling["gbps"], color=_INK, ls="--", lw=1.3, marker="_", ms=9, zorder=1)
         legend.append(
-            Series(f"copy on {device}" if rows["device"].nunique() > 1 else "copy (the ceiling)", _INK, "╌")
+            Series(f"copy on {device}" if rows["device"].nunique() > 1 else "a plain copy", _INK, "╌")
         )
     axes.set_xscale("log")
     low, high = np.log10(axes.dataLim.intervalx)

@@ -35,6 +35,10 @@ _SOURCE_CAPTIONS = {
 _COPY_CAPTION = (
     "of copy speed: against a copy of as many bytes, timed anew for each row; 100% is about the best."
 )
+_PAST_THE_COPY = (
+    "Over 100%: a kernel can beat the copy by overlapping its own next launch on a GPU, or by working in "
+    "place on a CPU."
+)
 _AS_FAST = 1.004  # one kernel differs by nearly this much from one process to the next
 WORKLOADS_SHOWN = 300
 
@@ -142,11 +146,15 @@ def captions_for(groups: list[Group]) -> list[str]:
     notes = {word for group in groups for row in group.rows for word in row[-1].text.split(", ")}
     named = {word for group in groups for word in group.heading.split()}
     captions = [_COPY_CAPTION, *(caption for word, caption in _CACHE_CAPTIONS.items() if word in named)]
+    if any((cell.share or 0) > 1 for group in groups for row in group.rows for cell in row):
+        captions.append(_PAST_THE_COPY)
     if any("+" in word for word in named):
         captions.append("Two numbers of heads are those of q and of k.")
     captions += [caption for word, caption in _NOTE_CAPTIONS.items() if word in notes]
     if any(note.partition("=")[0] in _OTHER_AXES for note in notes):
-        captions.append("A note with = says how this kernel's arguments differ from the others'.")
+        captions.append(
+            "A note with = says how this kernel's task differs from the others' on that workload."
+        )
     captions += [
         caption for word, caption in _SOURCE_CAPTIONS.items() if any(word in n.split() for n in notes)
     ]

@@ -22,6 +22,7 @@ _COPY = (
     "RoPE is limited by memory, so the speed of a plain copy of the same bytes is about the best possible."
 )
 _ONLY_TIMED = " Only the timed cases were checked, so run `rope-bench verify` first."
+_OTHER_FORMS = " Their tasks differ a little, as the notes beside the times say."
 _LONGEST_REASON = 200
 
 
@@ -143,6 +144,6 @@ def _choices(passed: dict[str, pd.DataFrame]) -> Iterator[str]:
         yield (
             f"{' or '.join(best)}. Among those that passed, {subject} is fastest or joint fastest "
             f"in {most:,} of {counted(len(winners), 'shared workload')}{_mode(cache)}."
-            + " The kernels take their arguments in different forms." * (cache in other_forms)
+            + _OTHER_FORMS * (cache in other_forms)
             + _ONLY_TIMED * (not unverified.isdisjoint(best))
         )

@@ -31,10 +31,12 @@ def throughput_tables(rows: pd.DataFrame) -> list[Table]:
         groups = [Group(heading, _throughput_lines(line)) for heading, line in lines]
         columns = ["kernel", "time µs", "GB/s", "of copy speed", "host µs", "notes"]
         captions = captions_for(groups)
-        if timers := ", ".join(timed(ran)["timer"].unique()):
-            captions.insert(
-                0, f"time: the median for one call, by {timers}. host: how long that call holds the CPU."
-            )
+        if timers := list(timed(ran)["timer"].unique()):
+            mixed = " Each kernel and its copy share a timer; short times by different timers do not compare."
+            captions[:0] = [
+                f"time: the median for one call, by {' or '.join(timers)}." + mixed * (len(timers) > 1),
+                "host: how long the caller waits; the device may go on working after that.",
+            ]
         title = f"Speed on {' and '.join(ran['device'].unique())}"
         tables.append(Table(title, columns, "<>>>><", groups, captions))
     return tables

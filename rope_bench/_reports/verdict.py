@@ -66,7 +66,7 @@ def _tally(statuses: Counter[str], ran: int) -> str:
     if statuses["xfail"]:
         text += f", {counted(statuses['xfail'], 'known failure')}"
     if statuses["unsupported"]:
-        text += f", {statuses['unsupported']:,} more unsupported"
+        text += f"; another {statuses['unsupported']:,} did not run, being unsupported"
     return text
 
 

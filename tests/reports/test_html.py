@@ -11,7 +11,7 @@ def test_every_section_in_order_offline_with_users_text_as_text(hostile_runs, ho
     sections = "findings errors position bandwidth hardware untested features environment cases"
     assert re.findall(r'<section id="(\w+)"', page) == sections.split()
     assert page.count("<svg") == 3
-    assert "copy (the ceiling)" in page
+    assert "a plain copy<" in page
     assert not re.search(r'<(img|link)|\b(src|href)="[^#]|url\([^#]|@import', page)
     assert page.count("</script>") == 1
     assert page.count("=1+1") == html.unescape(page).count(printable(hostile)) > 20

@@ -61,7 +61,7 @@ def test_a_kernel_that_failed_anywhere_is_not_recommended(results):
 def test_advice_from_timings_alone_says_what_it_rests_on(results):
     [line] = advice(results("perf").timing(100, "a").timing(200, "b", source="angles").read())
     assert line.endswith(
-        "The kernels take their arguments in different forms. "
+        "Their tasks differ a little, as the notes beside the times say. "
         "Only the timed cases were checked, so run `rope-bench verify` first."
     )
 

@@ -107,7 +107,7 @@ def test_a_finding_is_whole_and_its_command_is_never_wrapped(results, summary):
     run.finding(count=400, command=command, worst=worst, condition="only when odd", declaration="@kernel()")
     lines = [line.strip() for line in summary(run.read(), width=40).splitlines()]
     assert {command, "@kernel()", "mine: pairing (400 cases)", "fails: only when odd"} <= set(lines)
-    assert "worst: q[0, 1, 2, 3] is nan, expected 0.5 ± 1e-07" in lines
+    assert "worst in it: q[0, 1, 2, 3] is nan, expected 0.5 ± 1e-07" in lines
 
 
 def test_findings_of_shards_merge_when_they_have_one_explanation(results, summary):
@@ -161,7 +161,7 @@ def test_forms_of_one_workload_share_a_line(results, summary):
     text = words(summary(run.read()))
     assert text.count("grid: f32, batch 2, seq 7, 4 heads of 32, cold") == 1
     assert "c 120 1,667 75% 12.5 inplace=true" in text
-    assert "different form" in text
+    assert "tasks differ" in text
 
 
 def test_rows_of_one_backend_are_told_apart(results, summary):
