@@ -9,7 +9,14 @@ from rope_bench._cases.planning import Planned, Scope, refusals_of
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.suite import load_suite
 from rope_bench._errors import NotDeclared, OutsideWhen, Refusal
-from rope_bench._wording import BY_BACKEND, IN_ANOTHER_SUITE, NEEDS_A_GPU, NOT_DECLARED, OUTSIDE_WHEN
+from rope_bench._wording import (
+    BY_BACKEND,
+    IN_ANOTHER_SUITE,
+    LEFT_OUT,
+    NEEDS_A_GPU,
+    NOT_DECLARED,
+    OUTSIDE_WHEN,
+)
 
 _SUITES = {"standard": "the corner cases of `-s standard`", "limits": "the vast sizes of `-s limits`"}
 _CASES_TRIED = 24
@@ -73,8 +80,7 @@ def not_tested(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> 
             others = filter(None, (vary(case, **way) for case in tried for way in trait.ways))
             refusals = [scope.why_unsupported(case) for case in others if trait.holds(case)]
             keyless = trait.name == _WITH_K and not scope.takes_k
-            if (why := NOT_DECLARED if keyless else _why(refusals)) or "standard" not in absent:
-                yield why or "left out of this run", trait.name
+            yield NOT_DECLARED if keyless else _why(refusals) or LEFT_OUT, trait.name
     covered = {planned.grid for planned in plan if not planned.unsupported}
     for grid in (grid for grid in grids if grid.name not in covered):
         if grid.device == "gpu" != scope.device_kind or (grid.compiled and scope.interpreted):

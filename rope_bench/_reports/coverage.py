@@ -5,12 +5,19 @@ from typing import TypeAlias
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.table import Cell, Group, Table
 from rope_bench._results.records import BackendRecord
-from rope_bench._wording import BY_BACKEND, IN_ANOTHER_SUITE, NEEDS_A_GPU, NOT_DECLARED, OUTSIDE_WHEN
+from rope_bench._wording import (
+    BY_BACKEND,
+    IN_ANOTHER_SUITE,
+    LEFT_OUT,
+    NEEDS_A_GPU,
+    NOT_DECLARED,
+    OUTSIDE_WHEN,
+)
 
 _Gap: TypeAlias = tuple[str, str]  # why, and what
 
 _UNKNOWN: _Gap = ("unknown", "this file does not say")
-_FIRST_REASONS = (NOT_DECLARED, OUTSIDE_WHEN, BY_BACKEND, NEEDS_A_GPU)
+_FIRST_REASONS = (NOT_DECLARED, OUTSIDE_WHEN, BY_BACKEND, NEEDS_A_GPU, LEFT_OUT)
 _MEANINGS = {
     NOT_DECLARED: "the kernel's parameters and options do not offer it.",
     OUTSIDE_WHEN: "the kernel's own `when` function turns it down.",
@@ -47,7 +54,9 @@ def not_tested_table(merged: Merged, most: int | None = None) -> Table:
     ]
     reasons = {why for own in gaps.values() for why, _ in own}
     captions = [f"{why}: {meaning}" for why, meaning in _MEANINGS.items() if why in reasons]
-    captions += ["The manual's page on suites explains these names; most are groups of cases."] * bool(groups)
+    captions += [
+        "Most names are groups of cases; the manual's pages on suites and diagnosis say more."
+    ] * bool(groups)
     return Table("Not tested", ["why", "what"], "<<", groups, captions, grouped_by="kernel")
 
 
@@ -60,10 +69,12 @@ def _gaps(record: BackendRecord) -> list[_Gap]:
 
 
 def _over_runs(runs: list[list[_Gap]]) -> list[_Gap]:
-    """A suite is no gap if one of the kernel's runs had it."""
+    """What one of the kernel's runs left out is no gap if another had it."""
     gaps = dict.fromkeys(gap for run in runs for gap in run)
     known = [run for run in runs if run != [_UNKNOWN]]
-    return [gap for gap in gaps if gap[0] != IN_ANOTHER_SUITE or all(gap in run for run in known)]
+    return [
+        gap for gap in gaps if gap[0] not in (LEFT_OUT, IN_ANOTHER_SUITE) or all(gap in run for run in known)
+    ]
 
 
 def _by_reason(gaps: list[_Gap]) -> dict[str, list[str]]:

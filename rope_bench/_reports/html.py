@@ -7,6 +7,8 @@ import jinja2
 import pandas as pd
 
 from rope_bench._cases.case import AXES, Case, case_text, changed_axes
+from rope_bench._cases.resolve import has_value
+from rope_bench._cases.spelling import parse_setting
 from rope_bench._reports import accuracy, overview, plots, text
 from rope_bench._reports.coverage import not_tested_table
 from rope_bench._reports.features import feature_tables
@@ -20,6 +22,14 @@ from rope_bench._results.rows import NAN_RATIO
 from rope_bench._wording import axis_setting
 
 CASES_SHOWN = 500
+# The settings that stand for a value which depends on the other axes.
+_RELATIVE = {
+    written: parse_setting(written)
+    for written in (
+        *("rotary_dim=all", "rotary_dim=0.5", "rotary_dim=0.25", "rotary_start=end", "output_pairing=same"),
+        *("sections=blocked", "sections=alternating", "sections=imrope"),
+    )
+}
 
 
 class _Number(NamedTuple):
@@ -32,6 +42,7 @@ class _FailingCase(NamedTuple):
     cause: str
     axes: str
     settings: str  # every axis that is not at its default, for the filter
+    relative: str
     numbers: list[_Number]
 
 
@@ -82,10 +93,11 @@ def _failing_case(row: Any) -> _FailingCase:
     ]
     if getattr(row, NAN_RATIO):
         numbers = [_Number("NaN", "Infinity")] * 2
-    case = Case(**{axis: getattr(row, axis) for axis in AXES})
+    case = Case(**(axes := {axis: getattr(row, axis) for axis in AXES}))
+    relative = " ".join(word for word, (axis, [value]) in _RELATIVE.items() if has_value(axes, axis, value))
     settings = " ".join(axis_setting(*setting) for setting in changed_axes(case).items())
     cause = row.cause if isinstance(row.cause, str) else ""
-    return _FailingCase(row, cause, case_text(case), settings, numbers)
+    return _FailingCase(row, cause, case_text(case), settings, relative, numbers)
 
 
 def _order(value: float) -> str:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _OPENING_SECONDS = 900.0  # a first build of an extension can take minutes
 _PLANNING_PATIENCE = 100.0
 _LOG_TAIL_BYTES = 2000
+_LINES_OF_A_HANG, _LONGEST_LINE = 3, 300
 _WATCH_SECONDS = 0.25
 _SIGNAL_NAMES = {known.value: known.name for known in signal.Signals}  # most real-time signals have none
 
@@ -95,7 +96,7 @@ class Worker:
                 if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
                     raise EOFError
                 if time.monotonic() >= deadline:
-                    reason = f"no answer within {seconds:.4g} s{_quoted(self._last_line())}"
+                    reason = f"no answer within {seconds:.4g} s{_quoted(self._last_lines(_LINES_OF_A_HANG))}"
                     self.close()
                     raise WorkerLost(Result("timeout", reason, "unknown"))
             raised, value = connection.recv()
@@ -106,13 +107,14 @@ class Worker:
             raise value
         return value
 
-    def _last_line(self) -> str:
+    def _last_lines(self, count: int) -> str:
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
-        return "".join(tail.decode(errors="replace").strip().splitlines()[-1:])
+        lines = [line.strip() for line in tail.decode(errors="replace").splitlines() if line.strip()]
+        return " | ".join(line[:_LONGEST_LINE] for line in lines[-count:])
 
     def _post_mortem(self) -> Result:
-        line, code = self._last_line(), self.close()
+        line, code = self._last_lines(1), self.close()
         if line.startswith(OVERRUN_MARK):
             return Result("crash", f"it touches memory {line.removeprefix(OVERRUN_MARK)}", "out-of-bounds")
         name = _SIGNAL_NAMES.get(-code, f"signal {-code}")
@@ -129,5 +131,5 @@ class Worker:
         return code
 
 
-def _quoted(line: str) -> str:
-    return f"; its last output: {line[:300]}" if line else ""
+def _quoted(output: str) -> str:
+    return f"; its last output: {output}" if output else ""

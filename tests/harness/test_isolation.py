@@ -18,7 +18,7 @@ def rope(x, cos, sin):
     match x.shape[1]:
         case 2: ctypes.string_at(0)
         case 4: os._exit(7)
-        case 6: print("waiting for a lock"); time.sleep(1000)
+        case 6: print("waiting for a lock\\n\\n-----"); time.sleep(1000)
         case 8: raise SystemExit("enough")
         case 10: ctypes.string_at(0) if os.fork() else time.sleep(1000)
         case 12: os.kill(os.getpid(), 40)  # a real-time signal
@@ -43,7 +43,7 @@ def test_a_segfault_an_exit_and_a_hang_each_cost_one_case(cli, kernels, lengths)
     assert ran.status == 1 and len(rows) == 13
     crashes = dict.fromkeys((2, 4, 10, 12), "crash")
     assert dict(rows.status[rows.status != "pass"]) == crashes | {6: "timeout", 8: "error"}
-    assert rows.reason[6].endswith("its last output: waiting for a lock")
+    assert rows.reason[6].endswith("its last output: waiting for a lock | -----")
     assert "SIGSEGV" in rows.reason[10] and "died of signal 40" in rows.reason[12]
     assert "SIGSEGV" in rows.reason[2] and "status 7" in rows.reason[4] and "enough" in rows.reason[8]
 

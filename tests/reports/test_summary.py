@@ -65,9 +65,10 @@ def test_gaps_that_all_kernels_share_are_said_once(results, summary):
 
 def test_a_suite_that_another_run_had_is_no_gap(results, summary):
     verify = results().backend(not_tested={"in another suite": ["limits"], "needs a GPU": ["graphs"]})
-    perf = results("perf").backend(not_tested={"in another suite": ["standard", "limits"]})
+    gaps = {"in another suite": ["standard", "limits"], "left out of this run": ["float16"]}
+    perf = results("perf").backend(not_tested=gaps)
     text = words(summary(verify.row().read(), perf.timing(100).read()))
-    assert "why what mine needs a GPU graphs in another suite limits The manual" in text
+    assert "why what mine needs a GPU graphs in another suite limits Most names" in text
 
 
 def test_unsupported_reasons_are_counted_by_kind(results, summary):

@@ -14,6 +14,7 @@ if (cases) {
   const search = cases.querySelector("input");
   const axes = JSON.parse(cases.dataset.axes);
   const defaults = Object.entries(axes).map(([name, axis]) => [name, String(axis.default)]);
+  const aliases = new Map(Object.entries(axes.dtype.aliases));
   const words = (text) => text.toLowerCase().split(/\s+/).filter(Boolean);
   const setting = (word) => word.split(/=(.*)/, 2);
 
@@ -21,10 +22,12 @@ if (cases) {
     const cells = [...row.cells].map((cell) => cell.textContent.toLowerCase());
     const [kernel, result, cause] = cells;
     const { status } = row.dataset;
+    const grid = row.dataset.grid.toLowerCase();
     const settings = new Map([...defaults, ...words(row.dataset.settings).map(setting)]);
     const names = new Set([...words(`${kernel} ${result} ${status} ${cause}`), ...settings.values()]);
-    Object.entries({ kernel, backend: kernel, result, status, cause }).forEach((pair) => settings.set(...pair));
-    return { settings, names, text: cells.join(" ") };
+    const others = { kernel, backend: kernel, result, status, cause, grid };
+    Object.entries(others).forEach((pair) => settings.set(...pair));
+    return { settings, names, relative: words(row.dataset.relative), text: cells.join(" ") };
   });
   const names = new Set([...words(cases.dataset.kernels), ...facts.flatMap((row) => [...row.names])]);
 
@@ -35,9 +38,10 @@ if (cases) {
     if (typed && facts[0].settings.has(name)) {
       const value = axes[name]?.aliases[typed] ?? typed;
       const same = (own) => own === value || words(own)[0] === value || parseFloat(own) === Number(value);
-      return (row) => same(row.settings.get(name));
+      return (row) => same(row.settings.get(name)) || row.relative.includes(word);
     }
-    if (names.has(word) && isNaN(word)) return (row) => row.names.has(word);
+    const whole = aliases.get(word) ?? word;
+    if (names.has(whole) && isNaN(whole)) return (row) => row.names.has(whole);
     const pattern = new RegExp("(?<!\\w)" + word.replace(/[^\w]/g, "\\$&"));
     return (row) => pattern.test(row.text);
   };
