@@ -80,5 +80,17 @@ def described(error: BaseException) -> str:
     """The exception, and the last line of the kernel's own code that it passed through."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != contextlib.__file__]
     own = [f for f in frames if not {"rope_bench", "site-packages"} & set(Path(f.filename).parts)] or frames
-    message = " ".join(str(error).split())[:400]
+    message = " ".join(_message(error).split())[:400]
     return f"{type(error).__name__}: {message} ({Path(own[-1].filename).name}, line {own[-1].lineno})"
+
+
+def _message(error: Any) -> str:
+    """Triton's compiler raises an error for each calling function, and quotes source before the cause."""
+    if type(error).__module__ != "triton.compiler.errors":
+        return str(error)
+    while type(error.__cause__).__module__ == type(error).__module__:
+        error = error.__cause__
+    line = (
+        error.src.splitlines()[error.node.lineno - 1] if error.src and hasattr(error.node, "lineno") else ""
+    )
+    return f"{error.error_message or error.__cause__}, in `{line.strip()}`" if line else str(error)

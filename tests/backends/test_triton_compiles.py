@@ -1,11 +1,23 @@
 """Triton's compiler, which needs no GPU, rejects kernels that its interpreter accepts."""
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from rope_backends._jobs import FEATURES, chain_of, operands_of
+from rope_bench._bindings.job import Job
+from rope_bench._cases.planning import Scope, plan
+from rope_bench._cases.resolve import resolve
+from rope_bench._cases.selection import parse_settings
+from rope_bench._cases.suite import load_suite
+from rope_bench._devices.choosing import device_named
+from rope_bench._operands.memory import Guarding
+from rope_bench._stages.operation import Operation
 
 _QWEN = "dtype=bf16 heads=32 k_heads=8 head_dim=128 inplace=true source=position-table table_dtype=float32"
 # Each case's kernel, and the bytes of its narrowest store. Its data is loaded as widely.
@@ -27,36 +39,28 @@ CASES = {
     "dtype=f32 k_heads=8 head_dim=128 rotary_dim=64 rotary_start=end store=k seq=2048": "fused:16:prefetch",
     f"{_QWEN} norm=head fp8=kv store=kv pairing=adjacent": "fused:8",
     "dtype=f16 heads=40 k_heads=40 head_dim=128 source=angles norm=token store=kv": "fused:16",
+    f"{_QWEN} norm=head source=angles positions=scattered sections=blocked": "fused:16",
     "dtype=float32 k_heads=2 layout=strided source=full-table norm=head fp8=qk": "fused:4",
 }
 
 
-def compiled(text):
-    import triton
-    from triton.backends.compiler import GPUTarget
+class Hopper:
+    def get_current_device(self):
+        return 0
 
-    from rope_backends._jobs import chain_of, operands_of
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", 90, 32)
+
+
+def compiled(case):
     from rope_backends.triton._fused_tiling import fused_launches
     from rope_backends.triton._tiling import launches
-    from rope_bench._bindings.job import Job
-    from rope_bench._cases.resolve import resolve
-    from rope_bench._cases.selection import parse_settings
-    from rope_bench._devices.choosing import device_named
-    from rope_bench._operands.memory import Guarding
-    from rope_bench._stages.operation import Operation
 
-    class Hopper:
-        def get_current_device(self):
-            return 0
-
-        def get_current_stream(self, device):
-            return 0
-
-        def get_current_target(self):
-            return GPUTarget("cuda", 90, 32)
-
-    triton.runtime.driver.set_active(Hopper())
-    case = resolve({axis: values[0] for axis, values in parse_settings(text.split()).items()})
     job = Job(Operation(case, device_named("cpu")), Guarding())
     o, chain = operands_of(job), chain_of(job)
     kernel, grid, arguments = (fused_launches(o, chain) if chain else launches(o))[0]
@@ -68,18 +72,55 @@ def access_bytes(ptx, verb):
     return [int(count or 1) * int(bits) // 8 for count, bits in found]
 
 
-def test_kernels_compile_for_sm_90_and_the_fast_ones_move_whole_vectors():
-    pytest.importorskip("triton")
-    # In a process of its own, as another test may have switched this one to the interpreter.
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.split() == list(CASES.values())
-
-
-if __name__ == "__main__":
+def widths():
     for text in CASES:
-        binary = compiled(text)
+        binary = compiled(resolve({axis: values[0] for axis, values in parse_settings(text.split()).items()}))
         loads, stores = (access_bytes(binary.asm["ptx"], verb) for verb in ("ld", "st"))
         assert min(stores) < 4 or min(loads) >= 4, f"{text} loads single elements"
         print(f"{binary.name}:{min(stores)}" + ":prefetch" * ("prefetch.global" in binary.asm["ptx"]))
+
+
+def chains():
+    """Only through the compiler's front end, which is quick, and is the part that rejects source."""
+    from triton.compiler import ASTSource
+
+    class Accepted(Exception):
+        pass
+
+    def make_ir(*arguments, stock=ASTSource.make_ir):
+        stock(*arguments)
+        raise Accepted
+
+    ASTSource.make_ir = make_ir
+    grids = load_suite(str(Path(__file__).parents[1] / "fixtures/fused-paths.toml")).grids
+    for planned in plan(grids, Scope("gpu", {}, True, lambda _: None, accepts=FEATURES)):
+        with contextlib.suppress(Accepted):
+            compiled(planned.case)
+        print(f"{planned.case.norm}:{planned.case.sections != 'none'}")
+
+
+def printed_by(function):
+    pytest.importorskip("triton")
+    # In a process of its own, as another test may have switched this one to the interpreter.
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, __file__, function.__name__]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout.split()
+
+
+def test_kernels_compile_for_sm_90_and_the_fast_ones_move_whole_vectors():
+    assert printed_by(widths) == list(CASES.values())
+
+
+def test_the_compiler_accepts_every_form_of_the_fused_kernel():
+    assert set(printed_by(chains)) == {
+        f"{n}:{axes}" for n in ("none", "head", "token") for axes in (False, True)
+    }
+
+
+if __name__ == "__main__":
+    import triton
+
+    triton.runtime.driver.set_active(Hopper())
+    globals()[sys.argv[1]]()

@@ -1,10 +1,13 @@
 """A fault of the harness is never the kernel's, nor the other way round."""
 
+import ast
+
 import pytest
 import torch
 
 import rope_bench
 from rope_backends._torch import TorchBackend
+from rope_bench._checks.outcome import described
 
 BREAKS = """
     import importlib
@@ -90,3 +93,13 @@ def test_a_constant_of_any_dtype_is_guarded(lengths, dtype, offset, cause):
 
     rows = rope_bench.verify(WithConstant(), suite=lengths(1), isolate=False, device="cpu")
     assert rows.cause.fillna("").tolist() == [cause or ""]
+
+
+def test_an_error_of_tritons_compiler_is_told_by_its_cause_and_its_own_line():
+    errors = pytest.importorskip("triton.compiler.errors")
+    inner_source, outer_source = "def inner(n):\n    tl.static_range(n)", "def outer():\n" + "    pass\n" * 99
+    with pytest.raises(errors.CompilationError) as raised:
+        raise errors.CompilationError(outer_source, ast.parse(outer_source).body[0].body[-1]) from (
+            errors.CompilationError(inner_source, ast.parse(inner_source).body[0].body[0], "no constexpr")
+        )
+    assert described(raised.value).startswith("CompilationError: no constexpr, in `tl.static_range(n)` (")

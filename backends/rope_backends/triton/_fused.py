@@ -124,7 +124,7 @@ def _turn(
     rows: tl.tuple, x: tl.tuple, y: tl.tuple, weight: tensor, scale: tensor, slots: tensor, pages: tl.tuple,
     tables: tl.tuple, places: tl.tuple, eps: tensor, ahead: tl.tuple,
     HEADS: constexpr, WIDTH: constexpr, START: constexpr, PAIRS: constexpr, HALF: constexpr, REST: constexpr,
-    NORM: constexpr, NORM_OFFSET: constexpr, MULTIPLIES: constexpr,
+    AXES: constexpr, NORM: constexpr, NORM_OFFSET: constexpr, MULTIPLIES: constexpr,
     READ_ADJACENT: constexpr, WRITE_ADJACENT: constexpr, REAL: constexpr, FAST_SINE: constexpr,
 ) -> None:  # fmt: skip
     """A tile of q or k. HALF and REST are the pairs, and the other channels to move, up to a power of two."""
@@ -139,13 +139,13 @@ def _turn(
         u_weight, v_weight = _load_pairs(weights, live, START, PAIRS, HALF, READ_ADJACENT)
     y, kept = _places(y, rows, slots, pages)
     gain = _gain(scale, MULTIPLIES, REAL) if scale is not None else None
-    positions, pair_axis, position_axis, position_b, position_s, axes = places
+    positions, pair_axis, position_axis, position_b, position_s = places
     at = b * position_b + s * position_s
     if pair_axis is None:  # as a column, it would be loaded once for each element of a vector
         position, valid = (s if positions is None else tl.load(positions + at, live_rows, 0))[:, None], live
     else:
         position, valid = pair_positions(
-            positions, pair_axis, at[:, None], s, live, j, PAIRS, axes, position_axis
+            positions, pair_axis, at[:, None], s, live, j, PAIRS, AXES, position_axis
         )
     if ahead[0] is not None:
         _look_ahead(x, rows, ahead, 0 if REST else START, WIDTH if REST else 2 * PAIRS)
@@ -227,7 +227,7 @@ def fused(
     run, pages = (first, tl.minimum(chunk, tokens - first), seq, seq_inverse), (page, page_inverse, capacity)
     strides = table_b, table_s, table_h, table_c
     tables = cos, sin, second_cos, second_sin, strides, rows, frequencies, magnitude, conjugate
-    places = positions, pair_axis, position_axis, position_b, position_s, axes
+    places = positions, pair_axis, position_axis, position_b, position_s
     shared = pages, tables, places, tl.full((1,), eps, REAL), (ahead, tokens, seq, seq_inverse)
     wait_then_release(EARLY, True)
     if tile < first_k:
@@ -236,7 +236,7 @@ def fused(
                 _rows(tile, run, Q_HEADS, Q_ROWS, Q_ROWS if NORM == "token" else Q_HEADS),
                 (q, q_b, q_s, q_h, q_c), (q_out, q_out_b, q_out_s, q_out_h, q_out_c),
                 q_weight, q_scale, None, *shared, Q_HEADS, WIDTH, START, PAIRS, HALF, Q_REST,
-                NORM, NORM_OFFSET, MULTIPLIES, READ_ADJACENT, WRITE_ADJACENT, REAL, FAST_SINE,
+                axes, NORM, NORM_OFFSET, MULTIPLIES, READ_ADJACENT, WRITE_ADJACENT, REAL, FAST_SINE,
             )  # fmt: skip
     elif tile < first_v:
         if K_ROWS:
@@ -244,7 +244,7 @@ def fused(
                 _rows(tile - first_k, run, K_HEADS, K_ROWS, K_ROWS if NORM == "token" else K_HEADS),
                 (k, k_b, k_s, k_h, k_c), (k_out, k_out_b, k_out_s, k_out_h, k_out_c),
                 k_weight, k_scale, slots, *shared, K_HEADS, WIDTH, START, PAIRS, HALF, K_REST,
-                NORM, NORM_OFFSET, MULTIPLIES, READ_ADJACENT, WRITE_ADJACENT, REAL, FAST_SINE,
+                axes, NORM, NORM_OFFSET, MULTIPLIES, READ_ADJACENT, WRITE_ADJACENT, REAL, FAST_SINE,
             )  # fmt: skip
     elif V_ROWS:
         _move(
