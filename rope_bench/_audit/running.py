@@ -76,7 +76,8 @@ def _audited(
     device = "cpu" if fault.device == "cpu" else request.device
 
     def worker_of(name: str) -> "contextlib.closing[Worker]":
-        opening = Opening(Spec(name, f"fault:{name}"), device, threads=1)
+        # A fault of size runs alone, so it may have every core.
+        opening = Opening(Spec(name, f"fault:{name}"), device, threads=None if fault.limits else 1)
         return contextlib.closing(Worker(server, opening, request.timeout))
 
     with worker_of(fault.name) as worker:
