@@ -141,6 +141,7 @@ def test_a_folder_or_a_library_names_the_build(ggml, place):
     ("requested", "error", "message"),
     [
         ("abacus", rope_bench.Unavailable, r"--device abacus\. It has .*CPU"),
+        ("abacus", rope_bench.UsageError, "no device of this build answers"),
         ("rpc:no-port", rope_bench.UsageError, "expected rpc:HOST:PORT"),
     ],
 )

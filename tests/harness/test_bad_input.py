@@ -41,6 +41,7 @@ def assert_refused(ran, *words):
         ("-b KERNEL.PY", "KERNEL.PY:my_rope"),
         ("-b torch --device cpuu", "--device cpuu is not a torch device; use cpu, cuda or cuda:N"),
         ("-b torch -b onnxruntime -b opencl --device cpuu", "no OpenCL device answers to --device cpuu"),
+        ("-b opencl --device cpuu", "no OpenCL device answers to --device cpuu"),
         ("--set seq=8.5", "seq cannot be '8.5'"),
         ("-b ~absent.py:rope", "~absent.py: no such file"),
         ("--set haed_dim=64", "did you mean 'head_dim'"),
@@ -147,6 +148,8 @@ def test_a_device_is_bad_usage_only_if_no_backend_knows_its_name(cli):
     assert_refused(cli("audit", "sine-flipped", "--device", "cpuu"), "use cpu, cuda or cuda:N")
     absent = cli("verify", *ONE_CASE, "--device", "cuda:99")
     assert absent.status == 3 and "NOTHING RAN" in absent.out
+    for device in ("cuda:99", "99"):
+        assert cli("verify", "-b", "opencl", "--case", "seq=2", "--device", device).status == 3
     numbered = cli("verify", *ONE_CASE, "-b", "opencl", "--device", "0")
     assert numbered.status == 3 and "1 of 1 case passed" in numbered.out
 

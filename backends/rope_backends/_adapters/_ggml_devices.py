@@ -39,7 +39,8 @@ def find_device(ggml: Ggml, requested: str | None) -> Device:
         chosen += [device for device in devices if word in f"{device.name} {device.description}".lower()]
     if not chosen:
         listed = "; ".join(f"{device.name} ({device.description})" for device in devices)
-        raise Unavailable(f"no device of this build answers to --device {requested}. It has {listed}")
+        message = f"no device of this build answers to --device {requested}. It has {listed}"
+        raise Unavailable.no_device(requested, message)
     return chosen[0]
 
 

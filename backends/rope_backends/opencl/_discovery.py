@@ -39,7 +39,8 @@ def open_queue(requested: str | None) -> tuple[cl.Context, cl.CommandQueue]:
     chosen = [device for number, device in enumerate(devices) if _answers_to(requested, number, device)]
     if not chosen:
         listed = "; ".join(f"{n}: {device_name(d)} ({d.platform.name})" for n, d in enumerate(devices))
-        raise Unavailable(f"no OpenCL device answers to --device {requested}. Choose from {listed}")
+        message = f"no OpenCL device answers to --device {requested}. Choose from {listed}"
+        raise Unavailable.no_device(requested, message)
     failures = []
     for device in chosen:
         try:
