@@ -8,6 +8,7 @@ from ._bindings.protocol import Backend as Backend
 from ._bindings.protocol import Profile as Profile
 from ._cases.case import Case as Case
 from ._cases.scaling import rope_config as rope_config
+from ._devices import no_device as no_device
 from ._devices.choosing import torch_device as torch_device
 from ._devices.runtime import Launch as Launch
 from ._devices.runtime import Runtime as Runtime

@@ -1,7 +1,6 @@
 """The ways in which something cannot run, each with its own outcome."""
 
 import difflib
-import re
 from collections.abc import Iterable
 from typing import Self
 
@@ -20,12 +19,6 @@ class UsageError(ValueError):
 
 class Unavailable(Exception):
     """A backend cannot run on this machine. The message says why, and what to install."""
-
-    @staticmethod
-    def no_device(requested: str | None, message: str) -> "Unavailable":
-        """For a `--device` that none answers to. A kind or a number is absent; any other name is unknown."""
-        absent = re.fullmatch(r"(cpu|gpu|cuda)?:?\d*", requested or "", re.IGNORECASE)
-        return (Unavailable if absent else UnknownDevice)(message)
 
 
 class UnknownDevice(Unavailable, UsageError):

@@ -1,5 +1,9 @@
 """Where tensors live and kernels run. This module is all that the parent process knows of devices."""
 
+import re
+
+from rope_bench._errors import Unavailable, UnknownDevice
+
 # torch's name for each kind, the preferred first. A module of that name here has its `DEVICE` class.
 KINDS = ("cuda", "cpu")
 GPU = KINDS[0]
@@ -15,3 +19,9 @@ TIMER_NAMES = (
         "torch.cuda:CUDAGraph.replay",
     ),
 )
+
+
+def no_device(requested: str | None, message: str) -> Unavailable:
+    """The error for a `--device` that none answers to: a kind or a number is absent, another name unknown."""
+    absent = re.fullmatch(rf"(gpu|{'|'.join(KINDS)})?:?\d*", requested or "", re.IGNORECASE)
+    return (Unavailable if absent else UnknownDevice)(message)

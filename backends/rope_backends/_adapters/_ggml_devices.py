@@ -5,7 +5,7 @@ from ctypes import c_char_p, c_void_p
 from typing import NamedTuple
 
 from rope_backends._adapters._ggml_library import Ggml
-from rope_bench import Unavailable, UsageError
+from rope_bench import Unavailable, UsageError, no_device
 
 _CPU, _GPUS = 0, (1, 2)  # of ggml_backend_dev_type
 
@@ -40,7 +40,7 @@ def find_device(ggml: Ggml, requested: str | None) -> Device:
     if not chosen:
         listed = "; ".join(f"{device.name} ({device.description})" for device in devices)
         message = f"no device of this build answers to --device {requested}. It has {listed}"
-        raise Unavailable.no_device(requested, message)
+        raise no_device(requested, message)
     return chosen[0]
 
 

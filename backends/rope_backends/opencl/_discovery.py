@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rope_bench import Unavailable
+from rope_bench import Unavailable, no_device
 
 # Intel's runtime from PyPI registers itself nowhere, and the loader reads this variable only once.
 if (_intel := Path(sys.prefix, "lib", "libintelocl.so")).exists():
@@ -40,7 +40,7 @@ def open_queue(requested: str | None) -> tuple[cl.Context, cl.CommandQueue]:
     if not chosen:
         listed = "; ".join(f"{n}: {device_name(d)} ({d.platform.name})" for n, d in enumerate(devices))
         message = f"no OpenCL device answers to --device {requested}. Choose from {listed}"
-        raise Unavailable.no_device(requested, message)
+        raise no_device(requested, message)
     failures = []
     for device in chosen:
         try:
