@@ -8,8 +8,9 @@ FLOOR ?= .venv-floor
 verify: .venv/run-ready
 	$(BIN)/rope-bench verify $(ARGS)
 
+# Not reordered, as that would leave the few slow tests that compile to the end, on one core.
 test: .venv/dev-ready
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The oldest torch and adapted libraries that we claim, in an environment of their own. It takes 8 GB.
 test-floor: | $(FLOOR)/bin/pip
