@@ -4,7 +4,6 @@ Importing this package does not import Triton; importing most of its modules doe
 """
 
 import functools
-import importlib.util
 import os
 import sys
 from collections.abc import Mapping
@@ -17,8 +16,7 @@ from rope_bench._interpreter.state import state
 def interpret_triton() -> None:
     """Interpret every Triton kernel from now on, even those already defined. This cannot be undone."""
     os.environ["TRITON_INTERPRET"] = "1"
-    if importlib.util.find_spec("triton") is not None:
-        _mend()
+    _mend()
 
 
 def launch_count() -> int:
@@ -44,8 +42,10 @@ def holds_interpreted_kernel(namespace: Mapping[str, object]) -> bool:
 
 @functools.cache
 def _mend() -> None:
-    import triton
-
+    try:
+        import triton
+    except Exception:  # It is absent or broken, which only a kernel that imports it need hear of.
+        return
     try:
         from rope_bench._interpreter import floats, host, language, launch, libdevice, overhead
 

@@ -99,3 +99,10 @@ def test_every_launch_is_unsupported_when_the_interpreter_has_changed(run):
         interpret_triton()
     """
     run(damage, KERNEL, "assert '_patch_lang' in outcome(torch.float32, tl.float32)")
+
+
+def test_a_broken_triton_stops_only_the_kernels_that_need_it(command, tmp_path, monkeypatch):
+    (tmp_path / "triton.py").write_text("raise OSError('libtriton.so is damaged')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    done = command("verify", "-b", "torch", "-b", "triton", "--case", "seq=3")
+    assert done.returncode == 3 and "torch passed" in done.stdout and "is damaged" in done.stdout
