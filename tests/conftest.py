@@ -17,6 +17,7 @@ if not torch.cuda.is_available():
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: len(item.path.parts))  # this folder's own are slow, so they start first
     missing = {
         "gpu": None if torch.cuda.is_available() else "needs a CUDA GPU",
         "nvcc": None if shutil.which("nvcc") else "needs nvcc on the PATH",

@@ -43,7 +43,7 @@ class Scope:
             if getattr(case, axis) not in allowed:
                 return NotDeclared(f"does not take {axis} = {getattr(case, axis)}")
         for axis, known in OPT_IN_AXES.items():
-            if not self.opts_in(axis, value := getattr(case, axis)):
+            if (value := getattr(case, axis)) != known.default and not self.opts_in(axis, value):
                 return NotDeclared(f"does not accept the feature {known.feature_of(value)}")
         reason = self.predicate(case)
         return reason if reason is None or isinstance(reason, Refusal) else Refusal(reason)

@@ -90,10 +90,9 @@ def _packed(number: int) -> bytes:
 def serve(descriptor: int) -> None:
     # What torch imports lives for good. Collections would scan it again and again, in every worker too.
     gc.disable()
-    from rope_bench._stages.activations import normal_values
-    from rope_bench._workers.service import serve_requests
+    from rope_bench._workers.service import prepare_for_workers, serve_requests
 
-    normal_values()  # drawn once, for every worker to inherit
+    prepare_for_workers()
     gc.freeze()
     gc.enable()
     parent, workers = socket.socket(fileno=descriptor), set[int]()

@@ -28,6 +28,7 @@ from rope_bench._diagnosis.redeclaring import right_declaration
 from rope_bench._errors import HarnessFault, Unavailable, Unsupported, UsageError
 from rope_bench._interpreter import interpret_triton, launch_count
 from rope_bench._results.records import EXCEPTIONS, Symptom
+from rope_bench._stages.activations import normal_values
 from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.operation import Operation
 from rope_bench._timing.bench import Bench
@@ -160,6 +161,13 @@ class Service:
         self._bench = None
         self._subject.runtime.release()
         self._subject.device.give_back_memory()
+
+
+def prepare_for_workers() -> None:
+    """What every worker would do, done once for them to inherit. It opens no device."""
+    normal_values()
+    if torch.accelerator.current_accelerator() is None:  # a build of torch for the CPU alone
+        interpret_triton()
 
 
 def serve_requests(connection: Connection) -> None:

@@ -114,7 +114,7 @@ def test_canaries_and_rewritten_inputs_reach_the_device(device, one_case, tmp_pa
 
 
 def test_it_is_timed_beside_a_copy(ggml, device, one_case):
-    rows = rope_bench.perf(ggml, suite=one_case, device=device, seconds=0.05)
+    rows = rope_bench.perf(ggml, suite=one_case, device=device, axes={"seq": 2}, seconds=0.05)
     assert list(rows.status) == ["pass"] and rows.time_us[0] > 0 and rows.copy_us[0] > 0
 
 
