@@ -63,9 +63,9 @@ def _by_backend(rows: pd.DataFrame, column: str, digits: int) -> Iterator[list[s
     backends = list(rows["backend"].unique())
     yield ["workload", "shape", "copy µs", *(f"`{name}`" for name in backends)]
     for names, own in _workloads(rows):
-        cells = {
-            b: f"{own.at[b, column]:.{digits}f}" if own.at[b, "status"] == "pass" else "wrong"
-            for b in own.index
+        timed = own[own["status"] == "pass"]
+        cells = dict.fromkeys(own.index, "wrong") | {
+            name: f"{row[column]:.{digits}f}{', noisy' * row['noisy']}" for name, row in timed.iterrows()
         }
         yield [
             *names,
