@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import subprocess
@@ -10,10 +11,23 @@ import torch
 from rope_bench._workers.forkserver import ForkServer
 
 if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # more would spin on the cores of the other workers
+    # More threads, here or in a test's own processes, would spin on the cores of the other workers.
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
 if not torch.cuda.is_available():
     # Before any test module imports Triton.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # What the test modules import lives for good, so the garbage collector need not scan it.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

@@ -37,6 +37,9 @@ def test_the_opencl_kernel_for_gpus_is_right_on_any_device(quick_start):
         def open(self, device):
             profile = super().open(device)
             self._limits = self._limits._replace(is_cpu=False)
+            # No CPU runs this shape in earnest, and optimising it for one doubles the time.
+            build = self._device.build
+            self._device.build = lambda source, options: build(source, f"{options} -cl-opt-disable")
             return profile
 
     axes = {"layout": ["contiguous", "packed-qkv"], "head_dim": [64, 96], "dtype": ["bf16", "f32"]}
