@@ -29,10 +29,9 @@ lint: .venv/dev-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The pip that comes with Python 3.11 takes half as long again as today's.
-# Debian's Python can make an environment only without pip, unless root installs more.
+# With a current pip, which is a third quicker than Python 3.11's. A Python may lack either pip or ensurepip.
 $(BIN)/pip $(FLOOR)/bin/pip: %/bin/pip:
-	$(PYTHON) -m venv --upgrade-deps $* || { $(PYTHON) -m venv --clear --without-pip $* && $(PYTHON) -m pip --python $*/bin/python install pip; }
+	$(PYTHON) -m venv --without-pip $* && $(PYTHON) -m pip --python $*/bin/python install --quiet pip || $(PYTHON) -m venv --upgrade-deps $*
 
 .venv/run-ready: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[cuda,triton,opencl-cpu]'
