@@ -10,7 +10,8 @@ import torch
 
 from rope_bench._workers.forkserver import ForkServer
 
-if "PYTEST_XDIST_WORKER" in os.environ:
+_SHARES_THE_CORES = "PYTEST_XDIST_WORKER" in os.environ
+if _SHARES_THE_CORES:
     # More threads, here or in a test's own processes, would spin on the cores of the other workers.
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -55,6 +56,9 @@ def quick_start(shared_server, monkeypatch, tmp_path):
         monkeypatch.setattr(
             f"rope_bench.{module}.fork_server", lambda *_: contextlib.nullcontext(shared_server)
         )
+    if _SHARES_THE_CORES:
+        # A second worker would find no free core, and import and compile all that the first does.
+        monkeypatch.setattr("rope_bench._runs.request._MOST_DEFAULT_JOBS", 1)
     monkeypatch.chdir(tmp_path)
 
 
