@@ -1,7 +1,7 @@
-"""What the rows say about correctness: errors, and what was left out."""
+"""What the rows say about correctness: errors, how they grow with the position, and what was left out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import pandas as pd
@@ -9,16 +9,14 @@ import pandas as pd
 from rope_bench._cases.case import SHORT_DTYPES
 from rope_bench._reports.table import Cell, Group, Table, Tone
 from rope_bench._reports.text import ABSENT, NUMBER, error_size, one_line, ratio
+from rope_bench._results.reading import NAN_RATIO
 from rope_bench._results.records import FAILING, FindingRecord
-from rope_bench._results.rows import NAN_RATIO
 from rope_reference._bound import EXACT_ANGLE_ERROR, FORMATS
 
 _REASONS_SHOWN = 3
 _DTYPE_ORDER = ("float64", "float32", "bfloat16", "float16")
 _ROUNDOFFS = 8  # an error of more than this many, on inputs of about size 1, needs explaining
 _IN_FP8 = "in fp8's own units"
-# Outputs start as NaN, so that one which is never written shows.
-_NO_NUMBER = {False: "NaN or infinite output", True: "output left unwritten"}
 _DRIFTS = "under which the error may grow with the position"
 _REMARKS = {
     _IN_FP8: "whose largest values are 32 apart",
@@ -32,10 +30,15 @@ _CAPTIONS = [
     "error ÷ bound: the worst of all cases; 1.00 or less passes. A correct kernel comes close to 1.00 "
     "in 16 bits, since rounding its result takes nearly the whole bound.",
 ]
+_GOOD = "as good as the dtype allows"
 
 
 def that_ran(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[rows["status"] != "unsupported"]
+
+
+def cause_of(row: Any) -> str:
+    return row.cause if isinstance(row.cause, str) else ""
 
 
 def dtypes_of(rows: pd.DataFrame) -> list[str]:
@@ -72,11 +75,10 @@ def exactness(rows: pd.DataFrame) -> str:
         return ""
     why = _why_large(row)
     ending = f"{why}, {_REMARKS[why]}" if why in _REMARKS else why or "within its bound"
+    size = f"{error_size(row.max_abs_error)} ({row.dtype})"
     if (rows["status"] == "xfail").any():
-        return (
-            f"Outside its known failures, its largest error is {error_size(row.max_abs_error)} ({row.dtype})"
-        )
-    return f"Its largest error is {error_size(row.max_abs_error)} ({row.dtype}), {ending}"
+        return f"Outside its known failures, its largest error is {size}"
+    return f"Its largest error is {size}, {ending}"
 
 
 def _by_result_dtype(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -89,7 +91,9 @@ def _by_result_dtype(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 def _error_line(dtype: str, rows: pd.DataFrame) -> list[Cell]:
     row, worst = _largest_error(rows), rows["bound_ratio"].max()
     if rows[NAN_RATIO].any() or (row and math.isinf(row.max_abs_error)):
-        size, share, note = ABSENT, ABSENT, _NO_NUMBER[bool((rows["cause"] == "unwritten").any())]
+        size = share = ABSENT
+        # Outputs start as NaN, so that one which is never written shows.
+        note = "output left unwritten" if (rows["cause"] == "unwritten").any() else "NaN or infinite output"
     else:
         size, share = error_size(row.max_abs_error) if row else ABSENT, ratio(worst)
         note = "off where its bound is 0" if math.isinf(worst) else _why_large(row) if row else ""
@@ -140,10 +144,59 @@ def _reason_table(title: str, rows: pd.DataFrame) -> Table:
         kinds = reasons.groupby(reasons.str.replace(NUMBER, "#", regex=True), sort=False)
         ranked = kinds.agg(["size", "first", "nunique"]).sort_values("size", ascending=False, kind="stable")
         shown = [
-            (size, one_line(first, 200) + " (and the like)" * (variants > 1))
+            (size, one_line(first, 200) + (" (and the like)" if variants > 1 else ""))
             for size, first, variants in ranked.head(_REASONS_SHOWN).itertuples(index=False)
         ]
         if rest := ranked["size"].iloc[_REASONS_SHOWN:].sum():
             shown.append((rest, "other reasons"))
         lines += [[Cell(str(label)), Cell(f"{size:,}"), Cell(reason)] for size, reason in shown]
     return Table(title, ["kernel", "cases", "reason"], "<><", [Group("", lines)])
+
+
+def precision_lines(rows: pd.DataFrame) -> list[str]:
+    """One sentence for each backend and dtype that ran the precision suite."""
+    return [f"{label}, {dtype}: {_reach(own)}" for (label, dtype), own in precision_series(rows).items()]
+
+
+def precision_series(rows: pd.DataFrame) -> dict[tuple[Hashable, ...], pd.DataFrame]:
+    """The rows of the precision suite, by backend and dtype."""
+    own = rows[rows["grid"] == "precision"]
+    # A case past the end of its bound is no pass, but its error was measured.
+    ran = own[(own["status"] != "unsupported") | own["max_abs_error"].notna()]
+    return dict(iter(ran.groupby(["label", "dtype"], sort=False)))
+
+
+def good_until(rows: pd.DataFrame) -> int | None:
+    """The last position before the first at which one kernel is worse than its dtype."""
+    # A case without a ratio (it crashed, or gave NaN) is not a good one.
+    good = (rows["precision_ratio"] <= 1).groupby(rows["max_position"]).all()
+    return max(good.index[good.cummin()], default=None)
+
+
+def _reach(rows: pd.DataFrame) -> str:
+    reach, last = good_until(rows), rows["max_position"].max()
+    furthest = rows[rows["max_position"] == last]
+    error = furthest["max_abs_error"].max()
+    if reach == last:
+        return f"{_GOOD} up to position {last:,}, the largest tested (error {error_size(error)})"
+    if furthest[NAN_RATIO].any():
+        ending = f"at {last:,} the result is NaN"
+    elif math.isnan(error):
+        ending = f"at {last:,} there is no result"
+    else:
+        ending = f"at {last:,} the error is {error_size(error)}"
+        if (furthest["bound_ratio"] <= 1).all():
+            ending += f", which angles={furthest['angles'].iloc[0]} allows"
+    if reach is None:
+        return f"not {_GOOD} even at position {rows['max_position'].min():,}; {ending}"
+    return f"{_GOOD} up to position {reach:,}; {ending}"
+
+
+def position_rows(rows: pd.DataFrame) -> pd.DataFrame:
+    """The rows that show best how the error grows with the position."""
+    measured = rows[rows["max_abs_error"].notna() & (rows["max_position"] > 0)]
+    precision = measured[measured["grid"] == "precision"]
+    if not precision.empty:
+        return precision
+    # Absolute errors compare only between inputs of one size.
+    return measured[(measured["source"] == "angles") & (measured["data"] == "normal")]

@@ -50,8 +50,8 @@ def choices(passed: Mapping[str, pd.DataFrame], place: str) -> Iterator[str]:
 
 def _races(rows: pd.DataFrame) -> dict[str, list[Race]]:
     """By the words for their mode. Kernels that ran other chains on a workload are no rivals."""
-    rows, by_mode = timed(rows[rows["command"] == "perf"]), dict[str, list[Race]]()
-    for _, line in workload_lines(rows) if len(rows) else ():
+    by_mode: dict[str, list[Race]] = {}
+    for _, line in workload_lines(timed(rows)):
         by_task: dict[tuple[str, str], Race] = {}
         for row in filter(is_ranked, line):
             by_task.setdefault(_task(row), {})[row.label] = row

@@ -9,10 +9,11 @@ import pandas as pd
 from rope_bench._cases.case import AXES
 from rope_bench._errors import UsageError
 from rope_bench._reports.accuracy import that_ran
-from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import merge
-from rope_bench._reports.significance import Change, Timing, judge_timings
+from rope_bench._reports.significance import Change, Outcome, Timing, judge_timings
+from rope_bench._reports.speed_tables import hardware_table
 from rope_bench._reports.table import Table
+from rope_bench._reports.text import joined
 from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import StoredRun
 from rope_bench._results.records import FAILING, BackendRecord
@@ -70,8 +71,7 @@ def compare_runs(old: StoredRun, new: StoredRun, *, threshold: float = DEFAULT_T
     # A wrong result is wrong on any device, but times from two devices say nothing about the kernel.
     judged = matched[~moved] if is_perf else matched
     changed = matched[matched["status"] != matched["status_old"]]
-    broke = changed["status"].isin(FAILING) & ~changed["status_old"].isin(FAILING)
-    broke |= (changed["status"] == "xfail") & ~changed["status_old"].isin(FAILING)
+    broke = changed["status"].isin(_WRONG) & ~changed["status_old"].isin(FAILING)
     added = only_new["status"].isin(_WRONG) & ~_known_before(old, new, only_new)
     # That a kernel is interpreted on another device, and so not timed, is not its doing.
     excused = (changed["device"] != changed["device_old"]) & changed["interpreted"]
@@ -108,8 +108,8 @@ def _known_before(old: StoredRun, new: StoredRun, rows: pd.DataFrame) -> "pd.Ser
     """The known failures that are an old fault on other cases: the request and the entries are the same."""
     known = old.rows[old.rows["status"] == "xfail"]
     same = _asked_the_same(old, new) and old.header.known_failures == new.header.known_failures
-    faults, old_faults = (frame["backend"] + " " + frame["cause"].fillna("") for frame in (rows, known))
-    return (rows["status"] == "xfail") & faults.isin(old_faults if same else [])
+    causes, old_causes = (frame["backend"] + " " + frame["cause"].fillna("") for frame in (rows, known))
+    return (rows["status"] == "xfail") & causes.isin(old_causes) & same
 
 
 def _retreats(old: StoredRun, new: StoredRun, lost: pd.DataFrame) -> Iterator[str]:
@@ -120,7 +120,9 @@ def _retreats(old: StoredRun, new: StoredRun, lost: pd.DataFrame) -> Iterator[st
         passes = lost[(lost["backend"] == name) & (lost["status"] == "pass")]
         if len(passes) and _asked_the_same(old, new) and _takes_less(earlier, record, passes, new):
             yield f"{name} takes fewer kinds of case than it passed before"
-        for clause, choices in _CONTRACTS.items() if earlier.device == record.device else ():
+        if earlier.device != record.device:
+            continue
+        for clause, choices in _CONTRACTS.items():
             was, now, order = getattr(earlier, clause), getattr(record, clause), get_args(choices)
             if was in order and now in order and order.index(now) > order.index(was):
                 yield f"{name} is held to a wider bound: {clause}={now}, in place of {was}"
@@ -201,26 +203,21 @@ def _remarks(old: StoredRun, new: StoredRun, verified_elsewhere: bool) -> list[s
 
 def _conclusion(comparison: Comparison, matched: pd.DataFrame, judged: pd.DataFrame) -> tuple[int, str]:
     outcomes = [change.outcome for _, change in comparison.timings]
-    counts = [
-        f"{outcomes.count(name):,} {name}"
-        for name in ("slower", "faster", "same", "too noisy")
-        if name in outcomes
-    ]
     compared = int(((judged["status"] != "unsupported") & (judged["status_old"] != "unsupported")).sum())
-    dropped = int((comparison.new_failures["status"] == "unsupported").sum())
+    dropped, others_dropped = (
+        len(rows) - len(that_ran(rows)) for rows in (comparison.new_failures, comparison.other_statuses)
+    )
+    counts = []
     if failures := len(comparison.new_failures) - dropped + len(comparison.added_failures):
-        counts.insert(0, counted(failures, "new failure"))
+        counts.append(counted(failures, "new failure"))
+    counts += (f"{outcomes.count(name):,} {name}" for name in get_args(Outcome) if name in outcomes)
     if len(comparison.grown_errors):
         counts.append(counted(len(comparison.grown_errors), "grown error"))
-    if (
-        lost := len(that_ran(comparison.only_old))
-        + dropped
-        + int((comparison.other_statuses["status"] == "unsupported").sum())
-    ):
+    if lost := len(that_ran(comparison.only_old)) + dropped + others_dropped:
         counts.append(f"{lost:,} no longer run")
     if still := int((matched["status"].isin(FAILING) & matched["status_old"].isin(FAILING)).sum()):
         counts.append(f"{still:,} still failing")
-    tally = "; ".join(filter(None, (f"{counted(compared, 'case')} compared", ", ".join(counts))))
+    tally = joined(f"{counted(compared, 'case')} compared", joined(*counts), by="; ")
     if failures or dropped or comparison.retreats or "slower" in outcomes:
         return 1, f"REGRESSION: {tally}"
     if (compared or comparison.hardware) and verdict_of([comparison.new], whole=False).problems:
@@ -228,7 +225,7 @@ def _conclusion(comparison: Comparison, matched: pd.DataFrame, judged: pd.DataFr
     if compared and comparison.missing:
         return 3, f"INCOMPLETE: {tally}, but the new run leaves out some of the old one"
     if compared:
-        return 0, f"NO REGRESSION{' SHOWN' * ('too noisy' in outcomes)}: {tally}"
+        return 0, f"NO REGRESSION SHOWN: {tally}" if "too noisy" in outcomes else f"NO REGRESSION: {tally}"
     if comparison.hardware:
         return 0, "NO VERDICT: the runs used different devices, so this compares hardware"
     if matched.empty:

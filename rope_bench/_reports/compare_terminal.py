@@ -1,19 +1,20 @@
 """A comparison of two runs, on a terminal."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 from rich.console import Console
 
-from rope_bench._reports.accuracy import that_ran
+from rope_bench._reports.accuracy import cause_of, that_ran
 from rope_bench._reports.compare import Comparison
 from rope_bench._reports.console import STYLES, print_table, say, say_line
 from rope_bench._reports.significance import Change
 from rope_bench._reports.speed import timing_flags, workload_name
-from rope_bench._reports.table import Cell, Group, Table, Tone
-from rope_bench._reports.text import ABSENT, error_size, measure, one_line
+from rope_bench._reports.table import Cell, Group, Table, Tone, tone_of
+from rope_bench._reports.text import ABSENT, error_size, joined, measure, one_line
 from rope_bench._results.records import FAILING
 
 _CASES_LISTED = 20
@@ -24,10 +25,12 @@ _TONES: dict[str, Tone] = {"slower": "bad", "faster": "good", "same": "plain", "
 def print_comparison(console: Console, comparison: Comparison) -> None:
     for age, run in (("old", comparison.old), ("new", comparison.new)):
         devices = " and ".join(that_ran(run.rows)["device"].unique())
-        say(console, one_line(", ".join(filter(None, (f"{age}: {run.name}", run.header.started, devices)))))
+        say(console, one_line(joined(f"{age}: {run.name}", run.header.started, devices)))
     grown = comparison.grown_errors
     growth = (grown["max_abs_error"] / grown["max_abs_error_old"]).sort_values(ascending=False, kind="stable")
-    dropped = (comparison.new_failures["status"] == "unsupported").any()
+    failures = "New failures"
+    if (comparison.new_failures["status"] == "unsupported").any():
+        failures += ", and passes that are now unsupported"
     for table in (
         _listing("Only in the old run", comparison.only_old, _status),
         _listing("Only in the new run", comparison.only_new, _status),
@@ -35,20 +38,14 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
         _listing("Grown errors that still pass", grown.loc[growth.index], _growth),
         _timing_table(comparison),
         comparison.hardware,
-        _listing(
-            "New failures, and passes that are now unsupported" if dropped else "New failures",
-            comparison.new_failures,
-            _status_change,
-        ),
+        _listing(failures, comparison.new_failures, _status_change),
         _listing("Failures of cases that only the new run has", comparison.added_failures, _failure),
     ):
-        if table:
-            print_table(console, table)
+        print_table(console, table)
     console.print()
     for remark in (*comparison.remarks, *comparison.missing, *comparison.retreats):
         say_line(console, one_line(remark), "yellow")
-    tone: Tone = "good" if comparison.exit_status == 0 else "bad" if comparison.exit_status == 1 else "warn"
-    say_line(console, comparison.headline, f"bold {STYLES[tone]}")
+    say_line(console, comparison.headline, f"bold {STYLES[tone_of(comparison.exit_status)]}")
 
 
 def _listing(title: str, rows: pd.DataFrame, describe: Callable[[Any], Cell]) -> Table:
@@ -59,7 +56,7 @@ def _listing(title: str, rows: pd.DataFrame, describe: Callable[[Any], Cell]) ->
         Group(str(backend), [[_case(row), describe(row)] for row in own.itertuples(index=False)])
         for backend, own in shown.groupby("backend", sort=False)
     ]
-    captions = [f"… and {len(rows) - len(shown):,} more."] * (len(rows) > len(shown))
+    captions = [f"… and {len(rows) - len(shown):,} more."] if len(rows) > len(shown) else []
     return Table(f"{title} ({len(rows):,})", ["case", "result"], "<<", groups, captions)
 
 
@@ -76,7 +73,7 @@ def _status_change(row: Any) -> Cell:
 
 
 def _failure(row: Any, lead: str = "") -> Cell:
-    cause = f" ({row.cause})" if isinstance(row.cause, str) else ""
+    cause = f" ({row.cause})" if cause_of(row) else ""
     return Cell(f"{lead}{row.status}{cause}", _status(row).tone, one_line(row.reason, 100))
 
 
@@ -93,18 +90,15 @@ def _timing_table(comparison: Comparison) -> Table:
         lines.setdefault(workload_name(row), []).append((row, change))
     groups = []
     for heading, line in lines.items():
-        backends = [row.backend for row, _ in line]
-        groups.append(
-            Group(heading, [_timing(*timing, backends.count(timing[0].backend) > 1) for timing in line])
-        )
+        counts = Counter(row.backend for row, _ in line)
+        groups.append(Group(heading, [_timing(row, change, counts[row.backend] > 1) for row, change in line]))
     captions = [f"A change counts when its whole range lies beyond {100 * comparison.threshold:g}%."]
     if any(change.outcome == "too noisy" for _, change in timings):
         captions.append("too noisy: a change within the range cannot be told from noise, nor ruled out.")
     if left := len(comparison.timings) - len(timings):
         captions.append(f"… and {left:,} more.")
-    return Table(
-        "Timings", ["kernel", "old µs", "new µs", "change", "range", "result"], "<>>>><", groups, captions
-    )
+    columns = ["kernel", "old µs", "new µs", "change", "range", "result"]
+    return Table("Timings", columns, "<>>>><", groups, captions)
 
 
 def _timing(row: Any, change: Change, ambiguous: bool) -> list[Cell]:
@@ -117,7 +111,7 @@ def _timing(row: Any, change: Change, ambiguous: bool) -> list[Cell]:
         Cell(measure(row.time_us)),
         Cell(_percent(row.time_us / row.time_us_old) if row.time_us_old > 0 else ABSENT),
         Cell(span),
-        Cell(change.outcome, tone, ", ".join(filter(None, (change.remark, *flags)))),
+        Cell(change.outcome, tone, joined(change.remark, *flags)),
     ]
 
 

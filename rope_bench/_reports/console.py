@@ -56,7 +56,7 @@ def heading(console: Console, title: str) -> None:
     say(console, title, "bold")
 
 
-def print_table(console: Console, table: Table) -> None:
+def print_table(console: Console, table: Table | None) -> None:
     if not table:
         return
     heading(console, table.title)
@@ -108,7 +108,7 @@ def _longest_word(text: str) -> int:
 
 
 def _widths(table: Table, room: int) -> list[int]:
-    """One set of widths for all groups. Headings and sentences wrap where room is short; numbers never do."""
+    """One set of widths for all groups. Unlike rich's layout, it splits neither a number nor a name."""
     widths, least = [], []
     for place, (name, side) in enumerate(zip(table.columns, table.align, strict=True)):
         cells = [row[place] for group in table.groups for row in group.rows]

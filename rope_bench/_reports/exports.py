@@ -6,10 +6,10 @@ from typing import TextIO
 
 import pandas as pd
 
-from rope_bench._reports.coverage import not_tested_line
 from rope_bench._reports.junit import junit_xml
 from rope_bench._reports.markdown import markdown_summary
 from rope_bench._reports.merged import merge
+from rope_bench._reports.overview import not_tested_line
 from rope_bench._reports.saving import saved
 from rope_bench._reports.text import printable
 from rope_bench._results.reading import StoredRun, flat_rows

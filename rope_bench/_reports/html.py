@@ -10,15 +10,12 @@ from rope_bench._cases.case import AXES, Case, case_text, changed_axes
 from rope_bench._cases.resolve import has_value
 from rope_bench._cases.spelling import parse_setting
 from rope_bench._reports import accuracy, overview, plots, text
-from rope_bench._reports.coverage import not_tested_table
-from rope_bench._reports.features import feature_tables
-from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import Merged
-from rope_bench._reports.precision import precision_lines
+from rope_bench._reports.speed_tables import hardware_table, throughput_tables
 from rope_bench._reports.standings import summary_of
-from rope_bench._reports.throughput import throughput_tables
+from rope_bench._reports.table import Cell, Group, Table
+from rope_bench._results.reading import NAN_RATIO
 from rope_bench._results.records import FAILING
-from rope_bench._results.rows import NAN_RATIO
 from rope_bench._wording import axis_setting
 
 CASES_SHOWN = 500
@@ -30,6 +27,21 @@ _RELATIVE = {
         *("sections=blocked", "sections=alternating", "sections=imrope"),
     )
 }
+_FEATURE_AXES = (
+    "source",
+    "layout",
+    "pairing",
+    "positions",
+    "scaling",
+    "data",
+    "context",
+    "calls",
+    "arguments",
+    "norm",
+    "fp8",
+    "store",
+    "cache_layout",
+)
 
 
 class _Number(NamedTuple):
@@ -61,14 +73,14 @@ def html_page(merged: Merged) -> str:
         merged=merged,
         overview=overview,
         summary=summary_of(merged),
-        not_tested=not_tested_table(merged),
+        not_tested=overview.not_tested_table(merged),
         words=text.STATUS_WORDS,
         axes={name: {"default": axis.default, "aliases": dict(axis.aliases)} for name, axis in AXES.items()},
         suites=list(dict.fromkeys(suite for run in merged.files for suite in run.header.suites)),
         statuses=merged.rows["status"].value_counts().to_dict(),
-        features=feature_tables(verified),
+        features=_feature_tables(verified),
         errors=accuracy.error_table(verified),
-        precision=precision_lines(verified),
+        precision=accuracy.precision_lines(verified),
         position_charts=plots.position_charts(verified),
         bandwidth_charts=plots.bandwidth_charts(perf),
         throughput=[table for table in throughput_tables(perf) if table],
@@ -96,8 +108,7 @@ def _failing_case(row: Any) -> _FailingCase:
     case = Case(**(axes := {axis: getattr(row, axis) for axis in AXES}))
     relative = " ".join(word for word, (axis, [value]) in _RELATIVE.items() if has_value(axes, axis, value))
     settings = " ".join(axis_setting(*setting) for setting in changed_axes(case).items())
-    cause = row.cause if isinstance(row.cause, str) else ""
-    return _FailingCase(row, cause, case_text(case), settings, relative, numbers)
+    return _FailingCase(row, accuracy.cause_of(row), case_text(case), settings, relative, numbers)
 
 
 def _order(value: float) -> str:
@@ -111,7 +122,47 @@ def _environments(merged: Merged) -> list[tuple[list[str], dict[str, str]]]:
         header = run.header
         shard = "shard {}/{}".format(*header.shard) if header.shard[1] > 1 else ""
         length = f"{run.end.seconds:,.1f} s" if run.end else "interrupted"
-        facts = ", ".join(filter(None, (header.command, *header.suites, shard, header.started, length)))
+        facts = text.joined(header.command, *header.suites, shard, header.started, length)
         environment = {"rope-bench": header.version} | header.environment
         files.setdefault(tuple(environment.items()), []).append(f"{run.name}: {facts}")
     return [(names, dict(environment)) for environment, names in files.items()]
+
+
+def _feature_tables(rows: pd.DataFrame) -> list[Table]:
+    """One table for each kind of feature that the run varied."""
+    labels = list(rows["label"].unique())
+    outcomes = rows[["label", "status"]]
+    kinds = {"option": _feature_options(rows)}
+    for axis in (*_FEATURE_AXES, "grid"):
+        values = sorted(rows[axis].unique()) if axis != "grid" else list(rows[axis].unique())
+        if values != [getattr(Case(), axis, "")]:
+            kinds[axis] = {value: rows[axis] == value for value in values}
+    tables = []
+    for kind, features in kinds.items():
+        lines = [
+            _feature_line(name, outcomes[chosen], labels) for name, chosen in features.items() if chosen.any()
+        ]
+        tables.append(Table(kind, [kind, *labels], "<" + ">" * len(labels), [Group("", lines)]))
+    return [table for table in tables if table]
+
+
+def _feature_options(rows: pd.DataFrame) -> dict[str, pd.Series]:
+    return {
+        "q and k": rows["k_heads"] > 0,
+        "partial rotation": rows["rotary_dim"] != rows["head_dim"],
+        "offset span": rows["rotary_start"] > 0,
+        "changed pairing": rows["output_pairing"] != rows["pairing"],
+        "conjugate": rows["conjugate"],
+        "in place": rows["inplace"],
+        "backward": rows["backward"],
+        "float32 tables": rows["table_dtype"] == "float32",
+        "multi-axis": rows["sections"] != "none",
+    }
+
+
+def _feature_line(name: str, outcomes: pd.DataFrame, labels: list[str]) -> list[Cell]:
+    statuses = dict(iter(outcomes["status"].groupby(outcomes["label"])))
+    return [
+        Cell(name),
+        *(accuracy.passed_cell(statuses.get(label, outcomes["status"][:0])) for label in labels),
+    ]

@@ -3,10 +3,9 @@
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from rope_bench._reports.coverage import not_tested_line
 from rope_bench._reports.merged import Merged
-from rope_bench._reports.overview import finding_facts
-from rope_bench._reports.text import one_line, printable
+from rope_bench._reports.overview import finding_facts, finding_steps, not_tested_line
+from rope_bench._reports.text import joined, one_line, printable
 from rope_bench._results.records import FindingRecord
 
 _TAGS = {
@@ -25,10 +24,9 @@ def junit_xml(merged: Merged) -> str:
     columns = ["command", "label", "grid", "case", "status", "reason", "cause", "cache"]
     rows = merged.rows.reindex(columns=columns).astype(object).fillna("")
     for (command, label), own in rows.groupby(["command", "label"], sort=False):
-        name = one_line(f"{command}.{label}")
-        suite = SubElement(root, "testsuite", name=name)
+        suite = SubElement(root, "testsuite", name=one_line(f"{command}.{label}"))
         for row in own.itertuples(index=False):
-            _add_case(suite, name, row, diagnoses)
+            _add_case(suite, row, diagnoses)
         lines = {not_tested_line(record): None for record in merged.backends if record.backend == label}
         SubElement(suite, "system-out").text = printable("\n".join(lines))
     _add_verdict(root, merged)
@@ -39,11 +37,9 @@ def junit_xml(merged: Merged) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _add_case(
-    suite: Element, classname: str, row: Any, diagnoses: dict[tuple[str, str, str], list[str]]
-) -> None:
-    name = one_line(f"{row.grid}[{' '.join(filter(None, (row.case, row.cache)))}]")
-    case = SubElement(suite, "testcase", classname=classname, name=name)
+def _add_case(suite: Element, row: Any, diagnoses: dict[tuple[str, str, str], list[str]]) -> None:
+    name = one_line(f"{row.grid}[{joined(row.case, row.cache, by=' ')}]")
+    case = SubElement(suite, "testcase", classname=suite.attrib["name"], name=name)
     if row.status == "pass":
         return
     message = f"known failure: {row.reason}" if row.status == "xfail" else row.reason or row.status
@@ -57,8 +53,8 @@ def _add_case(
 def _add_verdict(root: Element, merged: Merged) -> None:
     """A run that is incomplete or empty must not look green."""
     verdict = merged.verdict
-    problems = verdict.problems or [verdict.headline] * (verdict.exit_status > 1)
-    if problems:
+    if verdict.problems or verdict.exit_status > 1:
+        problems = verdict.problems or [verdict.headline]
         suite = SubElement(root, "testsuite", name="run")
         case = SubElement(suite, "testcase", classname="run", name="is complete")
         error = SubElement(case, "error", message=one_line(problems[0]), type="incomplete")
@@ -66,10 +62,6 @@ def _add_verdict(root: Element, merged: Merged) -> None:
 
 
 def _diagnosis(finding: FindingRecord) -> str:
-    facts = [
-        *finding_facts(finding),
-        ("if that is intended, declare it", finding.declaration),
-        ("reproduce", finding.command),
-    ]
+    facts = finding_facts(finding) + finding_steps(finding)
     lead = f"A finding of this kind, measured on its simplest case: {finding.summary}"
-    return "\n".join([lead, *(f"{name}: {text}" for name, text in facts if text)])
+    return "\n".join([lead, *(f"{name}: {text}" for name, text in facts)])

@@ -4,14 +4,11 @@ import re
 from collections.abc import Iterator
 
 from rope_bench._reports import accuracy, overview
-from rope_bench._reports.coverage import not_tested_table
-from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import Merged
-from rope_bench._reports.precision import precision_lines
+from rope_bench._reports.speed_tables import hardware_table, throughput_tables
 from rope_bench._reports.standings import summary_of
 from rope_bench._reports.table import Cell, Table
 from rope_bench._reports.text import one_line, printable
-from rope_bench._reports.throughput import throughput_tables
 from rope_bench._results.records import FindingRecord
 
 # Inline markup, what starts a block, and the punctuation that makes a link or an emoji.
@@ -27,15 +24,13 @@ def markdown_summary(merged: Merged) -> str:
     if merged.findings:
         blocks += ["### Findings", *(block for finding in merged.findings for block in _finding(finding))]
     blocks += _table(accuracy.unexplained_table(merged.rows, merged.findings))
-    blocks += _table(not_tested_table(merged))
+    blocks += _table(overview.not_tested_table(merged))
     for table in (accuracy.error_table(verified), *throughput_tables(perf), hardware_table(perf)):
         blocks += _table(table)
-    for title, lines in (
-        ("Error against position", precision_lines(verified)),
-        ("Notes", overview.note_lines(merged)),
-    ):
-        if lines:
-            blocks += [f"### {title}", _bullets(lines)]
+    if lines := accuracy.precision_lines(verified):
+        blocks += ["### Error against position", _bullets(lines)]
+    if lines := overview.note_lines(merged):
+        blocks += ["### Notes", _bullets(lines)]
     blocks += [*_table(overview.backend_table(merged)), *_table(accuracy.unsupported_table(merged.rows))]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -57,25 +52,22 @@ def _finding(finding: FindingRecord) -> Iterator[str]:
     yield f"#### {_escaped(overview.finding_title(finding))}"
     yield _escaped(finding.summary)
     yield _bullets([f"{name}: {text}" for name, text in overview.finding_facts(finding)])
-    if finding.declaration:
-        yield from ("If that is intended, declare it:", _code(finding.declaration, "python"))
-    if finding.command:
-        yield from ("Reproduce:", _code(finding.command, "sh"))
+    for name, code in overview.finding_steps(finding):
+        yield from (f"{name.capitalize()}:", _code(code, "sh" if code == finding.command else "python"))
 
 
-def _table(table: Table) -> list[str]:
+def _table(table: Table | None) -> list[str]:
     if not table:
         return []
-    grouped = bool(table.groups[0].heading)
     lines = [
-        [table.grouped_by] * grouped + [_escaped(name) for name in table.columns],
-        [":--"] * grouped + [":--" if side == "<" else "--:" for side in table.align],
+        [_escaped(name) for name in (table.grouped_by, *table.columns)],
+        [":--" if side == "<" else "--:" for side in f"<{table.align}"],
     ]
     for group in table.groups:
         for number, row in enumerate(group.rows):
-            lines.append(
-                ["" if number else _escaped(group.heading)] * grouped + [_cell(cell) for cell in row]
-            )
+            lines.append(["" if number else _escaped(group.heading), *map(_cell, row)])
+    if not table.groups[0].heading:
+        lines = [line[1:] for line in lines]
     body = "\n".join(f"| {' | '.join(line)} |" for line in lines)
     return [f"### {_escaped(table.title)}", body, _bullets(table.captions)]
 

@@ -13,8 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullLocator
 
-from rope_bench._reports.accuracy import dtypes_of
-from rope_bench._reports.precision import good_until, position_rows, precision_series
+from rope_bench._reports.accuracy import dtypes_of, good_until, position_rows, precision_series
 from rope_bench._reports.speed import machines, mode_name, timed
 
 # Colours that stay apart for colour-blind readers, on light and dark pages; each has its own marker.
@@ -94,13 +93,8 @@ def bandwidth_charts(rows: pd.DataFrame) -> list[Chart]:
             for mode, own in on_device.groupby(["cache", "method"], sort=False):
                 axes = _axes("bytes moved", "GB/s", width=5.2)
                 legend = _draw_bandwidth(axes, own.astype({"bytes": float}), backends)
-                charts.append(
-                    Chart(
-                        f"{device}, --cache {mode_name(*mode)}",
-                        _svg(axes, f"bandwidth {len(charts)}"),
-                        legend,
-                    )
-                )
+                title = f"{device}, --cache {mode_name(*mode)}"
+                charts.append(Chart(title, _svg(axes, f"bandwidth {len(charts)}"), legend))
     return charts
 
 
@@ -117,9 +111,8 @@ def _draw_bandwidth(axes: Axes, rows: pd.DataFrame, backends: Sequence[str]) -> 
         speeds = pd.DataFrame({"bytes": own["bytes"], "gbps": own["bytes"] / own["copy_us"] / 1e3})
         ceiling = speeds.groupby(np.round(2 * np.log2(own["bytes"]))).median()
         axes.plot(ceiling["bytes"], ceiling["gbps"], color=_INK, ls="--", lw=1.3, marker="_", ms=9, zorder=1)
-        legend.append(
-            Series(f"copy on {device}" if rows["device"].nunique() > 1 else "a plain copy", _INK, "╌")
-        )
+        name = f"copy on {device}" if rows["device"].nunique() > 1 else "a plain copy"
+        legend.append(Series(name, _INK, "╌"))
     axes.set_xscale("log")
     low, high = np.log10(axes.dataLim.intervalx)
     axes.set_xlim(10 ** np.floor(low - 0.05), 10 ** np.ceil(high + 0.05))

@@ -5,12 +5,11 @@ The arithmetic is on the logarithms of times, so a difference is a ratio.
 
 import math
 from collections.abc import Iterator, Sequence
-from statistics import fmean, median, quantiles
+from statistics import median, quantiles
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import stdtrit
 
 from rope_bench._devices import EVENT_TIMER, GRAPH_TIMER, HOST_TIMER
 
@@ -116,16 +115,19 @@ def _block_medians(logs: list[float]) -> list[float]:
 
 
 def _welch_margin(a: list[float], b: list[float], alpha: float) -> float:
-    first, second = _variance_of_mean(a), _variance_of_mean(b)
+    first, second = (float(np.var(values, ddof=1)) / len(values) for values in (a, b))
     if first + second < 1e-24:
         return 0.0
     freedom = (first + second) ** 2 / (first**2 / (len(a) - 1) + second**2 / (len(b) - 1))
-    return -float(stdtrit(freedom, alpha)) * math.sqrt(first + second)
+    return _critical_t(freedom, alpha) * math.sqrt(first + second)
 
 
-def _variance_of_mean(values: list[float]) -> float:
-    mean = fmean(values)
-    return sum((value - mean) ** 2 for value in values) / (len(values) - 1) / len(values)
+def _critical_t(freedom: float, alpha: float) -> float:
+    """What Student's t exceeds with that chance."""
+    # With t = √freedom ÷ tan(angle), the angle's density is in proportion to sin(angle) ** (freedom - 1).
+    angles = np.geomspace(1e-4, math.pi / 2, 8000)
+    areas = np.cumsum(np.sin((angles[:-1] + angles[1:]) / 2) ** (freedom - 1) * np.diff(angles))
+    return math.sqrt(freedom) / math.tan(np.interp(2 * alpha * areas[-1], areas, angles[1:]))
 
 
 def _unrest(evidence: Sequence[_Evidence]) -> float:

@@ -58,7 +58,9 @@ def summary_of(merged: Merged) -> Summary:
     for place, rivals in on_device.items():
         if len(rivals) > 1:
             advice += _advice(merged, rivals, place)
-    captions = [_BOUND] * bool(on_device) + [_COPY] * bool(len(_timed(merged.rows)))
+    captions = [_BOUND] if on_device else []
+    if len(timed(merged.rows)):
+        captions.append(_COPY)
     return Summary(standings, advice, captions)
 
 
@@ -85,10 +87,6 @@ def _of_same_version(merged: Merged, rows: pd.DataFrame) -> pd.DataFrame:
     return merged.rows[merged.rows["label"].isin(labels) & (merged.rows["device"] == device)]
 
 
-def _timed(rows: pd.DataFrame) -> pd.DataFrame:
-    return timed(rows[rows["command"] == "perf"])
-
-
 def _result(merged: Merged, records: list[BackendRecord], rows: pd.DataFrame) -> tuple[str, Tone, str]:
     ran, labels = that_ran(rows), {record.backend for record in records}
     if ran.empty:
@@ -104,7 +102,9 @@ def _result(merged: Merged, records: list[BackendRecord], rows: pd.DataFrame) ->
     if skipped := len(rows) - len(ran):
         tally += f" that it takes ({skipped:,} more unsupported)"
     unfinished = not merged.verdict.unfinished.isdisjoint({"", *ran["backend"].unique()})
-    sentences = [tally + ", but its run is incomplete" * unfinished, exactness(ran), *_speeds(_timed(ran))]
+    if unfinished:
+        tally += ", but its run is incomplete"
+    sentences = [tally, exactness(ran), *_speeds(timed(ran))]
     tone: Tone = "warn" if unfinished or known == len(ran) else "good"
     return "passed", tone, " ".join(f"{sentence}." for sentence in sentences if sentence)
 
@@ -127,8 +127,10 @@ def _why_failed(merged: Merged, labels: set[str], failed: pd.DataFrame) -> str:
 
 
 def _speeds(rows: pd.DataFrame) -> Iterator[str]:
-    for _, own in rows.groupby(["cache", "method"], sort=False) if len(rows) else ():
-        mode = mode_suffix(own["cache"].iloc[0], own["method"].iloc[0])
+    if rows.empty:
+        return
+    for (cache, method), own in rows.groupby(["cache", "method"], sort=False):
+        mode = mode_suffix(cache, method)
         own = own[~own["above_ceiling"].astype(bool)]
         few, shares = own[is_near_floor(own)], own["copy_ratio"][~is_near_floor(own)].dropna()
         if len(shares):

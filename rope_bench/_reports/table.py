@@ -1,9 +1,19 @@
 """A table that the terminal, Markdown and HTML each draw in their own way."""
 
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 Tone: TypeAlias = Literal["plain", "good", "bad", "warn", "muted"]
+
+
+def tone_of(exit_status: int) -> Tone:
+    return "good" if exit_status == 0 else "bad" if exit_status == 1 else "warn"
+
+
+def legend(meanings: Mapping[str, str], used: Container[str]) -> list[str]:
+    """Captions for those words that a table uses."""
+    return [f"{word}: {meaning}" for word, meaning in meanings.items() if word in used]
 
 
 class Cell(NamedTuple):

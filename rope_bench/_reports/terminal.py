@@ -6,13 +6,10 @@ from rich.console import Console
 
 from rope_bench._reports import accuracy, overview
 from rope_bench._reports.console import STYLES, heading, print_table, say, say_item, say_line, say_unwrapped
-from rope_bench._reports.coverage import not_tested_table
-from rope_bench._reports.hardware import hardware_table
 from rope_bench._reports.merged import Merged, merge
-from rope_bench._reports.precision import precision_lines
+from rope_bench._reports.speed_tables import hardware_table, throughput_tables
 from rope_bench._reports.standings import Summary, summary_of
 from rope_bench._reports.text import one_line
-from rope_bench._reports.throughput import throughput_tables
 from rope_bench._results.reading import StoredRun
 from rope_bench._results.records import FindingRecord
 
@@ -48,16 +45,13 @@ def _print_details(console: Console, merged: Merged) -> None:
     verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
     for table in (accuracy.error_table(verified), *throughput_tables(perf), hardware_table(perf)):
         print_table(console, table)
-    if lines := precision_lines(verified):
+    if lines := accuracy.precision_lines(verified):
         heading(console, "Error against position")
     for line in lines:
         say_item(console, line)
-    for table in (
-        overview.backend_table(merged),
-        accuracy.unsupported_table(merged.rows),
-        not_tested_table(merged, _GAPS_LISTED),
-    ):
-        print_table(console, table)
+    print_table(console, overview.backend_table(merged))
+    print_table(console, accuracy.unsupported_table(merged.rows))
+    print_table(console, overview.not_tested_table(merged, _GAPS_LISTED))
     if merged.notes:
         heading(console, "Notes")
     for line in overview.note_lines(merged):
@@ -76,10 +70,6 @@ def _print_finding(console: Console, finding: FindingRecord) -> None:
     say(console, finding.summary, indent=4)
     for name, text in overview.finding_facts(finding):
         say_line(console, f"{name}: {one_line(text)}", indent=4)
-    for name, code in (
-        ("if that is intended, declare it", finding.declaration),
-        ("reproduce", finding.command),
-    ):
-        if code:
-            say(console, f"{name}:", indent=4)
-            say_unwrapped(console, code, "cyan", indent=6)
+    for name, code in overview.finding_steps(finding):
+        say(console, f"{name}:", indent=4)
+        say_unwrapped(console, code, "cyan", indent=6)

@@ -3,8 +3,6 @@
 import math
 import re
 
-from rope_bench._cases.case import SHORT_DTYPES
-
 ABSENT = "–"
 NUMBER = r"(?<![\w.])-?\d[\d.,]*(?:e[-+]?\d+)?"  # but not the digits of a name, such as float16
 STATUS_WORDS = {
@@ -51,5 +49,6 @@ def ratio(value: float) -> str:
     return measure(max(value, 1.01)) if value > 1 else f"{value:.2f}"
 
 
-def short_dtype(dtype: str) -> str:
-    return SHORT_DTYPES.get(dtype, dtype)
+def joined(*parts: str, by: str = ", ") -> str:
+    """Those that are not empty."""
+    return by.join(filter(None, parts))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import pandas as pd
 
 from rope_bench._reports.accuracy import that_ran
-from rope_bench._reports.table import Tone
+from rope_bench._reports.table import Tone, tone_of
 from rope_bench._reports.text import STATUS_WORDS
-from rope_bench._results.reading import StoredRun, group_shards
+from rope_bench._results.reading import StoredRun, group_shards, is_complete
 from rope_bench._results.records import EXCUSED, FAILING
 from rope_bench._wording import counted
 
@@ -26,7 +26,7 @@ class Verdict:
 
     @property
     def tone(self) -> Tone:
-        return "good" if self.exit_status == 0 else "bad" if self.exit_status == 1 else "warn"
+        return tone_of(self.exit_status)
 
 
 def verdict_of(runs: Sequence[StoredRun], *, whole: bool = True) -> Verdict:
@@ -36,11 +36,8 @@ def verdict_of(runs: Sequence[StoredRun], *, whole: bool = True) -> Verdict:
     bad_files = _file_problems(groups, whole)
     not_run = [problem for shards in groups for problem in _coverage_problems(shards)]
     unverified, excused = list(_unverified_timings(runs)), list(_excused_backends(groups))
-    named = [*unverified, *not_run, *excused]
-    problems = list(
-        dict.fromkeys([*bad_files, *(f"{name} {text}" if name else text for name, text in named)])
-    )
-    unfinished = frozenset([name for name, _ in named] + [""] * bool(bad_files))
+    named = [*(("", problem) for problem in bad_files), *unverified, *not_run, *excused]
+    problems = list(dict.fromkeys(f"{name} {text}" if name else text for name, text in named))
     ran = statuses.total() - statuses["unsupported"]
     tally = _tally(statuses, ran)
     if any(statuses[status] for status in FAILING):
@@ -60,7 +57,7 @@ def verdict_of(runs: Sequence[StoredRun], *, whole: bool = True) -> Verdict:
         status, headline = 3, f"INCOMPLETE: {tally}, but not all that was asked for ran"
     else:
         status, headline = 0, f"PASSED: {tally}"
-    return Verdict(status, headline, problems, unfinished)
+    return Verdict(status, headline, problems, frozenset(name for name, _ in named))
 
 
 def missing_rows(runs: Sequence[StoredRun]) -> list[str]:
@@ -90,7 +87,7 @@ def _is_filled(rows: pd.DataFrame) -> "pd.Series[bool]":
 
 
 def _excused_backends(groups: Sequence[Sequence[StoredRun]]) -> Iterator[tuple[str, str]]:
-    for shards in filter(_is_complete, groups):
+    for shards in filter(is_complete, groups):
         for name, own in pd.concat([run.rows for run in shards]).groupby("backend", sort=False):
             statuses = set(own["status"])
             if "xfail" in statuses and statuses.isdisjoint(FAILING) and not has_telling_pass(own):
@@ -125,17 +122,13 @@ def _tally(statuses: Counter[str], ran: int) -> str:
     return text
 
 
-def _is_complete(shards: Sequence[StoredRun]) -> bool:
-    return len({run.header.shard for run in shards}) == shards[0].header.shard[1]
-
-
 def _work_is_elsewhere(shards: Sequence[StoredRun]) -> bool:
-    return not _is_complete(shards) and any(record.supported for run in shards for record in run.backends)
+    return not is_complete(shards) and any(record.supported for run in shards for record in run.backends)
 
 
 def _file_problems(groups: Sequence[Sequence[StoredRun]], whole: bool) -> list[str]:
     problems = [problem for shards in groups for problem in _shard_problems(shards, whole)]
-    parts = [shards[0] for shards in groups if not _is_complete(shards)]
+    parts = [shards[0] for shards in groups if not is_complete(shards)]
     problems += (
         f"{first.name} and {second.name} are shards of different runs: "
         "their backends, suites, options or known failures differ"
@@ -167,22 +160,25 @@ def _shard_problems(shards: Sequence[StoredRun], whole: bool) -> Iterator[str]:
             yield f"the shards of {shards[0].name} planned different cases for {name}, so some ran in none"
     if whole and (missing := count - len(given)):
         absent = (f"{index}/{count}" for index in range(1, count + 1) if index not in given)
-        listed = ", ".join(itertools.islice(absent, _SHARDS_LISTED)) + ", …" * (missing > _SHARDS_LISTED)
+        listed = ", ".join(itertools.islice(absent, _SHARDS_LISTED))
+        if missing > _SHARDS_LISTED:
+            listed += ", …"
         subject = f"shard {listed} is" if missing == 1 else f"shards {listed} are"
         yield f"{subject} missing from the run of {shards[0].name}"
 
 
 def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[tuple[str, str]]:
     """Each as a backend's name, or "" if it concerns the whole run, and the rest of a sentence."""
-    ran = {name for run in shards for name in that_ran(run.rows)["backend"].unique()}
-    finished = _is_complete(shards) and all(run.end for run in shards)
     rows = pd.concat([that_ran(run.rows) for run in shards])
-    for name in sorted(ran - set(rows["backend"][_is_filled(rows)])) if finished else ():
-        yield name, "ran only on empty tensors, so nothing of it was tested"
-    for record in shards[0].backends if finished else ():
-        judged = set(rows["ordinal"][rows["backend"] == record.backend])
-        for need in (need for need, ordinals in record.needs.items() if judged.isdisjoint(ordinals)):
-            yield record.backend, f"was judged on no case of {need}"
+    ran, finished = set(rows["backend"]), is_complete(shards) and all(run.end for run in shards)
+    if finished:
+        for name in sorted(ran - set(rows["backend"][_is_filled(rows)])):
+            yield name, "ran only on empty tensors, so nothing of it was tested"
+        for record in shards[0].backends:
+            judged = set(rows["ordinal"][rows["backend"] == record.backend])
+            for need, ordinals in record.needs.items():
+                if judged.isdisjoint(ordinals):
+                    yield record.backend, f"was judged on no case of {need}"
     for run in shards:
         yield from (("", text) for text in run.header.unread)
         if run.end is None:
@@ -206,9 +202,8 @@ def _interruption(run: StoredRun) -> str:
 
 def _stopped_early(run: StoredRun) -> Iterator[tuple[str, str]]:
     stored = run.rows["backend"].value_counts()
-    for record in run.backends if run.end else ():
-        if not record.unavailable and (left := record.planned - stored.get(record.backend, 0)) > 0:
-            yield (
-                record.backend,
-                f"stopped early: {left:,} of its {counted(record.planned, 'case')} did not run",
-            )
+    for record in run.backends:
+        left = record.planned - stored.get(record.backend, 0)
+        if run.end and left > 0 and not record.unavailable:
+            planned = counted(record.planned, "case")
+            yield record.backend, f"stopped early: {left:,} of its {planned} did not run"

@@ -1,8 +1,10 @@
-"""Stored runs, read back."""
+"""Stored runs, checked and read back, with their rows as typed DataFrames."""
 
 import io
 import itertools
 import lzma
+import math
+import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,15 +12,38 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pandas as pd
 
+from rope_bench._cases.case import AXES, Case, all_axes
 from rope_bench._errors import UsageError
 from rope_bench._results import records
 from rope_bench._results.records import BackendRecord, EndRecord, FindingRecord, NoteRecord, RunRecord
-from rope_bench._results.rows import NAN_RATIO, checked_row, row_frame
 
 _ROWS_PER_FRAME = 2000
 _LONGEST_LINE = 2**26
+# True where the stored ratio is NaN. A float column cannot tell that from a ratio that was not measured.
+NAN_RATIO = "nan_ratio"
+
+_DEFAULTS = all_axes(Case()) | {"method": 1}
+_TYPES: dict[str, type] = {
+    **dict.fromkeys((*records.VERIFY_COLUMNS, *records.PERF_COLUMNS), float),
+    **dict.fromkeys((*records.ROW_COLUMNS, records.SYMPTOM, "cause", "cache", "timer"), str),
+    **dict.fromkeys(("ordinal", "bytes", "method"), int),
+    **dict.fromkeys(("interpreted", "noisy", "throttled", "above_ceiling", records.EXCUSED), bool),
+    **dict.fromkeys(records.SAMPLE_COLUMNS, list[float]),
+    **{axis: type(default) for axis, default in _DEFAULTS.items()},
+}
+_REQUIRED = {"backend": str, "case": str, "ordinal": int, "status": records.Status}
+_Row = msgspec.defstruct(
+    "Row",
+    [
+        *_REQUIRED.items(),
+        *((axis, _TYPES[axis], default) for axis, default in _DEFAULTS.items()),
+        *((name, kind | None, None) for name, kind in _TYPES.items() if name not in _REQUIRED | _DEFAULTS),
+    ],
+    gc=False,
+)
 
 
 @dataclass
@@ -36,9 +61,8 @@ class StoredRun:
 
 def flat_rows(runs: Sequence[StoredRun]) -> pd.DataFrame:
     rows = pd.concat([joined_rows(shards) for shards in group_shards(runs)], ignore_index=True)
-    return rows.drop(
-        columns=[*records.SAMPLE_COLUMNS, records.SYMPTOM, records.EXCUSED, NAN_RATIO], errors="ignore"
-    )
+    private = [*records.SAMPLE_COLUMNS, records.SYMPTOM, records.EXCUSED, NAN_RATIO]
+    return rows.drop(columns=private, errors="ignore")
 
 
 def joined_rows(shards: Sequence[StoredRun]) -> pd.DataFrame:
@@ -54,11 +78,12 @@ def group_shards(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     for shards in _grouped(runs, _identity):
         # One plan may have been run in full on each of several devices.
         by_device = _grouped(shards, lambda run: frozenset(backend.device for backend in run.backends))
-        complete = all(
-            len({run.header.shard for run in part}) == part[0].header.shard[1] for part in by_device
-        )
-        groups += by_device if complete else [shards]
+        groups += by_device if all(map(is_complete, by_device)) else [shards]
     return [sorted(shards, key=lambda run: run.header.shard) for shards in groups]
+
+
+def is_complete(shards: Sequence[StoredRun]) -> bool:
+    return len({run.header.shard for run in shards}) == shards[0].header.shard[1]
 
 
 def _identity(run: StoredRun) -> Hashable:
@@ -81,10 +106,10 @@ def read_run(path: Path) -> StoredRun:
     rows, frames = _rows(path, objects, run), []
     while batch := list(itertools.islice(rows, _ROWS_PER_FRAME)):
         try:
-            frames.append(row_frame(batch, run.header.command))
+            frames.append(_row_frame(batch, run.header.command))
         except OverflowError:
             raise UsageError(f"{path}: a row is damaged (an integer is too large)") from None
-    run.rows = _in_plan_order(pd.concat(frames or [row_frame([], run.header.command)]), [run])
+    run.rows = _in_plan_order(pd.concat(frames or [_row_frame([], run.header.command)]), [run])
     return run
 
 
@@ -98,8 +123,9 @@ def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             # A file can be cut inside a character, so bad bytes must reach the check of their own line.
             lines = io.TextIOWrapper(content, encoding="utf-8-sig", errors="surrogateescape")
             for number, line in enumerate(iter(lambda: lines.readline(_LONGEST_LINE + 1), ""), 1):
+                refusal = f"{path}, line {number}: not a results record"
                 if len(line) > _LONGEST_LINE:
-                    raise UsageError(f"{path}, line {number}: not a results record (over 64 MiB long)")
+                    raise UsageError(f"{refusal} (over 64 MiB long)")
                 if not line.strip():
                     continue
                 try:
@@ -107,12 +133,10 @@ def _numbered_objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 except (msgspec.DecodeError, UnicodeError) as error:
                     if line.endswith("\n") or number == 1:
                         why = "not UTF-8 text" if isinstance(error, UnicodeError) else error
-                        raise UsageError(f"{path}, line {number}: not a results record ({why})") from None
+                        raise UsageError(f"{refusal} ({why})") from None
                     warnings.warn(f"{path}: line {number} is cut off, and is left out", stacklevel=2)
                 except RecursionError:
-                    raise UsageError(
-                        f"{path}, line {number}: not a results record (nested too deep)"
-                    ) from None
+                    raise UsageError(f"{refusal} (nested too deep)") from None
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except (lzma.LZMAError, EOFError) as error:
@@ -124,11 +148,10 @@ def _header(path: Path, first: dict[str, Any] | None) -> RunRecord:
         raise UsageError(f"{path}: the file is empty")
     if first.get("record") != "run":
         raise UsageError(f"{path}: not a rope-bench results file (its first line is not a run record)")
+    damaged = f"{path}: its run record is damaged"
     if type(first.get("format")) is not int or first["format"] < 1:
         stated = msgspec.json.encode(first.get("format")).decode()[:40]
-        raise UsageError(
-            f"{path}: its run record is damaged (format must be an integer such as 1, not {stated})"
-        )
+        raise UsageError(f"{damaged} (format must be an integer such as 1, not {stated})")
     if first["format"] > records.FORMAT:
         raise UsageError(
             f"{path}: results format {first['format']} is newer than this release reads "
@@ -137,9 +160,9 @@ def _header(path: Path, first: dict[str, Any] | None) -> RunRecord:
     try:
         header = msgspec.convert(first, RunRecord)
     except msgspec.ValidationError as error:
-        raise UsageError(f"{path}: its run record is damaged ({error})") from None
+        raise UsageError(f"{damaged} ({error})") from None
     if not 1 <= header.shard[0] <= header.shard[1]:
-        raise UsageError(f"{path}: its run record is damaged (shard {header.shard[0]}/{header.shard[1]})")
+        raise UsageError(f"{damaged} (shard {header.shard[0]}/{header.shard[1]})")
     return header
 
 
@@ -148,7 +171,7 @@ def _rows(path: Path, objects: Iterator[tuple[int, dict[str, Any]]], run: Stored
     for number, fields in objects:
         try:
             if fields.get("record") == "row":
-                yield checked_row(fields)
+                yield msgspec.convert(fields, _Row, strict=False)  # infinity and NaN are stored as text
                 continue
             record = msgspec.convert(fields, records.Record)
         except msgspec.ValidationError as error:
@@ -172,3 +195,25 @@ def _in_plan_order(rows: pd.DataFrame, shards: Sequence[StoredRun]) -> pd.DataFr
     rank = rows["backend"].map({name: number for number, name in enumerate(names)})
     ordered = rows.assign(rank=rank).sort_values(["rank", "ordinal"], kind="stable", ignore_index=True)
     return ordered.drop(columns="rank")
+
+
+def _row_frame(rows: Sequence[Any], command: str) -> pd.DataFrame:
+    names = [*records.ROW_COLUMNS, *AXES, *records.VERIFY_COLUMNS, records.SYMPTOM, records.EXCUSED]
+    if command == "perf":
+        names += [*records.PERF_COLUMNS, *records.SAMPLE_COLUMNS]
+    columns = {name: _column(name, [getattr(row, name) for row in rows]) for name in names}
+    columns[NAN_RATIO] = np.array([math.isnan(row.bound_ratio or 0) for row in rows], dtype=bool)
+    return pd.DataFrame(columns)
+
+
+def _column(name: str, values: list[Any]) -> Any:
+    if name in records.SAMPLE_COLUMNS:
+        return pd.Series([np.array(samples or (), dtype=float) for samples in values], dtype=object)
+    if name == "bytes":
+        return pd.array(values, dtype="Int64")
+    if name == "cause":
+        return pd.Series([sys.intern(value) if value else None for value in values], dtype="str")
+    if _TYPES[name] is str:
+        # Most text repeats from row to row; one copy of each takes a quarter of the memory.
+        return pd.Series([sys.intern(value or "") for value in values], dtype="str")
+    return np.array(values, dtype=_TYPES[name])

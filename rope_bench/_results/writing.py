@@ -67,7 +67,10 @@ class ResultsFile:
 
     def discard(self) -> None:
         """Leave the path as it was found, for a run that could not start."""
-        self.path.write_bytes(b"") if self._existed else self.path.unlink()
+        if self._existed:
+            self.path.write_bytes(b"")
+        else:
+            self.path.unlink()
 
     def close(self) -> None:
         with self._lock:

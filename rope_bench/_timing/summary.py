@@ -1,5 +1,7 @@
 """When a timing has enough samples, and the figures that it then gives."""
 
+import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,9 +41,9 @@ class Sample:
 
 @cache
 def _interval_rank(count: int) -> int:
-    from scipy.stats import binom
-
-    return max(0, int(binom.ppf(0.025, count, 0.5)) - 1)
+    """The highest rank, from 0, whose sample lies above the true median with a chance under 2.5%."""
+    ways = itertools.accumulate(math.comb(count, below) for below in range(count + 1))
+    return max(0, sum(total / 2**count < 0.025 for total in ways) - 1)
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float, float]:

@@ -4,6 +4,7 @@ import pytest
 from rope_bench._errors import UsageError
 from rope_bench._reports.compare import compare_runs
 from rope_bench._reports.compare_terminal import print_comparison
+from rope_bench._reports.significance import _critical_t
 
 WORKLOADS = 20
 
@@ -273,3 +274,11 @@ def test_runs_by_two_methods_of_timing_are_refused_and_two_earlier_ones_are_not(
     for pair in ((earlier, today), (today, earlier)):
         with pytest.raises(UsageError, match=f"{earlier.name} was timed by an earlier method"):
             compare_runs(*pair)
+
+
+@pytest.mark.parametrize(
+    ("freedom", "alpha", "printed"),
+    [(4, 0.01, 3.747), (4, 0.0005, 8.610), (9, 0.001, 4.297), (18, 0.005, 2.878)],
+)
+def test_students_t_is_that_of_the_tables(freedom, alpha, printed):
+    assert _critical_t(freedom, alpha) == pytest.approx(printed, abs=5e-4)

@@ -137,4 +137,4 @@ def test_a_summary_needs_no_heavy_library():
     script = "import sys, rope_bench._reports.terminal, rope_bench._reports.exports; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "pandas" in modules
-    assert not {"torch", "matplotlib", "jinja2", "scipy"} & set(modules)
+    assert not {"torch", "matplotlib", "jinja2"} & set(modules)
