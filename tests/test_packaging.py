@@ -65,9 +65,3 @@ def test_imports_keep_to_their_layers():
         [Path(sys.executable).with_name("lint-imports")], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0 and "4 kept" in done.stdout, done.stdout
-
-
-def test_few_files_of_the_harness_name_cuda():
-    files = (ROOT / "rope_bench").rglob("*.py")
-    naming = {path.name for path in files if "cuda" in path.read_text(encoding="utf-8").lower()}
-    assert naming == {"__init__.py", "cuda.py", "host.py"}

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, AnyStr
 
 _LARGEST_MIB = 64
-DEEPEST = 64
-TOO_DEEP = f"its lists and tables are nested more than {DEEPEST} deep"
+_DEEPEST = 64
+_TOO_DEEP = f"its lists and tables are nested more than {_DEEPEST} deep"
 
 
 def small_file(path: Path) -> bytes:
@@ -22,17 +22,14 @@ def parsed(parse: Callable[[AnyStr], Any], text: AnyStr) -> Any:
     try:
         return shallow(parse(text))
     except RecursionError:
-        raise ValueError(TOO_DEEP) from None
+        raise ValueError(_TOO_DEEP) from None
 
 
-def shallow(document: Any) -> Any:
+def shallow(document: Any, depth: int = 0) -> Any:
     """The document, if it can be walked, compared and printed within Python's limit on recursion."""
-    level = [document]
-    for _ in range(DEEPEST + 1):
-        # By identity, as a mapping from Python may hold itself.
-        if not (nests := {id(item): item for item in level if isinstance(item, Mapping | list | tuple)}):
-            return document
-        level = [
-            item for nest in nests.values() for item in (nest.values() if isinstance(nest, Mapping) else nest)
-        ]
-    raise ValueError(TOO_DEEP)
+    if isinstance(document, Mapping | list | tuple):
+        if depth == _DEEPEST:
+            raise ValueError(_TOO_DEEP)
+        for item in document.values() if isinstance(document, Mapping) else document:
+            shallow(item, depth + 1)
+    return document

@@ -1,4 +1,4 @@
-"""The files that a kernel is made of, found without running any more of it."""
+"""The files that a kernel is made of, found without running any more of it, and with no torch."""
 
 import ast
 import contextlib
@@ -14,9 +14,11 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
-from rope_bench._bindings.native.languages import LIBRARY, language_of
 from rope_bench._paths import is_file
 
+# As a compiler's -x takes them. A library is compiled already.
+LIBRARY = "so"
+_BY_SUFFIX = {"c": "c", "cc": "c++", "cpp": "c++", "cxx": "c++", "cu": "cu", "so": LIBRARY}
 # A run's header gives the versions of these.
 LIBRARIES = {"torch", "triton", "numpy", "pyopencl", "rope_bench", "rope_reference", *sys.stdlib_module_names}
 _HARNESS = Path(__file__).parent.parent
@@ -24,6 +26,11 @@ _NOT_OWN = (Path(os.__file__).parent, _HARNESS)
 _SOURCE_NAME = re.compile(r"[^\n\0]+\.(py|c|cc|cpp|cxx|cu|cuh|h|hpp|inc|inl|cl|hip|metal|ptx|cubin|so)")
 _INCLUDE = re.compile(r'#\s*include\s*["<]([^">\n\0]+)[">]')
 _LONGEST_PATH = 255
+
+
+def language_of(file: str) -> str | None:
+    _, dot, suffix = re.sub(r"\.so(\.\d+)+$", ".so", file.lower()).rpartition(".")
+    return _BY_SUFFIX.get(suffix) if dot else None
 
 
 @dataclass(frozen=True)
@@ -82,8 +89,10 @@ def _used_by(file: Path) -> Iterator[Path]:
         texts = {node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str}
         texts = {text for text in texts if len(text) <= _LONGEST_PATH}
         names += filter(_SOURCE_NAME.fullmatch, texts)
+        if not names:
+            return
         # A path is often joined from parts, as in `Path(__file__).parent / "csrc" / "rope.cu"`.
-        for _ in range(2 if names else 0):
+        for _ in range(2):
             inner = (folder / text.lstrip("/") for folder in folders for text in texts)
             folders = sorted({*folders, *(place.resolve() for place in inner if os.path.isdir(place))})  # noqa: PTH112
     for name in names:

@@ -16,10 +16,9 @@ from types import ModuleType
 from typing import Any
 
 from rope_bench._bindings.declaration import Declaration, declaration_of, innermost
-from rope_bench._bindings.files import LIBRARIES, is_own
+from rope_bench._bindings.files import LIBRARIES, is_own, language_of
 from rope_bench._bindings.function import FunctionBackend
 from rope_bench._bindings.native.backend import NativeBackend
-from rope_bench._bindings.native.languages import language_of
 from rope_bench._bindings.protocol import Backend
 from rope_bench._bindings.spec import Spec, is_python, loading_kernel, registered
 from rope_bench._bindings.version import Origin, defining_files, files_of_modules, origin_of_values

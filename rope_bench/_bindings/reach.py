@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, TypeAlias
 
+from rope_bench._bindings.files import LIBRARIES
+
 _How: TypeAlias = Literal["python", "triton", "compiled"]
 
-# Their constants say nothing about a kernel that merely calls them.
-_FRAMEWORKS = {"torch", "triton", "numpy", "jax", "jaxlib", "pyopencl", "rope_bench", "rope_reference"}
+_FRAMEWORKS = LIBRARIES | {"jax", "jaxlib"}  # their constants say nothing about a kernel that calls them
 # Where the frameworks' wrappers keep a user's function, its configs and its constants.
 _WRAPPED = ("fn", "_fn", "_init_fn", "_backward_fn", "__wrapped__", "configs", "kwargs", "value")
 _MOST_OBJECTS, _MOST_ITEMS = 4000, 256
@@ -44,15 +44,15 @@ def within_reach(kernel: object) -> Reach:
             named = {name: item.__globals__[name] for name in used if name in item.__globals__}
             if item.__globals__ is home:
                 reach.globals |= named
-            waiting += ((other, "python") for other in (*_named(named.values(), used), *_captured(item)))
+            others = [*_named(named.values(), used), *vars(item).values(), *bound_in(item)]
+            waiting += ((other, "python") for other in others)
         else:
             waiting += ((part, _how_parts_run(item) or how) for part in _parts(item))
     return reach
 
 
 def _is_users(module: object) -> bool:
-    package = str(module).partition(".")[0]
-    return package == "__main__" or not (package in _FRAMEWORKS or package in sys.stdlib_module_names)
+    return str(module).partition(".")[0] not in _FRAMEWORKS
 
 
 def _how_parts_run(item: object) -> _How | None:
@@ -77,12 +77,20 @@ def _named(objects: Iterable[object], used: Iterable[str]) -> Iterator[object]:
             yield from (vars(item)[name] for name in used if name in vars(item))
 
 
-def _captured(function: FunctionType) -> Iterator[object]:
-    yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-    yield from vars(function).values()
-    for cell in function.__closure__ or ():
+def bound_in(item: Any) -> list[object]:
+    """What a function has captured, or what a partial or a method wraps. Empty for anything else."""
+    kind = type(item)
+    if issubclass(kind, functools.partial):
+        return [item.func, item.args, *sorted(item.keywords.items())]
+    if kind in (MethodType, staticmethod, classmethod):
+        return [item.__func__, getattr(item, "__self__", None)]
+    if kind is not FunctionType:
+        return []
+    values = [item.__defaults__, *sorted((item.__kwdefaults__ or {}).items())]
+    for cell in item.__closure__ or ():
         with contextlib.suppress(ValueError):  # it is still empty
-            yield cell.cell_contents
+            values.append(cell.cell_contents)
+    return values
 
 
 def _attributes(item: object) -> Mapping[str, object]:
@@ -96,16 +104,14 @@ def _attributes(item: object) -> Mapping[str, object]:
 
 def _parts(item: Any) -> list[object]:
     kind = type(item)
-    if kind in (list, tuple, dict):
-        return [*item, *(item.values() if isinstance(item, dict) else ())][:_MOST_ITEMS]
+    if kind in (list, tuple):
+        return list(item[:_MOST_ITEMS])
+    if kind is dict:
+        return [*item, *item.values()][:_MOST_ITEMS]
     if kind in (set, frozenset):
         return [*sorted(member for member in item if type(member) is int)[:_MOST_ITEMS]]
-    if kind is MethodType:
-        return [item.__func__, item.__self__]
-    if issubclass(kind, functools.partial):
-        return [item.func, item.args, item.keywords]
-    if kind in (staticmethod, classmethod):
-        return [item.__func__]
+    if kind is not FunctionType and (wrapped := bound_in(item)):
+        return wrapped
     if issubclass(kind, type):
         return [m for base in item.__mro__ if _is_users(base.__module__) for m in _members(vars(base))]
     if issubclass(kind, ModuleType):

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rope_bench._bindings.declaration import innermost
-from rope_bench._bindings.native.languages import language_of
+from rope_bench._bindings.files import language_of
 from rope_bench._bindings.sending import Parcel, packed
 from rope_bench._devices import GPU
 from rope_bench._errors import UsageError

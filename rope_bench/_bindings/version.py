@@ -1,22 +1,20 @@
 """Which version of a kernel this is. Resuming, merging shards and joining `verify` to `perf` all ask."""
 
-import contextlib
 import dis
-import functools
 import hashlib
 import inspect
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from rope_bench._bindings.files import LIBRARIES, Version, file_digest, files_reached, is_own, module_files
-from rope_bench._bindings.reach import nested
+from rope_bench._bindings.reach import bound_in, nested
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, np.dtype)
 
@@ -56,7 +54,7 @@ def files_of_modules(names: Collection[str], folder: Path) -> list[Path]:
 def origin_of_values(*values: object) -> Origin:
     """For a kernel that no file names: a closure, a partial, an instance, or a function of a notebook."""
     reader = _ValueReader()
-    words = tuple(reader.words_of_all(values))
+    words = tuple(reader.words(values))
     return Origin(words, tuple(reader.files))
 
 
@@ -67,26 +65,21 @@ class _ValueReader:
         self.files: list[Path] = []
         self._seen: dict[int, object] = {}
 
-    def words_of_all(self, values: Iterable[object]) -> Iterator[str]:
-        for value in values:
-            yield from self._words(value)
-
-    def _words(self, value: Any) -> Iterator[str]:
+    def words(self, value: Any) -> Iterator[str]:
         if isinstance(value, _PLAIN):
             yield repr(value)
         elif isinstance(value, tuple):
-            yield from self.words_of_all(value)
+            for item in value:
+                yield from self.words(item)
         elif isinstance(value, frozenset):
-            yield from sorted(self.words_of_all(value))
+            yield from sorted(self.words(tuple(value)))
         elif id(value) not in self._seen:
             self._seen[id(value)] = value
-            yield from self.words_of_all(self._parts(value))
+            yield from self.words(tuple(self._parts(value)))
 
     def _parts(self, value: Any) -> Iterable[object]:
-        if isinstance(value, functools.partial):
-            return value.func, value.args, *sorted(value.keywords.items())
-        if isinstance(value, MethodType | staticmethod | classmethod):
-            return value.__func__, getattr(value, "__self__", None)
+        if not isinstance(value, FunctionType) and (wrapped := bound_in(value)):
+            return wrapped
         if isinstance(value, CodeType):
             self.files += (file for name in _imported(value) for file in module_files(name, Path.cwd()))
             return value.co_code, value.co_consts, value.co_names
@@ -113,10 +106,7 @@ def _function_parts(function: FunctionType) -> Iterator[object]:
     yield function.__qualname__, getattr(function, "__wrapped__", None)
     if (function.__globals__.get("__name__") or "").partition(".")[0] in LIBRARIES:
         return
-    yield function.__code__, function.__defaults__, *sorted((function.__kwdefaults__ or {}).items())
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # it has no value yet
-            yield cell.cell_contents
+    yield function.__code__, *bound_in(function)
     if not defining_files(function):
         yield tuple(function.__globals__.get(name) for name in _global_names(function.__code__))
 

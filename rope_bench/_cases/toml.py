@@ -1,26 +1,18 @@
 """TOML files, as suites and known failures are written."""
 
 import io
-import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from rope_bench._errors import UsageError
-from rope_reference._documents import DEEPEST, TOO_DEEP, parsed, small_file
-
-# tomllib's time and memory grow with the square of a dotted key's length, so that is checked first.
-_VAST_KEY = re.compile(
-    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{DEEPEST + 1}}}"""
-)
+from rope_reference._documents import parsed, small_file
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Raises UsageError with the cause; the caller adds the file's name."""
     try:
         text = io.TextIOWrapper(io.BytesIO(small_file(path)), encoding="utf-8-sig").read()
-        if _VAST_KEY.search(text):
-            raise ValueError(TOO_DEEP)
         return dict(parsed(tomllib.loads, text))
     except OSError as error:
         raise UsageError(error.strerror) from None

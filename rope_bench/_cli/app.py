@@ -1,6 +1,7 @@
 """The `rope-bench` command."""
 
 import io
+import signal
 import sys
 import traceback
 import warnings
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rope_bench._cli import auditing, listing, options, reporting, running
+from rope_bench._cli import listing, reporting, running
 from rope_bench._errors import HarnessFault, UsageError
 from rope_bench._reports.console import Terminal, say_line
 from rope_bench._version import __version__
@@ -28,7 +29,7 @@ for command in (
     running.perf,
     reporting.report,
     reporting.compare,
-    auditing.audit,
+    running.audit,
     listing.backends,
     listing.suites,
 ):
@@ -64,6 +65,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # ± and µ must not end a run in an ASCII locale
     errors = Terminal(stderr=True)
     warnings.showwarning = lambda message, *_: say_line(errors, f"warning: {message}", "yellow")
+    # A CI runner cancels with SIGTERM, which should end as tidily as Ctrl-C: typer exits with 130.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _command()(prog_name="rope-bench")
     except UsageError as error:
@@ -72,4 +75,4 @@ def main() -> None:
     except Exception as error:
         print(error if isinstance(error, HarnessFault) else traceback.format_exc(), file=sys.stderr)
         say_line(errors, "error: rope-bench itself failed. This says nothing about the kernel.", "red")
-        sys.exit(options.HARNESS_FAULT)
+        sys.exit(4)

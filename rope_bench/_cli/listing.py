@@ -15,11 +15,13 @@ from rope_bench._cli import options
 from rope_bench._errors import Unavailable, UsageError
 from rope_bench._reports.console import Terminal, print_row, say
 from rope_bench._reports.table import Cell, Tone
+from rope_bench._reports.text import joined
 from rope_bench._runs.request import Request
 from rope_bench._wording import counted
 from rope_bench._workers.forkserver import ForkServer, fork_server
 
 _NAME_WIDTH = 18
+_Suite = Annotated[str | None, typer.Argument(metavar="[SUITE]", help="Show this suite's grids and axes.")]
 
 
 def backends(chosen: options.Backends = None, device: options.Device = None) -> None:
@@ -55,37 +57,39 @@ def _proved(request: Request, spec: Spec, server: ForkServer | None) -> tuple[bo
     track.worker.close()
     if result.status != "pass":
         return False, f"opens on {about.device}, but a first case ends in {result.status}: {result.reason}"
-    details = filter(
-        None, (about.library, about.driver, "interpreted" * (about.interpreted or result.interpreted))
-    )
-    return True, f"runs on {about.device} ({'; '.join(details)})"
+    how = "interpreted" if about.interpreted or result.interpreted else ""
+    return True, f"runs on {about.device} ({joined(about.library, about.driver, how, by='; ')})"
 
 
-def suites(
-    name: Annotated[
-        str | None, typer.Argument(metavar="[SUITE]", help="Show this suite's grids and axes.")
-    ] = None,
-) -> None:
+def suites(name: _Suite = None) -> None:
     """Show what each suite covers, with its cases for a backend that supports everything."""
     console = Terminal()
-    if name:
-        select("verify", [name])  # refuses what a run would refuse
-    for suite in map(load_suite, [name] if name else builtin_suites()):
-        _entry(console, suite.name, f"{suite.description} {_size(suite)}.".strip(), "plain")
-        for grid in suite.grids if name else ():
-            notes = [f"{grid.sample} sampled" * bool(grid.sample), f"{grid.device} only" * bool(grid.device)]
-            say(console, ", ".join(filter(None, [grid.name, *notes])), "bold", indent=2)
-            axes = (
-                f"{axis} = {', '.join(map(str, dict.fromkeys(values)))}" for axis, values in grid.axes.items()
-            )
-            say(console, "; ".join(axes), indent=4)
+    if not name:
+        for suite in map(load_suite, builtin_suites()):
+            _describe(console, suite)
+        return
+    select("verify", [name])  # refuses what a run would refuse
+    _describe(console, suite := load_suite(name))
+    for grid in suite.grids:
+        sampled = f"{grid.sample} sampled" if grid.sample else ""
+        say(
+            console,
+            joined(grid.name, sampled, f"{grid.device} only" if grid.device else ""),
+            "bold",
+            indent=2,
+        )
+        axes = (
+            f"{axis} = {', '.join(map(str, dict.fromkeys(values)))}" for axis, values in grid.axes.items()
+        )
+        say(console, "; ".join(axes), indent=4)
 
 
-def _size(suite: Suite) -> str:
+def _describe(console: Console, suite: Suite) -> None:
     kinds = ("cpu", "gpu") if any(grid.device for grid in suite.grids) else ("cpu",)
     counts = [len(plan(suite.grids, Scope(kind, {}, True, lambda _: None, FEATURES))) for kind in kinds]
     cpu, gpu = counts[0], counts[-1]
-    return counted(cpu, "case") + (f" on a CPU, {gpu:,} on a GPU" if gpu != cpu else "")
+    size = counted(cpu, "case") + (f" on a CPU, {gpu:,} on a GPU" if gpu != cpu else "")
+    _entry(console, suite.name, f"{suite.description} {size}.".strip(), "plain")
 
 
 def _entry(console: Console, name: str, words: str, tone: Tone) -> None:

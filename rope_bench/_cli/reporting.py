@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from rope_bench._cli import options
-from rope_bench._cli.outputs import refuse_bad_exports
 from rope_bench._reports.console import Terminal
+from rope_bench._reports.saving import refuse_bad_exports
+
+_THRESHOLD = "The smallest change of time that counts. Default: 0.03, which is 3%."
 
 
 def report(
@@ -41,12 +43,7 @@ def present(files: Sequence[Path], exports: Mapping[str, Path | None], whole: bo
 def compare(
     old: Annotated[Path, typer.Argument(metavar="OLD", help="The baseline's results file.")],
     new: Annotated[Path, typer.Argument(metavar="NEW", help="The candidate's results file.")],
-    threshold: Annotated[
-        float | None,
-        typer.Option(
-            metavar="SHARE", help="The smallest change of time that counts. Default: 0.03, which is 3%."
-        ),
-    ] = None,
+    threshold: Annotated[float | None, typer.Option(metavar="SHARE", help=_THRESHOLD)] = None,
 ) -> None:
     """Say what got slower or began to fail, and exit with 1 if anything did. Two devices get no verdict."""
     from rope_bench._reports.compare import DEFAULT_THRESHOLD, compare_runs

@@ -1,27 +1,34 @@
-"""`verify` and `perf`."""
+"""The commands that run kernels: `verify`, `perf` and `audit`."""
 
 import shlex
-import signal
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from rope_bench._audit.catalogue import planted_faults
 from rope_bench._bindings.spec import parse_specs
-from rope_bench._cases.selection import Command, parse_settings, select
+from rope_bench._cases.selection import Command, Selection, parse_settings, select
 from rope_bench._cli import options
-from rope_bench._cli.outputs import new_results_path, refuse_bad_exports
-from rope_bench._cli.progress import RunProgress
 from rope_bench._cli.reporting import present
 from rope_bench._devices import DEFAULT_CACHE
 from rope_bench._errors import UsageError
 from rope_bench._paths import typed_path
 from rope_bench._reports.console import Terminal, say, say_unwrapped
+from rope_bench._reports.saving import new_results_path, refuse_bad_exports
+from rope_bench._reports.text import one_line
 from rope_bench._runs.known_failures import KnownFailures
 from rope_bench._runs.lineup import installed_libraries
 from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, parse_shard
+from rope_bench._wording import counted
 from rope_bench._workers.forkserver import fork_server
+
+_Faults = Annotated[list[str] | None, typer.Argument(metavar="[FAULT]...", help="Only these faults.")]
+_Failures = Annotated[int, typer.Option("--max-failures", metavar="N", help="Stop a fault after N failures.")]
+_Allclose = Annotated[bool, typer.Option(help="Also find what allclose would catch, which takes longest.")]
 
 
 def verify(
@@ -81,21 +88,33 @@ def _run(command: Command, out: Path | None, resume: bool, **given: Any) -> None
     if resume and not out:
         raise UsageError("--resume needs --out, the results file to finish")
     exports = {name: given.pop(name) for name in ("csv", "html", "markdown", "junit")}
-    request = _request(command, **given)
-    typed = [*(given["suites"] or ()), *(given["models"] or ()), given["known_failures"]]
-    inputs = [*(spec.file for spec in request.specs), *(typed_path(str(name)) for name in typed if name)]
+    backends, suites, models, settings, cases = (
+        given.pop(name) or () for name in ("backends", "suites", "models", "settings", "cases")
+    )
+    known_failures, specs = given.pop("known_failures"), parse_specs(backends)
+    if command == "perf" and models and not backends:
+        specs += installed_libraries()
+    request = Request(
+        command=command,
+        specs=specs,
+        selection=select(command, suites, models, parse_settings(settings), cases),
+        shard=parse_shard(given.pop("shard")),
+        known_failures=KnownFailures.load(known_failures),
+        isolate=not given.pop("no_isolate"),
+        **given,
+    )
+    named = (typed_path(str(name)) for name in (*suites, *models, known_failures) if name)
+    inputs = [*named, *(spec.file for spec in specs if spec.file)]
     with nullcontext(out) if out else new_results_path(command, request.shard) as path:
-        refuse_bad_exports([path, *filter(None, inputs)], exports)
+        refuse_bad_exports([path, *inputs], exports)
         _execute(request, path, resume)
     present([path], exports, whole=False)
 
 
 def _execute(request: Request, path: Path, resume: bool) -> None:
-    console, progress = Terminal(), RunProgress(Terminal(stderr=True))
+    console, progress = Terminal(), RunProgress()
     for remark in request.selection.remarks:
         say(console, remark)
-    # A CI runner cancels with SIGTERM, which should end as tidily as Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with fork_server(request.isolate) as server, progress.bars:
             # pandas loads here, while the fork server is loading torch.
@@ -106,31 +125,64 @@ def _execute(request: Request, path: Path, resume: bool) -> None:
         if path.exists() and path.stat().st_size:
             flags = shlex.join(["--out", str(path), "--resume"])
             say_unwrapped(console, f"Interrupted. The finished rows are in {path}; {flags} finishes the run.")
-        raise typer.Exit(options.INTERRUPTED) from None
+        raise
     say_unwrapped(console, f"Results: {path}", "dim")
 
 
-def _request(
-    command: Command,
-    backends: list[str] | None,
-    suites: list[str] | None,
-    models: list[str] | None,
-    settings: list[str] | None,
-    cases: list[str] | None,
-    shard: str | None,
-    known_failures: Path | None,
-    no_isolate: bool,
-    **plain: Any,
-) -> Request:
-    specs = parse_specs(backends or ())
-    if command == "perf" and models and not backends:
-        specs += installed_libraries()
-    return Request(
-        command=command,
-        specs=specs,
-        selection=select(command, suites or (), models or (), parse_settings(settings or ()), cases or ()),
-        shard=parse_shard(shard),
-        known_failures=KnownFailures.load(known_failures),
-        isolate=not no_isolate,
-        **plain,
+def audit(
+    names: _Faults = None,
+    suites: options.Suites = None,
+    device: options.Device = None,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
+    max_failures: _Failures = 3,
+    jobs: options.Jobs = None,
+    allclose: _Allclose = True,
+) -> None:
+    """Run a suite against the planted faults. The default is `standard`, and `limits` for faults of size."""
+    from rope_bench._audit import running, summary
+
+    faults = planted_faults(names or ())
+    request = Request(
+        command="verify",
+        specs=(),
+        selection=select("verify", suites) if suites else Selection([], []),
+        device=device,
+        timeout=timeout,
+        max_failures=max_failures,
+        jobs=jobs,
     )
+    with RunProgress().bars as bars:
+        bar = bars.add_task("faults", total=len(faults), failures="")
+        results = running.audit(request, faults, allclose, lambda _: bars.advance(bar))
+    raise typer.Exit(summary.print_audit(Terminal(), results))
+
+
+class RunProgress:
+    """A bar on a terminal, and one line for each backend elsewhere."""
+
+    def __init__(self) -> None:
+        self._console = console = Terminal(stderr=True)
+        self.bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[failures]}", style="red"),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._failures: Counter[str] = Counter()
+
+    def start(self, label: str, total: int) -> None:
+        self._tasks[label] = self.bars.add_task(one_line(label), total=total, start=False, failures="")
+        if not self._console.is_terminal:
+            say(self._console, f"{label}: {counted(total, 'case')} to run")
+
+    def advance(self, label: str, failed: bool) -> None:
+        if failed:
+            self._failures[label] += 1
+        count = self._failures[label]
+        self.bars.start_task(self._tasks[label])
+        self.bars.update(self._tasks[label], advance=1, failures=f"{count} failed" if count else "")

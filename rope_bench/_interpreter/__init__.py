@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from rope_bench._errors import Unsupported
-from rope_bench._interpreter.state import state
+from rope_bench._interpreter.patching import state
 
 
 def interpret_triton() -> None:
@@ -52,9 +52,9 @@ def _mend() -> None:
     except Exception:  # It is absent or broken, which only a kernel that imports it need hear of.
         return
     try:
-        from rope_bench._interpreter import floats, host, language, launch, libdevice, overhead
+        from rope_bench._interpreter import autotuning, floats, language, launch, libdevice, overhead
 
-        for part in (overhead, language, libdevice, launch, host):
+        for part in (overhead, language, libdevice, launch, autotuning):
             part.install()
     except Exception as error:  # The mends use private API, which may move in any way.
         _refuse_launches(f"the interpreter of Triton {triton.__version__} cannot be used: {error!r}")
@@ -63,7 +63,7 @@ def _mend() -> None:
     try:
         floats.install()
     except Exception as error:
-        state.bfloat16_fault = repr(error)
+        state.bfloat16_problem = repr(error)
 
 
 def _refuse_launches(reason: str) -> None:

@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rope_bench._errors import Unsupported
-from rope_bench._interpreter.patching import wrap
-from rope_bench._interpreter.state import StaticAssertionError, state
+from rope_bench._interpreter.patching import StaticAssertionError, state, wrap
 
 
 @contextlib.contextmanager
@@ -40,8 +39,9 @@ def install() -> None:
 def _run(stock: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
     configs = list(tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs)
-    for words, number in _distinct(configs).items():
-        state.configs.setdefault(number, words)
+    if len(configs) > 1:
+        for words, number in _distinct(configs).items():
+            state.configs.setdefault(number, words)
     if not state.config and not state.mended:
         return stock(tuner, *args, **kwargs)
     # The interpreter times nothing, so it takes the first. One that cannot compile is passed over.
@@ -61,7 +61,7 @@ def _run(stock: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) ->
 def _distinct(configs: Sequence[Any]) -> dict[str, int]:
     """Words for each, with its number. Warps and stages mean nothing to the interpreter."""
     found: dict[str, int] = {}
-    for number, config in enumerate(configs if len(configs) > 1 else (), 1):
+    for number, config in enumerate(configs, 1):
         settings = config.kwargs if state.mended else config.all_kwargs()
         found.setdefault(", ".join(f"{name}={value}" for name, value in settings.items()), number)
     return found

@@ -9,13 +9,15 @@ from typing import Any
 
 import lazy_loader
 import numpy as np
+import torch
+import triton
 import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
 from rope_bench._errors import Unsupported
-from rope_bench._interpreter.patching import replace, wrap
+from rope_bench._interpreter.patching import replace, state, wrap
 from rope_bench._interpreter.rounding import Array, from_bfloat16, multiply_add, to_bfloat16, truncate
 
 ml_dtypes = lazy_loader.load("ml_dtypes")  # its import takes most of a second
@@ -35,13 +37,9 @@ def install() -> None:
     replace(InterpreterBuilder, "create_minnumf", _ignoring_nan(np.minimum))
     replace(InterpreterBuilder, "create_maxnumf", _ignoring_nan(np.maximum))
     InterpreterBuilder.get_bf16 = lambda _, value: _handle(np.array([value], np.float32), tl.bfloat16)
-    for owner, name in (
-        (ReduceOps, "sum"),
-        (ReduceOps, "min_max"),
-        (ScanOps, "cumsum"),
-        (ScanOps, "cumprod"),
-    ):
-        wrap(owner, name, _reduce_in_float32)
+    for owner, names in ((ReduceOps, ("sum", "min_max")), (ScanOps, ("cumsum", "cumprod"))):
+        for name in names:
+            wrap(owner, name, _reduce_in_float32)
 
 
 def _is_bfloat16(handle: Any) -> bool:
@@ -127,3 +125,49 @@ def _reduce_in_float32(stock: Method, reduction: Any, tensor: Any, *args: Any, *
     if isinstance(result, tl.tensor):
         return result.to(tl.bfloat16)
     return [part.to(tl.bfloat16) if part.dtype.is_fp32() else part for part in result]
+
+
+def require_bfloat16() -> None:
+    """Its mend rests on private API, so it is checked against torch on first use."""
+    if not state.bfloat16_tested:
+        state.bfloat16_tested = True
+        counts = state.launches, state.stores
+        state.bfloat16_problem = state.bfloat16_problem or _self_test()
+        state.launches, state.stores = counts
+    if state.bfloat16_problem:
+        raise Unsupported(
+            f"bfloat16 is wrong in the interpreter of Triton {triton.__version__}: {state.bfloat16_problem}"
+        )
+
+
+def _probe(source: tl.tensor, out: tl.tensor) -> None:
+    lane = tl.arange(0, 8)
+    wide = tl.load(source + lane)
+    x = wide.to(tl.bfloat16)
+    tl.store(out + lane, wide)
+    tl.store(out + 8 + lane, x * x + x)
+    tl.store(out + 16 + lane, -x * 1.5)
+    tl.store(out + 24 + lane, tl.where(x < -1.0, x, 2.0))
+    tl.store(out + 32 + lane, tl.fma(x, x, x))
+
+
+def _self_test() -> str | None:
+    values = [1.5, -1.3, 1 + 2**-8, 1 + 3 * 2**-8, -0.7, 1.999, 1e-39, 3.4e38]
+    source = torch.tensor(values, dtype=torch.float32, device="cpu")
+    x = source.bfloat16()
+    expected = {
+        "conversion": x,
+        "arithmetic": x * x + x,
+        "negation or a constant": -x * 1.5,
+        "comparison": torch.where(x < -1.0, x, 2.0),
+        "fma": (x.double() * x + x).bfloat16(),
+    }
+    out = x.new_zeros(len(expected), len(values))
+    try:
+        triton.jit(_probe)[(1,)](source, out)
+    except Exception as error:
+        return f"the self-test raised {error!r}"
+    for (name, wanted), got in zip(expected.items(), out, strict=True):
+        if not torch.equal(got, wanted):
+            return f"{name} failed the self-test"
+    return None

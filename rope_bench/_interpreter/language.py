@@ -10,8 +10,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import interpreter_semantic as semantic
 
 from rope_bench._interpreter import libdevice
-from rope_bench._interpreter.patching import replace
-from rope_bench._interpreter.state import StaticAssertionError, state
+from rope_bench._interpreter.patching import StaticAssertionError, replace, state
 
 
 def install() -> None:

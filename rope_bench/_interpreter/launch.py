@@ -15,20 +15,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+import torch
 import triton.language as tl
-from triton.runtime import interpreter
+from triton.runtime import KernelInterface, interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.interpreter import interpreter_builder as builder
 from triton.runtime.interpreter import interpreter_semantic as semantic
 from triton.runtime.jit import JITFunction, _normalize_ty, mangle_type, type_canonicalisation_dict
 
 from rope_bench._errors import Unsupported
-from rope_bench._interpreter.patching import replace, wrap
-from rope_bench._interpreter.self_test import require_bfloat16
-from rope_bench._interpreter.state import MAX_PROGRAMS, state
+from rope_bench._interpreter.floats import require_bfloat16
+from rope_bench._interpreter.patching import replace, state, wrap
 from rope_bench._interpreter.syntax import rewrite
 
+_MAX_PROGRAMS = 1024  # each program instance costs about the same, however small its tile
 _SCALAR_TYPES = frozenset(type_canonicalisation_dict.values())
+_NO_DEVICE = -1  # torch.cuda's device guards do nothing for a negative index
 
 
 def install() -> None:
@@ -42,6 +44,12 @@ def install() -> None:
         if isinstance(member, JITFunction):
             setattr(tl.tensor, name, lambda *args, _member=member, **kwargs: _member(*args, **kwargs))
     wrap(InterpreterBuilder, "get_bf16_ty", _bfloat16_type)
+    wrap(InterpreterBuilder, "create_masked_store", _count_store)
+    # The Python around a kernel was written for a GPU.
+    wrap(torch.cuda.device, "__init__", lambda stock, guard, device: stock(guard, _unless_cpu(device)))
+    wrap(torch.cuda._DeviceGuard, "__init__", lambda stock, guard, index: stock(guard, _unless_cpu(index)))
+    wrap(torch.cuda, "set_device", lambda stock, device: stock(_unless_cpu(device)))
+    wrap(torch.library, "wrap_triton", _wrap_triton)
 
 
 def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
@@ -95,9 +103,9 @@ def _grid_shape(grid: Any) -> list[int]:
     shape = [operator.index(size) for size in grid]
     if not 1 <= len(shape) <= 3 or min(shape) < 0:
         raise ValueError(f"a grid needs one to three sizes, none negative, not {grid}")
-    if (programs := math.prod(shape)) > MAX_PROGRAMS:
+    if (programs := math.prod(shape)) > _MAX_PROGRAMS:
         raise Unsupported(
-            f"{programs} program instances are too many for Triton's interpreter (limit {MAX_PROGRAMS})"
+            f"{programs} program instances are too many for Triton's interpreter (limit {_MAX_PROGRAMS})"
         )
     return shape + [1] * (3 - len(shape))
 
@@ -112,9 +120,8 @@ def _argument(value: Any, annotation: str = "") -> Any:
         dtype = _type_named(annotation if annotation in _SCALAR_TYPES else mangle_type(value))
         if dtype.is_floating():
             return semantic.scalar_constant(value, dtype)
-        return tl.tensor(
-            TensorHandle(np.array([value]).astype(interpreter._get_np_dtype(dtype)), dtype), dtype
-        )
+        data = np.array([value]).astype(interpreter._get_np_dtype(dtype))
+        return tl.tensor(TensorHandle(data, dtype), dtype)
     if not hasattr(value, "data_ptr"):
         return interpreter._implicit_cvt(value)
     if value.device.type != "cpu":
@@ -137,3 +144,17 @@ def _bfloat16_type(stock: Callable[..., Any], self: Any) -> Any:
     require_bfloat16()
     vars(builder).update(place)
     return stock(self)
+
+
+def _unless_cpu(device: Any) -> Any:
+    """A CPU tensor's `device.index` is None."""
+    return _NO_DEVICE if device is None or str(device).startswith("cpu") else device
+
+
+def _wrap_triton(stock: Callable[..., Any], kernel: Any) -> Any:
+    return kernel if isinstance(kernel, KernelInterface | InterpretedFunction) else stock(kernel)
+
+
+def _count_store(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    state.stores += 1
+    return stock(*args, **kwargs)

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
+from triton.language.extra.cuda import libdevice as gpu_libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from rope_bench._errors import Unsupported
-from rope_bench._interpreter.host import gpu_libdevice
 from rope_bench._interpreter.patching import replace
 from rope_bench._interpreter.rounding import Array, multiply_add
 

@@ -19,24 +19,25 @@ _WIDE = ("int32", "uint32", "int64", "uint64", "fp32", "fp64")
 def install() -> None:
     # Each int32 operation is otherwise repeated in int64, for an assertion that only debug mode makes.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    replace(interpreter, "_get_np_dtype", _cached_by_name(interpreter._get_np_dtype))
+    replace(interpreter, "_get_np_dtype", _cached(interpreter._get_np_dtype, lambda dtype: dtype.scalar.name))
     wrap(ReduceOps, "apply_impl", _reduce)
     # A kernel uses few block types, and building them anew for each value is much of its time.
     replace(tl.block_type, "__init__", _cached_block_type(tl.block_type.__init__))
     replace(tl.tensor, "__init__", _cached_tensor(tl.tensor.__init__))
     replace(TritonSemantic, "broadcast_impl_value", _cached_broadcast(TritonSemantic.broadcast_impl_value))
     wrap(TritonSemantic, "binary_op_type_checking_impl", _common_type)
-    replace(tl.block_type, "with_element_ty", _cached_retyping(tl.block_type.with_element_ty))
+    retyping = _cached(tl.block_type.with_element_ty, lambda block, element: (block.name, element.name))
+    replace(tl.block_type, "with_element_ty", retyping)
 
 
-def _cached_by_name(numpy_type: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    known: dict[str, Any] = {}
+def _cached(stock: Callable[..., Any], key_of: Callable[..., object]) -> Callable[..., Any]:
+    """By Triton's names for the types, which are quicker to hash than the types."""
+    known: dict[object, Any] = {}
 
-    def cached(dtype: Any) -> Any:
-        name = dtype.scalar.name
-        if name not in known:
-            known[name] = numpy_type(dtype)
-        return known[name]
+    def cached(*types: Any) -> Any:
+        if (key := key_of(*types)) not in known:
+            known[key] = stock(*types)
+        return known[key]
 
     return cached
 
@@ -70,28 +71,10 @@ def _cached_tensor(stock: Callable[..., None]) -> Callable[..., None]:
     return initialise
 
 
-def _cached_retyping(stock: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    known: dict[tuple[str, str], Any] = {}
-
-    def retyped(block: Any, element: Any) -> Any:
-        if (key := (block.name, element.name)) not in known:
-            known[key] = stock(block, element)
-        return known[key]
-
-    return retyped
-
-
-def _common_type(
-    stock: Callable[..., Any], semantic: Any, left: Any, right: Any, *how: Any, **more: Any
-) -> Any:
+def _common_type(stock: Callable[..., Any], self: Any, left: Any, right: Any, *how: Any, **more: Any) -> Any:
     """Two blocks of one shape and one wide type are never promoted."""
-    if (
-        type(left) is type(right) is tl.tensor
-        and left.type.name == right.type.name
-        and left.dtype.name in _WIDE
-    ):
-        return left, right
-    return stock(semantic, left, right, *how, **more)
+    alike = type(left) is type(right) is tl.tensor and left.type.name == right.type.name
+    return (left, right) if alike and left.dtype.name in _WIDE else stock(self, left, right, *how, **more)
 
 
 def _cached_broadcast(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,9 +84,8 @@ def _cached_broadcast(stock: Callable[..., Any]) -> Callable[..., Any]:
     def grown(x: Any, to: Any, shape: list[int]) -> Any:
         if x.type.name == to.name:
             return x
-        data = np.empty(
-            shape, x.handle.data.dtype if x.type.is_block() else interpreter._get_np_dtype(x.handle.dtype)
-        )
+        dtype = x.handle.data.dtype if x.type.is_block() else interpreter._get_np_dtype(x.handle.dtype)
+        data = np.empty(shape, dtype)
         data[...] = x.handle.data
         return tl.tensor(TensorHandle(data, x.handle.dtype.scalar), to)
 

@@ -49,11 +49,11 @@ def _mark_statements(definition: ast.FunctionDef, file: str) -> None:
     for node in list(ast.walk(definition)):
         for name in ("body", "orelse"):
             if isinstance(block := getattr(node, name, None), list):
-                marks = (
-                    _call("reached", step, ast.Constant(file), ast.Constant(step.lineno)) for step in block
-                )
-                pairs = zip(map(ast.Expr, marks), block, strict=True)
-                setattr(node, name, [statement for pair in pairs for statement in pair])
+                marked: list[ast.stmt] = []
+                for step in block:
+                    mark = _call("reached", step, ast.Constant(file), ast.Constant(step.lineno))
+                    marked += [ast.Expr(mark), step]
+                setattr(node, name, marked)
 
 
 def _inner_code(code: CodeType, name: str) -> CodeType:

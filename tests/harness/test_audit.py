@@ -81,7 +81,7 @@ def test_an_audit_of_a_users_suite(tmp_path, monkeypatch):
 def test_a_wrong_cause_fails_the_audit(monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     mislabelled = msgspec.structs.replace(planted_faults(["sine-flipped"])[0], cause="span")
-    monkeypatch.setattr("rope_bench._cli.auditing.planted_faults", lambda _: [mislabelled])
+    monkeypatch.setattr("rope_bench._cli.running.planted_faults", lambda _: [mislabelled])
     result = CliRunner().invoke(app, ["audit", "-s", "smoke", "--device", "cpu"])
     assert result.exit_code == 1 and "caught 1 of 1, 0 with the right cause" in result.stdout
 

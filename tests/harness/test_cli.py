@@ -11,7 +11,7 @@ import pytest
 import rope_bench
 from rope_bench._bindings import loading
 from rope_bench._bindings.spec import Spec
-from rope_bench._cli.outputs import new_results_path
+from rope_bench._reports.saving import new_results_path
 
 
 def test_help_imports_neither_torch_nor_pandas():
@@ -19,6 +19,22 @@ def test_help_imports_neither_torch_nor_pandas():
     ran = subprocess.run(words, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "pandas"}
+
+
+def test_the_parent_process_never_imports_torch(tmp_path):
+    """It must outlive what a kernel does to its device, through a diagnosis, a timing and every export."""
+    script = """
+import sys
+from rope_bench._cli.app import app
+
+case = "-b torch -b fault:sine-flipped --case seq=2"
+exports = "--csv a.csv --html a.html --markdown a.md --junit a.xml"
+commands = f"verify {case} --out v", f"perf {case} --seconds 0.01 --out p {exports}", "compare p p"
+statuses = [app(words.split(), standalone_mode=False) for words in commands]
+print(statuses, "torch" in sys.modules)
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert said.splitlines()[-1] == "[1, 1, 0] False"
 
 
 def test_exit_statuses(cli, kernels, lengths):

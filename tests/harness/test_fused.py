@@ -123,6 +123,15 @@ def test_the_stage_and_the_mistake_are_named(cli, fault, case, cause, words):
     assert (ran.status, rows.cause[0]) == (1, cause) and words in rows.reason[0] and words in ran.out
 
 
+def test_a_value_that_is_halved_on_its_way_to_fp8_is_called_too_small(quick_start):
+    @kernel(order="thd", norm="token", scale="multiply")
+    def halves(q, k, positions, cos, sin, q_weight, k_weight, eps, q_scale, k_scale):
+        return over_tokens_to_fp8(q, k, positions, cos, sin, q_weight, k_weight, eps, q_scale / 2, k_scale)
+
+    rows = rope_bench.verify(halves, suite="chains", device="cpu", max_failures=3)
+    assert rows.reason.str.contains("q is stored 2 times too small").any()
+
+
 def test_a_slot_0_that_is_taken_for_padding_is_named(quick_start):
     @kernel(order="thd", inplace=True, keys="cache")
     def reserves_slot_0(q, k, v, positions, cos, sin, k_cache, v_cache, slots):

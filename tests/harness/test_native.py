@@ -16,11 +16,11 @@ import pytest
 import torch
 
 import rope_bench
-from rope_bench._bindings.native.backend import NativeBackend
+from rope_bench._bindings.native.backend import NativeBackend, NativeFunction
 from rope_bench._bindings.native.building import library_of
-from rope_bench._bindings.native.function import NativeFunction
 from rope_bench._bindings.native.signature import parse_signature
 from rope_bench._bindings.spec import parse_specs
+from rope_bench._cases.case import Case
 from rope_bench._workers.forkserver import ForkServer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -206,6 +206,11 @@ def test_a_file_that_cannot_be_used_is_a_usage_error(cli, written, source, name,
 def test_a_bad_signature_is_refused(text, words):
     with pytest.raises(rope_bench.UsageError, match=words):
         parse_signature("f", text)
+
+
+def test_a_signature_that_asks_for_whole_heads_gets_them():
+    when = parse_signature("f", "x, out, cos, sin; rotary_dim = 'all'").when
+    assert when(Case(head_dim=64, rotary_dim=64)) and not when(Case(head_dim=64, rotary_dim=32))
 
 
 def test_a_missing_file_or_name_is_refused_but_a_module_is_not(tmp_path):

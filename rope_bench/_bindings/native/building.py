@@ -15,12 +15,14 @@ from typing import NamedTuple
 import torch
 from filelock import FileLock
 
-from rope_bench._bindings.native.compilers import Compiler, compiler_for
-from rope_bench._bindings.native.languages import LIBRARY
+from rope_bench._bindings.files import LIBRARY
+from rope_bench._devices.choosing import GPU_CLASS
 from rope_bench._errors import Unavailable, UsageError
 
 _DLPACK = Path(torch.__file__).parent / "include" / "ATen" / "dlpack.h"
 _HEADER_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+_OWN_ARCHITECTURE = ("-arch", "-gencode", "--gpu-architecture", "--generate-code")
+_HOST = {"c": ("CC", "cc", "CFLAGS"), "c++": ("CXX", "c++", "CXXFLAGS")}
 
 
 class Library(NamedTuple):
@@ -28,6 +30,14 @@ class Library(NamedTuple):
     digest: str  # of the user's files and flags, so the same wherever they are built
     files: tuple[Path, ...]
     built_by: str = ""
+
+
+class Compiler(NamedTuple):
+    command: list[str]  # with our own flags
+    flags: list[str]  # the user's, which come later and so win
+    linking: list[str]  # what follows the source file
+    # The user's other flags: those in its own variable, and those that it reads by itself.
+    implicit: list[str]
 
 
 def library_of(file: Path, language: str) -> Library:
@@ -44,7 +54,7 @@ def library_of(file: Path, language: str) -> Library:
 
 
 def _built(file: Path, language: str, cache: Path, scratch: Path) -> Library:
-    compiler = compiler_for(language)
+    compiler = _compiler_for(language)
     (scratch / "dlpack").mkdir()
     shutil.copyfile(_DLPACK, scratch / "dlpack" / "dlpack.h")
     # As a system header it gives way to the user's own copy, and is left out of the list of headers.
@@ -105,3 +115,33 @@ def _prerequisites(rule: str) -> list[str]:
 def _digest(files: Sequence[Path], words: Sequence[str] = ()) -> str:
     contents = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
     return hashlib.sha256(repr((contents, words)).encode()).hexdigest()[:16]
+
+
+def _compiler_for(language: str) -> Compiler:
+    """As the usual environment variables name it and its flags."""
+    if language in _HOST:
+        variable, default, flags = _HOST[language]
+        command = [*_program(variable, default), "-O3", "-fPIC"]
+        linking = ["-x", "none", *_words("LDFLAGS", "LDLIBS"), "-lm"]
+        return Compiler(command, _words("CPPFLAGS", flags), linking, _words(variable)[1:])
+    variable, default, flags = GPU_CLASS.compiler()
+    command = [*_program(variable, default), "-O3", "-Xcompiler=-fPIC"]
+    given = _words(flags)
+    implicit = _words(variable)[1:] + _words("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
+    if not any(flag.startswith(_OWN_ARCHITECTURE) for flag in given + implicit):
+        command += GPU_CLASS.architecture_flags()
+    return Compiler(command, given, [], implicit)
+
+
+def _program(variable: str, default: str) -> list[str]:
+    words = _words(variable) or [default]
+    if not shutil.which(words[0]):
+        raise Unavailable(f"the compiler {words[0]} was not found: install it, or name another in {variable}")
+    return words
+
+
+def _words(*variables: str) -> list[str]:
+    try:
+        return [word for name in variables for word in shlex.split(os.environ.get(name, ""))]
+    except ValueError as error:
+        raise UsageError(f"{' or '.join(variables)}: {error}") from None

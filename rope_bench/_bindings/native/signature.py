@@ -33,9 +33,7 @@ class NativeDeclaration(Declaration):
 
     def __str__(self) -> str:
         """The line that declares this."""
-        options = {
-            name: value for name, default in _OPTIONS.items() if (value := getattr(self, name)) != default
-        }
+        options = {name: getattr(self, name) for name in _OPTIONS if getattr(self, name) != _OPTIONS[name]}
         options |= {"when": None, "device": self.device, **dict(self.allowed)}
         shown = (
             f"{n} = {list(v) if isinstance(v, tuple) else v!r}" for n, v in options.items() if v is not None
