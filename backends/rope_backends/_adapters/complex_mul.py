@@ -64,7 +64,7 @@ class ComplexMulBackend:
         factors = job.constant("factors", torch.stack([operands.cos, operands.sin], dim=-1).permute(order))
 
         def as_complex(x: torch.Tensor) -> torch.Tensor:
-            return x.unflatten(CHANNELS, (case.head_dim // 2, 2)).permute(order)
+            return torch.unflatten(x, CHANNELS, (case.head_dim // 2, 2)).permute(order)
 
         calls = [
             [ctypes.byref(View.of(part)) for part in (as_complex(x), factors, as_complex(out))]
