@@ -85,7 +85,7 @@ def _used_by(file: Path) -> Iterator[Path]:
     names = _INCLUDE.findall(source.decode(errors="replace"))
     if file.suffix.lower() == ".py":
         nodes = _nodes(source)
-        yield from (found for name in _imports(nodes) for found in module_files(name, file.parent))
+        yield from (found for name in imports_in(nodes) for found in module_files(name, file.parent))
         texts = {node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str}
         texts = {text for text in texts if len(text) <= _LONGEST_PATH}
         names += filter(_SOURCE_NAME.fullmatch, texts)
@@ -108,7 +108,7 @@ def _nodes(source: bytes) -> list[ast.AST]:
     return []
 
 
-def _imports(nodes: Iterable[ast.AST]) -> set[str]:
+def imports_in(nodes: Iterable[ast.AST]) -> set[str]:
     """Dotted names, of which the last part may be no module. A relative one starts with its dots."""
     names: set[str] = set()
     for node in nodes:

@@ -2,63 +2,65 @@
 
 import contextlib
 import functools
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
+from rope_bench._bindings.declaration import innermost
 from rope_bench._bindings.files import LIBRARIES
 
-_How: TypeAlias = Literal["python", "triton", "compiled"]
-
 _FRAMEWORKS = LIBRARIES | {"jax", "jaxlib"}  # their constants say nothing about a kernel that calls them
-# Where the frameworks' wrappers keep a user's function, its configs and its constants.
-_WRAPPED = ("fn", "_fn", "_init_fn", "_backward_fn", "__wrapped__", "configs", "kwargs", "value")
+# Where their objects keep a user's kernels, configs, constants, submodules and hooks.
+_HOLDERS = {"fn", "configs", "kwargs", "value", "values", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_NOT_THE_KERNEL = {"__init__", "open", "why_unsupported", "when"}  # set-up, and the choice of cases
 _MOST_OBJECTS, _MOST_ITEMS = 4000, 256
 
 
 @dataclass
 class Reach:
-    codes: dict[CodeType, _How] = field(default_factory=dict)  # the nearest first, each with how it runs
+    codes: list[CodeType] = field(default_factory=list)  # the nearest first
+    in_triton: set[CodeType] = field(default_factory=set)
     integers: list[int] = field(default_factory=list)
-    globals: dict[str, object] = field(default_factory=dict)  # those that it names in its own module
+    file: str = ""  # its own, and not a decorator's
+    globals: dict[str, object] = field(default_factory=dict)  # those that it names in that file
+    compiled: bool = False  # torch runs a copy of some of it, whose lines are not the source's
 
 
 def within_reach(kernel: object) -> Reach:
-    reach, home = Reach(), None
-    waiting: deque[tuple[object, _How]] = deque([(kernel, "python")])
+    reach, waiting = Reach(), deque([innermost(kernel), kernel])
+    home: dict[str, object] | None = None
     seen: dict[int, object] = {}
     while waiting and len(seen) < _MOST_OBJECTS:
-        item, how = waiting.popleft()
+        item = waiting.popleft()
         if id(item) in seen:
             continue
         seen[id(item)] = item  # held, so that its id stays its own
         if type(item) is int:
             reach.integers.append(item)
-        elif type(item) is FunctionType and _is_users(item.__globals__.get("__name__")):
-            home = home or item.__globals__
+        elif type(item) is FunctionType and is_users(item.__globals__.get("__name__")):
             codes = list(nested(item.__code__))
-            reach.codes |= dict.fromkeys(codes, how)
+            reach.codes += (code for code in codes if code not in reach.codes)
             used = [name for code in codes for name in code.co_names]
             named = {name: item.__globals__[name] for name in used if name in item.__globals__}
+            if home is None:
+                home, reach.file = item.__globals__, item.__code__.co_filename
             if item.__globals__ is home:
                 reach.globals |= named
-            others = [*_named(named.values(), used), *vars(item).values(), *bound_in(item)]
-            waiting += ((other, "python") for other in others)
+            waiting += [*_named(named.values(), used), *vars(item).values(), *bound_in(item)]
         else:
-            waiting += ((part, _how_parts_run(item) or how) for part in _parts(item))
+            module, own = str(type(item).__module__), _attributes(item)
+            reach.compiled |= module.startswith("torch.jit") or "_torchdynamo_orig_callable" in own
+            if module.startswith("triton.runtime") and type(body := own.get("fn")) is FunctionType:
+                reach.in_triton.update(nested(body.__code__))
+            waiting += [*_items(item), *_parts(item)]
     return reach
 
 
-def _is_users(module: object) -> bool:
+def is_users(module: object) -> bool:
     return str(module).partition(".")[0] not in _FRAMEWORKS
-
-
-def _how_parts_run(item: object) -> _How | None:
-    if "_torchdynamo_orig_callable" in _attributes(item):
-        return "compiled"
-    return "triton" if str(type(item).__module__).startswith("triton.runtime") else None
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -73,17 +75,19 @@ def _named(objects: Iterable[object], used: Iterable[str]) -> Iterator[object]:
     for item in objects:
         if not isinstance(item, ModuleType):
             yield item
-        elif _is_users(item.__name__):
+        elif is_users(item.__name__):
             yield from (vars(item)[name] for name in used if name in vars(item))
 
 
 def bound_in(item: Any) -> list[object]:
-    """What a function has captured, or what a partial or a method wraps. Empty for anything else."""
+    """What a function has captured, or what a partial, method or property wraps. Empty for anything else."""
     kind = type(item)
     if issubclass(kind, functools.partial):
         return [item.func, item.args, *sorted(item.keywords.items())]
     if kind in (MethodType, staticmethod, classmethod):
         return [item.__func__, getattr(item, "__self__", None)]
+    if kind is property:
+        return [item.fget]
     if kind is not FunctionType:
         return []
     values = [item.__defaults__, *sorted((item.__kwdefaults__ or {}).items())]
@@ -102,26 +106,33 @@ def _attributes(item: object) -> Mapping[str, object]:
     return found
 
 
-def _parts(item: Any) -> list[object]:
+def _items(item: Any) -> list[object]:
+    """Of a container. They are read through its built-in base, as a subclass may have code of its own."""
     kind = type(item)
-    if kind in (list, tuple):
-        return list(item[:_MOST_ITEMS])
-    if kind is dict:
-        return [*item, *item.values()][:_MOST_ITEMS]
+    if issubclass(kind, dict):
+        return [*dict.keys(item), *dict.values(item)][:_MOST_ITEMS]
     if kind in (set, frozenset):
         return [*sorted(member for member in item if type(member) is int)[:_MOST_ITEMS]]
+    for base in (list, tuple):
+        if issubclass(kind, base):
+            return list(itertools.islice(base.__iter__(item), _MOST_ITEMS))
+    return []
+
+
+def _parts(item: Any) -> list[object]:
+    kind = type(item)
     if kind is not FunctionType and (wrapped := bound_in(item)):
         return wrapped
     if issubclass(kind, type):
-        return [m for base in item.__mro__ if _is_users(base.__module__) for m in _members(vars(base))]
+        bases = (base for base in item.__mro__ if is_users(base.__module__))
+        return [
+            member for base in bases for name, member in vars(base).items() if name not in _NOT_THE_KERNEL
+        ]
     if issubclass(kind, ModuleType):
         return []
     own = _attributes(item)
-    if _is_users(kind.__module__):
+    if is_users(kind.__module__):
         return [kind, *own.values()]
-    return [own[name] for name in _WRAPPED if name in own]
-
-
-def _members(members: Mapping[str, object]) -> list[object]:
-    """Set-up, and a Backend's own checks, are no part of the kernel."""
-    return [member for name, member in members.items() if name not in ("__init__", "open", "why_unsupported")]
+    # A framework's wrapper may keep the user's code under any name, or in a closure.
+    names = (name for name, part in own.items() if name in _HOLDERS or callable(part))
+    return [*(own[name] for name in names if name not in _NOT_THE_KERNEL), *filter(callable, bound_in(item))]

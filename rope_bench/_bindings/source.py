@@ -1,6 +1,8 @@
 """What a kernel's source says: its integer constants, and its lines."""
 
 import ast
+import contextlib
+import itertools
 import linecache
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -8,15 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 
-from rope_bench._bindings.reach import nested, within_reach
+from rope_bench._bindings.files import imports_in, is_own, module_files
+from rope_bench._bindings.reach import is_users, nested, within_reach
 from rope_bench._cases.steering import Constants, Hint, hints_in
 
-_MOST_CONSTANTS = 48
+_MOST_CONSTANTS, _MOST_FILES = 48, 32
 _SMALLEST, _LARGEST = 4, 2**31 - 1  # every grid has the sizes below
 _C_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cl", ".h", ".hpp", ".cuh")
 _LARGEST_FILE = 2**22
 _ENTRIES = {"__call__", "forward", "setup_context", "backward", "prepare"}  # methods that others call
-_ARITHMETIC = (ast.BinOp, ast.operator, ast.Constant, ast.Load)
+_ARITHMETIC = (ast.BinOp, ast.operator, ast.Constant, ast.Name, ast.Load)
 _NOT_CODE = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 _LOCAL_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
 _INTEGER = r"(?<![\w.])(0[xX][0-9a-fA-F]{1,16}|\d[\d_']{0,24})[uUlL]{0,3}(?![\w.])"
@@ -45,26 +48,28 @@ def python_source(kernel: object) -> Source:
     reach = within_reach(kernel)
     if not (codes := reach.codes):
         return Source()
-    file = next(iter(codes)).co_filename
-    literals = {name: _module_literals(name) for name in dict.fromkeys(code.co_filename for code in codes)}
+    file, files = reach.file, list(dict.fromkeys(code.co_filename for code in codes))
+    whole = _imported_in_a_call(codes)
+    if any("ops" in code.co_names for code in codes):
+        whole.insert(0, file)  # what torch.ops dispatches to has no name here, but is often in the same file
+    beside = [other for name in files for other in _imported(name) if is_own(Path(other))]
+    literals = {name: _module_literals(name) for name in dict.fromkeys([*files, *whole, *beside])}
+
     numbers = [n for code in codes for n in _literals(code.co_consts) if isinstance(n, int)]
     # A value that stands nowhere in the source, such as a count of cores, may differ from run to run.
     written = {literal for own in literals.values() for literal in own}
     numbers += (number for number in reach.integers if number in written)
-    numbers += (n for name in _computed_names(file) if type(n := reach.globals.get(name)) is int)
     # Code in C is often handed to a compiler at import, out of any function's reach.
-    in_c = [c for text in literals[file] if isinstance(text, str) for c in _c_in(text, Path(file).parent)]
+    strings = [(name, text) for name in (file, *whole) for text in literals[name] if isinstance(text, str)]
+    in_c = [code for name, text in strings for code in _c_in(text, Path(name).parent)]
     numbers += (number for text in in_c for number in _integers(text))
+    numbers += (literal for name in whole for literal in literals[name] if isinstance(literal, int))
     texts = [linecache.getline(code.co_filename, line) for code in codes for line in sorted(_lines_of(code))]
     texts += (line for line in linecache.getlines(file) if re.match(r"\w+ *(:[^=]*)?=", line))
-    if any("ops" in code.co_names for code in codes):
-        # What torch.ops dispatches to has no name here, but is often in the same file.
-        numbers += (literal for literal in literals[file] if isinstance(literal, int))
-        texts += linecache.getlines(file)
+    texts += (line for name in whole for line in linecache.getlines(name))
 
-    # torch.compile runs a copy of a function, whose lines are not the source's.
-    compiled = "compiled" in codes.values() or any("compile" in code.co_names for code in codes)
-    own = [] if compiled else [code for code in _in_a_call(kernel, list(codes)) if code.co_filename == file]
+    compiled = reach.compiled or any("compile" in code.co_names for code in codes)
+    own = [] if compiled else [code for code in _in_a_call(kernel, codes) if code.co_filename == file]
     starts = _statement_starts(file)
     # A function's first line runs when it is defined, and not when it is called.
     bodies = {code: _lines_of(code) - {code.co_firstlineno} for code in own}
@@ -72,10 +77,29 @@ def python_source(kernel: object) -> Source:
         _constants(numbers, [*texts, *in_c]),
         file,
         {line: starts[line] for body in bodies.values() for line in body if line in starts},
-        {line for code, body in bodies.items() if codes[code] == "triton" for line in body},
+        {line for code, body in bodies.items() if code in reach.in_triton for line in body},
         reach.globals,
         any(code.co_name == "backward" for code in codes),
     )
+
+
+def _imported_in_a_call(codes: Sequence[CodeType]) -> list[str]:
+    """These have not run yet, so they are read whole, and so are the user's files that they import."""
+    files: list[str] = []
+    for name in dict.fromkeys(code.co_filename for code in codes):
+        files += _imported(name, {n for code in codes if code.co_filename == name for n in _lines_of(code)})
+    for name in itertools.islice(files, _MOST_FILES):  # it grows meanwhile
+        if is_own(Path(name)):
+            files += (other for other in _imported(name) if other not in files and is_own(Path(other)))
+    return list(dict.fromkeys(files))[:_MOST_FILES]
+
+
+def _imported(file: str, lines: Collection[int] | None = None) -> list[str]:
+    """The Python files that it imports; with `lines`, only there."""
+    nodes = (n for n in ast.walk(_statements(file)) if lines is None or getattr(n, "lineno", 0) in lines)
+    names = sorted(filter(is_users, imports_in(nodes)))
+    found = (path.resolve() for name in names for path in module_files(name, Path(file).parent))
+    return list(dict.fromkeys(str(path) for path in found if path.suffix == ".py"))
 
 
 def _in_a_call(kernel: object, codes: Sequence[CodeType]) -> list[CodeType]:
@@ -100,16 +124,17 @@ def _statements(file: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def _computed_names(file: str) -> list[str]:
-    """The globals that are arithmetic on literals and on each other."""
-    names: list[str] = []
+def _computed(file: str) -> list[int]:
+    """The values of the globals that are arithmetic on literals and on each other."""
+    known: dict[str, object] = {}
     for node in _statements(file).body:
         if isinstance(node, ast.Assign) and all(
-            isinstance(part, _ARITHMETIC) or (isinstance(part, ast.Name) and part.id in names)
-            for part in ast.walk(node.value)
+            isinstance(part, _ARITHMETIC) for part in ast.walk(node.value)
         ):
-            names += (target.id for target in node.targets if isinstance(target, ast.Name))
-    return names
+            with contextlib.suppress(NameError, TypeError, ValueError, ArithmeticError):
+                value = eval(compile(ast.Expression(node.value), file, "eval"), {"__builtins__": {}}, known)
+                known |= {target.id: value for target in node.targets if isinstance(target, ast.Name)}
+    return [value for value in known.values() if type(value) is int]
 
 
 def _constants(numbers: Iterable[int], texts: Iterable[str]) -> Constants:
@@ -165,7 +190,7 @@ def _module_literals(file: str) -> list[int | str]:
         module = compile("".join(linecache.getlines(file)), file, "exec", dont_inherit=True)
     except SyntaxError:  # a notebook's cell need not be Python
         return []
-    return [literal for code in nested(module) for literal in _literals(code.co_consts)]
+    return [*(literal for code in nested(module) for literal in _literals(code.co_consts)), *_computed(file)]
 
 
 def _c_in(text: str, folder: Path) -> Iterator[str]:

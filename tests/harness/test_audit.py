@@ -62,7 +62,6 @@ def test_each_opencl_fault_changes_one_place():
 
 
 def test_an_audit_of_a_users_suite(tmp_path, monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     suite = tmp_path / "mine.toml"
     suite.write_text('[[grid]]\ndtype = ["float32", "bfloat16"]\nconjugate = true\n')
     faults = ["sine-flipped", "store-truncated", "sine-negated-in-place", "start-ignored", "triton-grid-axis"]
@@ -79,7 +78,6 @@ def test_an_audit_of_a_users_suite(tmp_path, monkeypatch):
 
 
 def test_a_wrong_cause_fails_the_audit(monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     mislabelled = msgspec.structs.replace(planted_faults(["sine-flipped"])[0], cause="span")
     monkeypatch.setattr("rope_bench._cli.running.planted_faults", lambda _: [mislabelled])
     result = CliRunner().invoke(app, ["audit", "-s", "smoke", "--device", "cpu"])
@@ -90,14 +88,12 @@ def test_a_device_that_cannot_be_opened_again_leaves_a_fault_not_run(monkeypatch
     def refuse(*_):
         raise rope_bench.Unavailable("the device is full")
 
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr("rope_bench._audit.running._allclose_rejects", refuse)
     result = CliRunner().invoke(app, ["audit", "-s", "smoke", "--device", "cpu", "sine-flipped"])
     assert result.exit_code == 3 and "not run: sine-flipped: the device is full" in result.stdout
 
 
 def test_without_allclose_nothing_is_said_of_it(monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.delattr("rope_bench._audit.running._allclose_rejects")
     arguments = ["audit", "-s", "smoke", "--device", "cpu", "--no-allclose", "sine-flipped"]
     result = CliRunner().invoke(app, arguments)
@@ -105,7 +101,6 @@ def test_without_allclose_nothing_is_said_of_it(monkeypatch):
 
 
 def test_a_fault_that_finds_no_memory_is_not_run_rather_than_missed(monkeypatch):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     monkeypatch.setattr("rope_bench._audit.running._timed", lambda *_: Result("unsupported", "no memory"))
     result = CliRunner().invoke(app, ["audit", "--no-allclose", "--device", "cpu", "tires-while-timed"])
     assert result.exit_code == 3 and "not run: tires-while-timed: no memory" in result.stdout

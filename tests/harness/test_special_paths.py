@@ -81,6 +81,116 @@ def test_constants_that_are_computed_or_lie_behind_an_operator():
     assert 12345 in python_source(lambda x: torch.ops.mine.rope(x)).constants
 
 
+HIDING = """
+    import contextlib, functools
+    from collections import OrderedDict
+    from decorating import checked
+
+    TILE = 111
+    COMPUTED = 7 * TILE
+
+    def long(x):
+        return x.shape[1] > 777
+
+    class Long(torch.nn.Module):
+        def forward(self, x):
+            return x.shape[1] > 777
+
+    class Outer(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            return self.inner(x)
+
+    class Limited:
+        limit = property(lambda self: 777)
+
+    def late(x):
+        from late_parts import is_long
+        return is_long(x)
+
+    def late_and_dotted(x):
+        import late_parts.limits
+        return x.shape[1] > late_parts.limits.LIMIT
+"""
+BESIDE = {
+    "decorating.py": "import functools\nchecked = lambda f: functools.wraps(f)(lambda *given: f(*given))",
+    "late_parts/__init__.py": "from .checks import is_long",
+    "late_parts/checks.py": "from .limits import LIMIT\ndef is_long(x): return x.shape[1] > LIMIT",
+    "late_parts/limits.py": "TILE = 111\nLIMIT = 7 * TILE\nraise RuntimeError('it must not be run')",
+    "early_limits.py": "MOST = 777",
+}
+
+
+@pytest.fixture
+def source_behind(kernels, tmp_path):
+    def read(hidden, more=HIDING):
+        for name, text in BESIDE.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text)
+        path = kernels(f"{more}\n    hidden = {hidden}\n    def rope(x, cos, sin):\n        return hidden(x)")
+        return load_backend(*parse_specs([f"{path}:rope"])).source
+
+    return read
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    ("hidden", "compiled"),
+    [
+        ("torch.compile(long)", True),
+        ("torch.compile(Long())", True),
+        ("torch.compile(Outer(Long()))", True),
+        ("Long(); hidden.compile()", True),
+        ("torch.jit.script(long)", True),
+        ("torch.jit.script(Outer(Long()))", True),
+        ("functools.lru_cache(long)", False),
+        ("torch.no_grad()(functools.cache(checked(long)))", False),
+        ("contextlib.ContextDecorator()(long)", False),
+        ("checked(lambda x: x.shape[1] > COMPUTED)", False),
+        ("Limited()", False),
+        ("Outer(Long())", False),
+        ("Outer(torch.nn.Sequential(Long()))", False),
+        ("Outer(torch.nn.ModuleDict({'a': torch.nn.ModuleList([Long()])}))", False),
+        ("OrderedDict(a=long)", False),
+        ("late", False),
+        ("late_and_dotted", False),
+    ],
+)
+def test_a_constant_is_found_behind_a_wrapper_or_an_import(source_behind, hidden, compiled):
+    source = source_behind(hidden)
+    assert 777 in source.constants
+    assert bool(source.lines) != compiled, "compiled lines never run in Python, and are no gap"
+
+
+def test_a_constant_that_another_module_defines_is_found(source_behind):
+    assert 777 in source_behind("lambda x: x.shape[1] > MOST", "    from early_limits import MOST").constants
+
+
+def test_a_decorator_from_another_file_does_not_stand_for_the_kernel(source_behind):
+    source = source_behind("long", f"{HIDING}\n    import decorating")
+    kernel = source.globals["hidden"].__globals__
+    assert python_source(kernel["checked"](kernel["rope"])).file == source.file
+
+
+def test_a_kernels_when_is_no_part_of_its_source():
+    kernel = rope_bench.kernel(when=lambda case: case.seq < 555)(lambda x, cos, sin: x.shape[1] > 444)
+    assert set(python_source(kernel).constants) == {444}
+
+
+def test_a_constant_in_tritons_heuristics_is_found():
+    triton = pytest.importorskip("triton")
+
+    def is_long(given):
+        return given["seq"] > 777
+
+    tuned = triton.autotune([triton.Config({})], key=[])
+    source = python_source(tuned(triton.heuristics({"LONG": is_long})(triton.jit(_helper))))
+    assert 777 in source.constants and set(source.device_lines) == {_helper.__code__.co_firstlineno + 1}
+
+
 class _Module:
     def __init__(self):
         self._build()
