@@ -21,6 +21,11 @@ def adjacency(pairing: str, output_pairing: str | None) -> tuple[bool, bool]:
     return adjacent
 
 
+def check_constant_tables(cos: torch.Tensor | None, sin: torch.Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(getattr(table, "requires_grad", False) for table in (cos, sin)):
+        raise ValueError("cos and sin get no gradient, so they must not require one")
+
+
 def check_types(tensors: Mapping[str, object]) -> None:
     for name, x in tensors.items():
         if not isinstance(x, torch.Tensor) and (x is not None or name in ("q", "k")):
@@ -108,10 +113,11 @@ def _check_positions(o: Operands, positions: torch.Tensor, pairs: int) -> None:
         raise ValueError("pair_axis must be contiguous int64 [pairs]")
 
 
-def check_written(inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
+def check_written(inputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor], in_place: bool) -> None:
+    """With `in_place`, each result may be its own input."""
     starts = [x.data_ptr() if x.numel() else None for x in (*inputs, *results)]
     for i, start in enumerate(starts[len(inputs) :]):
-        if start and starts.count(start) > 1 + (starts[i] == start):
+        if start and starts.count(start) > 1 + (in_place and starts[i] == start):
             raise ValueError(
                 "a result is the same memory as another tensor, which would be rotated twice or lost"
             )

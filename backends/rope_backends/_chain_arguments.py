@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rope_backends._arguments import check_devices, check_types
-from rope_backends._operands import CHAIN_TENSORS, Chain, Operands, parts_of
+from rope_backends._operands import BACKWARD_TENSORS, CHAIN_TENSORS, Backward, Chain, Operands, parts_of
 
 
 def check_chain(o: Operands, c: Chain) -> None:
@@ -29,15 +29,32 @@ def check_chain(o: Operands, c: Chain) -> None:
             raise ValueError("q_out and k_out must be shaped like q and k")
 
 
+def check_backward(o: Operands, b: Backward) -> None:
+    """Follows `check_operands`."""
+    tensors: dict[str, Any] = dict(zip(b._fields, b[:BACKWARD_TENSORS], strict=False))
+    check_types(tensors)
+    check_devices(o.q, tensors.values())
+    check_chain(o, b.forward_chain())
+    for x, gradient in ((o.q, b.q_gradient), (o.k, b.k_gradient)):
+        if (gradient.shape, gradient.dtype) != (x.shape, x.dtype):
+            raise ValueError("the results' gradients must have the shapes and dtype of q and k")
+    if b.dq_weight is None and b.dk_weight is None:
+        return
+    for weight, result in ((b.q_weight, b.dq_weight), (b.k_weight, b.dk_weight)):
+        if weight is None or result is None or not _is_dense(result, weight.dtype, weight.shape):
+            raise ValueError("dq_weight and dk_weight go together, each contiguous and like its weight")
+
+
 def _check_norm(o: Operands, c: Chain) -> None:
     if (c.q_weight is None) != (c.k_weight is None) or (c.eps is None and c.q_weight is not None):
         raise ValueError("a norm takes eps, alone or with both q_weight and k_weight")
+    if c.q_weight is None or c.k_weight is None:
+        return
+    if c.q_weight.dtype != c.k_weight.dtype or c.q_weight.dtype not in (o.q.dtype, torch.float32):
+        raise ValueError("weights must be both float32, or both of q's dtype")
     for x, weight in ((o.q, c.q_weight), (o.k, c.k_weight)):
-        shape = (x.shape[3] * (x.shape[2] if c.by_token else 1),)
-        if weight is not None and not (_is_dense(weight, x.dtype, shape)):
-            raise ValueError(
-                "weights must be contiguous and of q's dtype: [head_dim], or by token [heads * head_dim]"
-            )
+        if not _is_dense(weight, weight.dtype, (x.shape[3] * (x.shape[2] if c.by_token else 1),)):
+            raise ValueError("weights must be contiguous: [head_dim], or by token [heads * head_dim]")
 
 
 def _check_store(o: Operands, c: Chain, slots: Tensor) -> None:

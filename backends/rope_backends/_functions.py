@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from rope_backends._arguments import adjacency, check_operands
+from rope_backends._arguments import adjacency, check_constant_tables, check_operands
 from rope_backends._operands import Operands
 
 _Result = TypeVar("_Result", covariant=True)
@@ -85,8 +85,7 @@ def public_functions(
     ) -> tuple[Tensor, Tensor]:
         """Return q and k rotated. It is differentiable in q and k, and works under torch.compile."""
         adjacent = adjacency(pairing, output_pairing)
-        if torch.is_grad_enabled() and any(table is not None and table.requires_grad for table in (cos, sin)):
-            raise ValueError("cos and sin get no gradient, so they must not require one")
+        check_constant_tables(cos, sin)
         results: tuple[Tensor, Tensor] = operator(
             q, k, cos, sin, positions, frequencies, pair_axis, magnitude, *adjacent, rotary_start, conjugate
         )

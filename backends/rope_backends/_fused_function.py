@@ -1,37 +1,25 @@
-"""`rotate_fused_`, the same function over either kernel."""
+"""`rotate_fused_` and `rotate_fused`, the same two functions over either kernel."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from rope_backends._arguments import adjacency, check_operands
-from rope_backends._chain_arguments import check_chain
-from rope_backends._operands import Chain, Operands
+from rope_backends._arguments import adjacency, check_constant_tables
+from rope_backends._fused_operators import Kernels, differentiable_operator, in_place_operator
 
 _BY_TOKEN, _MULTIPLIES = {"head": False, "token": True}, {"divide": False, "multiply": True}
-# q and k are None where they are their own outputs, as an operator may not read what it also writes.
-_SCHEMA = (
-    "(Tensor? q, Tensor? k, Tensor(a!) q_out, Tensor(b!) k_out, Tensor? cos, Tensor? sin, "
-    "Tensor? second_cos, Tensor? second_sin, Tensor? positions, Tensor? frequencies, Tensor? pair_axis, "
-    "float magnitude, bool read_adjacent, bool write_adjacent, SymInt rotary_start, bool conjugate, "
-    "Tensor? v, Tensor(c!)? v_out, Tensor? slots, Tensor? q_weight, Tensor? k_weight, Tensor? q_scale, "
-    "Tensor? k_scale, Tensor? v_scale, float? eps, float norm_offset, bool by_token, bool multiplies) -> ()"
-)
 
 
-class FusedRotation(Protocol):
-    def __call__(
-        self, q: Tensor, k: Tensor, cos: Tensor | None = None, sin: Tensor | None = None, **options: Any
-    ) -> None: ...
-
-
-def fused_function(name: str, load: Callable[[], Callable[..., None]]) -> FusedRotation:
-    """`load` gives what takes the fields of Operands and of Chain, and checks them."""
-    operator = _operator(name, lambda *fields: load()(*fields))
+class FusedFunctions:
+    def __init__(self, name: str, kernels: Callable[[], Kernels]) -> None:
+        """`kernels` is first called when one of them is needed."""
+        self._kernels = kernels
+        self._in_place = in_place_operator(name, kernels)
+        self._differentiable = differentiable_operator(name, kernels)
 
     def rotate_fused_(
+        self,
         q: Tensor,
         k: Tensor,
         cos: Tensor | None = None,
@@ -76,7 +64,7 @@ def fused_function(name: str, load: Callable[[], Callable[..., None]]) -> FusedR
         if torch.is_grad_enabled() and any(
             getattr(x, "requires_grad", False) for x in (q, k, v, q_weight, k_weight)
         ):
-            raise ValueError("rotate_fused_ has no gradient: call it under torch.no_grad()")
+            raise ValueError("rotate_fused_ has no gradient: use rotate_fused, or torch.no_grad()")
         q_out = q if q_out is None else q_out
         k_out = k_cache if k_cache is not None else k if k_out is None else k_out
         rest = (
@@ -86,29 +74,40 @@ def fused_function(name: str, load: Callable[[], Callable[..., None]]) -> FusedR
             eps, norm_offset, _BY_TOKEN[norm], _MULTIPLIES[scale],
         )  # fmt: skip
         if torch.compiler.is_compiling():
-            operator(None if q_out is q else q, None if k_out is k else k, *rest)
+            self._in_place(None if q_out is q else q, None if k_out is k else k, *rest)
         else:
-            load()(q, k, *rest)
+            self._kernels().launch(q, k, *rest)
 
-    return rotate_fused_  # type: ignore[return-value]
-
-
-def _operator(name: str, launch: Callable[..., None]) -> Any:
-    def with_inputs(run: Callable[..., None]) -> Callable[..., None]:
-        def fused(q: Tensor | None, k: Tensor | None, q_out: Tensor, k_out: Tensor, *rest: Any) -> None:
-            run(q_out if q is None else q, k_out if k is None else k, q_out, k_out, *rest)
-
-        return fused
-
-    def check(*fields: Any) -> None:
-        check_operands(o := Operands(*fields[: len(Operands._fields)]))
-        check_chain(o, Chain(*fields[len(o) :]))
-
-    operator = torch.library.custom_op(
-        f"rope_backends::{name}_rotate_fused_",
-        with_inputs(launch),
-        mutates_args=("q_out", "k_out", "v_out"),
-        schema=_SCHEMA,
-    )
-    operator.register_fake(with_inputs(check))
-    return operator
+    def rotate_fused(
+        self,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor | None = None,
+        sin: Tensor | None = None,
+        *,
+        eps: float,
+        q_weight: Tensor | None = None,
+        k_weight: Tensor | None = None,
+        norm: str = "head",
+        norm_offset: float = 0.0,
+        positions: Tensor | None = None,
+        frequencies: Tensor | None = None,
+        pair_axis: Tensor | None = None,
+        magnitude: float = 1.0,
+        pairing: str = "half",
+        output_pairing: str | None = None,
+        rotary_start: int = 0,
+        conjugate: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """Return q and k normed and rotated. It is differentiable in q, k and the weights."""
+        if norm not in _BY_TOKEN:
+            raise ValueError("norm must be 'head' or 'token'")
+        if eps is None or not eps >= 0:
+            raise ValueError("a norm takes eps, which must be 0 or more")
+        check_constant_tables(cos, sin)
+        results: tuple[Tensor, Tensor] = self._differentiable(
+            q, k, q_weight, k_weight, cos, sin, positions, frequencies, pair_axis,
+            magnitude, *adjacency(pairing, output_pairing), rotary_start, conjugate,
+            eps, norm_offset, _BY_TOKEN[norm],
+        )  # fmt: skip
+        return results

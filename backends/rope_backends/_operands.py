@@ -43,8 +43,30 @@ class Chain(NamedTuple):
     multiplies: bool = False
 
 
+class Backward(NamedTuple):
+    """The backward pass of a norm and rotation.
+
+    It goes with the forward pass's Operands, whose `q_out` and `k_out` now take the gradients of q and k.
+    """
+
+    q_gradient: torch.Tensor  # of the forward pass's results
+    k_gradient: torch.Tensor
+    q_weight: torch.Tensor | None
+    k_weight: torch.Tensor | None
+    dq_weight: torch.Tensor | None  # these two take the weights' gradients, if those are wanted
+    dk_weight: torch.Tensor | None
+    eps: float
+    norm_offset: float
+    by_token: bool
+
+    def forward_chain(self) -> Chain:
+        norm = {name: getattr(self, name) for name in self._fields if name in Chain._fields}
+        return Chain(**norm)
+
+
 # The tensors come first in each.
-OPERAND_TENSORS, CHAIN_TENSORS = Operands._fields.index("magnitude"), Chain._fields.index("eps")
+OPERAND_TENSORS = Operands._fields.index("magnitude")
+CHAIN_TENSORS, BACKWARD_TENSORS = Chain._fields.index("eps"), Backward._fields.index("eps")
 
 
 class Part(NamedTuple):

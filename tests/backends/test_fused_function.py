@@ -115,7 +115,7 @@ BAD_ARGUMENTS = [
     ("a norm takes eps", lambda a: {"eps": None, "q_weight": None, "k_weight": None, "norm": "token"}),
     ("no gradient", lambda a: {"q_weight": a["q_weight"].clone().requires_grad_()}),
     ("the same memory", lambda a: {"v": a["q"][:, :, :2]}),
-    ("weights must be", lambda a: {"q_weight": a["q_weight"].float()}),
+    ("weights must be", lambda a: {"q_weight": a["q_weight"].double()}),
     ("weights must be", lambda a: {"norm": "token"}),
     ("one CUDA device", lambda a: {"slots": a["slots"].to("meta" if DEVICE == "cpu" else "cpu")}),
     ("k_cache and slots", lambda a: {"slots": None}),

@@ -4,14 +4,15 @@ import torch
 
 from rope_backends._frequencies import pack_frequencies
 from rope_backends._functions import public_functions
-from rope_backends._fused_function import fused_function
+from rope_backends._fused_function import FusedFunctions
 from rope_backends.cuda._build import extension as _extension
 
-__all__ = ["apply_rotary", "pack_frequencies", "rotate", "rotate_", "rotate_fused_"]
+__all__ = ["apply_rotary", "pack_frequencies", "rotate", "rotate_", "rotate_fused", "rotate_fused_"]
 
 
 rotate_, rotate = public_functions("cuda", lambda: _extension().launch)
-rotate_fused_ = fused_function("cuda", lambda: _extension().launch)
+_fused_functions = FusedFunctions("cuda", _extension)
+rotate_fused_, rotate_fused = _fused_functions.rotate_fused_, _fused_functions.rotate_fused
 
 
 def apply_rotary(

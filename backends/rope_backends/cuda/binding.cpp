@@ -1,6 +1,7 @@
 // From torch tensors to the kernels' arguments. It is bound directly, as the dispatcher alone costs 10 µs,
 // and for the same reason it repeats the checks of _arguments.py here.
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
@@ -88,6 +89,15 @@ void take_positions(rope::Problem& p, const Tensor& positions, Optional pair_axi
   }
 }
 
+// The fields of Operands.
+struct Operands {
+  Optional q, k, q_out, k_out, cos, sin, second_cos, second_sin, positions, frequencies, pair_axis;
+  double magnitude;
+  bool read_adjacent, write_adjacent;
+  int64_t start;
+  bool conjugate;
+};
+
 // The fields of Chain.
 struct Chain {
   Optional v, v_out, slots, weights[2], scales[3];
@@ -104,9 +114,12 @@ void take_norm(rope::Problem& p, const Tensor& q, const Chain& c) {
   for (int i = 0; i < 2 && c.weights[i]; ++i) {
     const Tensor& w = *c.weights[i];
     TORCH_CHECK_VALUE(
-        w.dtype() == q.dtype() && w.dim() == 1 && w.is_contiguous() &&
-            w.size(0) == p.head_dim * (c.by_token ? p.heads[i] : 1),
-        "weights must be contiguous and of q's dtype: [head_dim], or by token [heads * head_dim]");
+        w.dtype() == c.weights[0]->dtype() && (w.dtype() == q.dtype() || w.scalar_type() == at::kFloat),
+        "weights must be both float32, or both of q's dtype");
+    TORCH_CHECK_VALUE(
+        w.dim() == 1 && w.is_contiguous() && w.size(0) == p.head_dim * (c.by_token ? p.heads[i] : 1),
+        "weights must be contiguous: [head_dim], or by token [heads * head_dim]");
+    p.float32_weights = w.scalar_type() == at::kFloat;
     p.weights[i] = w.data_ptr();
   }
 }
@@ -130,6 +143,9 @@ void take_store(rope::Problem& p, const Tensor& k, const Tensor& k_cache, const 
   p.in[2] = view_of(v), p.v_dim = v.size(3), p.heads[2] = p.v_dim ? v.size(2) : 0;
 }
 
+constexpr char kSameMemory[] =
+    "a result is the same memory as another tensor, which would be rotated twice or lost";
+
 void take_results(rope::Problem& p, const Optional (&in)[3], const Optional (&out)[3], const Chain& c) {
   for (int i = 0; i < 3 && in[i]; ++i) {
     if (Optional scale = c.scales[i]) {
@@ -145,9 +161,8 @@ void take_results(rope::Problem& p, const Optional (&in)[3], const Optional (&ou
   }
   for (int i = 0; i < 3 && in[i]; ++i) {
     for (int j = 0; j < 3 && p.out[i].data; ++j)
-      TORCH_CHECK_VALUE(
-          i == j || (p.out[i].data != p.out[j].data && p.out[i].data != p.in[j].data),
-          "a result is the same memory as another tensor, which would be rotated twice or lost");
+      TORCH_CHECK_VALUE(i == j || (p.out[i].data != p.out[j].data && p.out[i].data != p.in[j].data),
+                        kSameMemory);
     check_written(*out[i]);
   }
   p.multiplies = c.multiplies;
@@ -159,92 +174,176 @@ bool overlaps_launch(int device) {
   return majors[device] >= 9;
 }
 
-// The arguments are the fields of Operands, and the chain.
-void launch(const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor& k_out, Optional cos,
-            Optional sin, Optional second_cos, Optional second_sin, Optional positions, Optional frequencies,
-            Optional pair_axis, double magnitude, bool read_adjacent, bool write_adjacent, int64_t start,
-            bool conjugate, const Chain& c) {
+void check_devices(const Tensor& q, std::initializer_list<Optional> others) {
+  for (Optional x : others)
+    TORCH_CHECK_VALUE(q.is_cuda() && (!x || x->device() == q.device()),
+                      "all tensors must be on one CUDA device");
+}
+
+void take_call(rope::Problem& p, const Operands& o, const Chain& c) {
+  const Tensor &q = *o.q, &k = *o.k;
   TORCH_CHECK_VALUE(q.dim() == 4 && k.dim() == 4 && q.size(0) == k.size(0) && q.size(1) == k.size(1) &&
                         q.size(3) == k.size(3) && q.dtype() == k.dtype(),
                     "q and k must be [batch, seq, heads, head_dim], and differ in heads alone");
   const rope::Dtype dtype = dtype_of(q);
-  TORCH_CHECK_VALUE(q.is_cuda() && k.device() == q.device(), "all tensors must be on one CUDA device");
-  for (Optional x : {&q_out, &k_out, cos, sin, positions, frequencies, pair_axis, c.v, c.v_out, c.slots,
-                     c.weights[0], c.weights[1], c.scales[0], c.scales[1], c.scales[2]})
-    TORCH_CHECK_VALUE(!x || x->device() == q.device(), "all tensors must be on one CUDA device");
-  TORCH_CHECK_VALUE(bool(cos) == bool(sin) && bool(cos) != bool(frequencies),
+  check_devices(q, {o.k, o.q_out, o.k_out, o.cos, o.sin, o.positions, o.frequencies, o.pair_axis, c.v,
+                    c.v_out, c.slots, c.weights[0], c.weights[1], c.scales[0], c.scales[1], c.scales[2]});
+  TORCH_CHECK_VALUE(bool(o.cos) == bool(o.sin) && bool(o.cos) != bool(o.frequencies),
                     "give either cos and sin, or frequencies");
-  TORCH_CHECK_VALUE(positions || !pair_axis, "pair_axis needs positions");
+  TORCH_CHECK_VALUE(o.positions || !o.pair_axis, "pair_axis needs positions");
 
-  rope::Problem p{};
   p.in[0] = view_of(q), p.in[1] = view_of(k);
   p.axes = 1, p.batch = q.size(0), p.seq = q.size(1), p.heads[0] = q.size(2), p.heads[1] = k.size(2),
-  p.magnitude = magnitude;
-  p.read_adjacent = read_adjacent, p.write_adjacent = write_adjacent, p.conjugate = conjugate;
-  if (cos) {
-    take_tables(p, q, *cos, *sin, bool(positions));
-    if (second_cos) p.second_cos = second_cos->data_ptr(), p.second_sin = second_sin->data_ptr();
+  p.magnitude = o.magnitude;
+  p.read_adjacent = o.read_adjacent, p.write_adjacent = o.write_adjacent, p.conjugate = o.conjugate;
+  if (o.cos) {
+    take_tables(p, q, *o.cos, *o.sin, bool(o.positions));
+    if (o.second_cos) p.second_cos = o.second_cos->data_ptr(), p.second_sin = o.second_sin->data_ptr();
   } else {
-    TORCH_CHECK_VALUE(frequencies->scalar_type() == at::kLong && frequencies->dim() == 2 &&
-                          frequencies->size(0) == 2 && frequencies->is_contiguous(),
+    TORCH_CHECK_VALUE(o.frequencies->scalar_type() == at::kLong && o.frequencies->dim() == 2 &&
+                          o.frequencies->size(0) == 2 && o.frequencies->is_contiguous(),
                       "frequencies must come from pack_frequencies");
-    p.frequencies = frequencies->const_data_ptr<int64_t>();
+    p.frequencies = o.frequencies->const_data_ptr<int64_t>();
   }
-  const int64_t pairs = (cos ? *cos : *frequencies).size(-1), head_dim = q.size(3);
-  TORCH_CHECK_VALUE(pairs > 0 && start >= 0 && start <= head_dim - 2 * pairs && head_dim < INT_MAX,
-                    "the rotated span does not fit in the head: ", pairs, " pairs from channel ", start,
+  const int64_t pairs = (o.cos ? o.cos : o.frequencies)->size(-1), head_dim = q.size(3);
+  TORCH_CHECK_VALUE(pairs > 0 && o.start >= 0 && o.start <= head_dim - 2 * pairs && head_dim < INT_MAX,
+                    "the rotated span does not fit in the head: ", pairs, " pairs from channel ", o.start,
                     " of ", head_dim);
   TORCH_CHECK_VALUE(2 * pairs * (dtype == rope::Dtype::f64 ? 8 : 4) <= rope::kSharedBytes,
                     "the rotated span does not fit in shared memory");
-  p.pairs = pairs, p.start = start, p.head_dim = head_dim;
-  if (positions) take_positions(p, *positions, pair_axis);
+  p.pairs = pairs, p.start = o.start, p.head_dim = head_dim;
+  if (o.positions) take_positions(p, *o.positions, o.pair_axis);
   take_norm(p, q, c);
-  if (c.slots) take_store(p, k, k_out, c);
-  take_results(p, {&q, &k, c.v}, {&q_out, &k_out, c.v_out}, c);
+  if (c.slots) take_store(p, k, *o.k_out, c);
+  take_results(p, {o.q, o.k, c.v}, {o.q_out, o.k_out, c.v_out}, c);
+  p.overlaps_launch = overlaps_launch(q.get_device());
+}
+
+// `given` are the gradients of the forward pass's results, and `totals` take those of the weights.
+void take_gradients(rope::Backward& p, const Operands& o, const Chain& c, const Optional (&given)[2],
+                    const Optional (&totals)[2]) {
+  check_devices(*o.q, {given[0], given[1], totals[0], totals[1]});
+  for (int i = 0; i < 2; ++i) {
+    const Tensor& x = i ? *o.k : *o.q;
+    TORCH_CHECK_VALUE(given[i]->sizes() == x.sizes() && given[i]->dtype() == x.dtype(),
+                      "the results' gradients must have the shapes and dtype of q and k");
+    p.gradients[i] = view_of(*given[i]);
+    if (!totals[0] && !totals[1]) continue;
+    TORCH_CHECK_VALUE(totals[i] && c.weights[i] && totals[i]->sizes() == c.weights[i]->sizes() &&
+                          totals[i]->dtype() == c.weights[i]->dtype() && totals[i]->is_contiguous(),
+                      "dq_weight and dk_weight go together, each contiguous and like its weight");
+    check_written(*totals[i]);
+    p.weight_gradients[i] = totals[i]->numel() ? totals[i]->data_ptr() : nullptr;
+  }
+  const void* starts[] = {p.out[0].data, p.out[1].data, p.weight_gradients[0], p.weight_gradients[1],
+                          p.in[0].data,  p.in[1].data,  p.gradients[0].data,   p.gradients[1].data};
+  for (int i = 0; i < 4; ++i)
+    TORCH_CHECK_VALUE(!starts[i] || std::count(starts, std::end(starts), starts[i]) == 1, kSameMemory);
+}
+
+template <typename Launch>
+void on_device_of(const Tensor& q, Launch launch) {
   const c10::DeviceIndex device = q.get_device();
-  p.overlaps_launch = overlaps_launch(device);
   c10::cuda::OptionalCUDAGuard guard;  // set only if need be, as it asks the driver several times
   if (device != c10::cuda::current_device()) guard.set_index(device);
-  if (const cudaError_t error = rope::rotate(p, dtype, c10::cuda::getCurrentCUDAStream(device)))
-    C10_CUDA_CHECK(error);
+  if (const cudaError_t error = launch(c10::cuda::getCurrentCUDAStream(device))) C10_CUDA_CHECK(error);
 }
 
-Optional optional_tensor(PyObject* object) {
-  if (object == Py_None) return nullptr;
-  TORCH_CHECK_TYPE(THPVariable_Check(object), "expected a tensor, not ", Py_TYPE(object)->tp_name);
-  return &THPVariable_Unpack(object);
+// Reads a call's arguments in order. pybind11's conversions would add a fifth to the host time.
+struct Fields {
+  PyObject* const* next;
+
+  Optional optional() {
+    PyObject* object = *next++;
+    if (object == Py_None) return nullptr;
+    TORCH_CHECK_TYPE(THPVariable_Check(object), "expected a tensor, not ", Py_TYPE(object)->tp_name);
+    return &THPVariable_Unpack(object);
+  }
+  Optional tensor() {
+    Optional x = optional();
+    TORCH_CHECK_TYPE(x, "expected a tensor, not None");
+    return x;
+  }
+  double real() { return checked(PyFloat_AsDouble(*next++)); }
+  std::optional<double> optional_real() {
+    if (*next != Py_None) return real();
+    ++next;
+    return std::nullopt;
+  }
+  int64_t integer() { return checked(PyLong_AsLongLong(*next++)); }
+  bool flag() { return checked(PyObject_IsTrue(*next++)); }
+
+  template <typename Value>
+  static Value checked(Value value) {
+    if (value == -1 && PyErr_Occurred()) throw pybind11::error_already_set();
+    return value;
+  }
+};
+
+constexpr Py_ssize_t kOperandsFields = 16, kChainFields = 12, kBackwardFields = 9;
+
+// Braces evaluate from left to right.
+Operands operands_of(Fields& f) {
+  return {f.tensor(),   f.tensor(),   f.tensor(),   f.tensor(),   f.optional(), f.optional(),
+          f.optional(), f.optional(), f.optional(), f.optional(), f.optional(), f.real(),
+          f.flag(),     f.flag(),     f.integer(),  f.flag()};
 }
 
-Chain chain_of(PyObject* const* fields) {
-  Optional t[8];
-  std::transform(fields, fields + 8, t, optional_tensor);
-  Chain chain{t[0], t[1], t[2], {t[3], t[4]}, {t[5], t[6], t[7]}};
-  if (fields[8] != Py_None) chain.eps = PyFloat_AsDouble(fields[8]);
-  chain.norm_offset = PyErr_Occurred() ? 0 : PyFloat_AsDouble(fields[9]);
-  chain.by_token = fields[10] == Py_True, chain.multiplies = fields[11] == Py_True;
-  return chain;
+Chain chain_of(Fields& f) {
+  return {f.optional(),
+          f.optional(),
+          f.optional(),
+          {f.optional(), f.optional()},
+          {f.optional(), f.optional(), f.optional()},
+          f.optional_real(),
+          f.real(),
+          f.flag(),
+          f.flag()};
 }
 
-// Through CPython's own calling convention: pybind11's conversions would add a fifth to the host time.
-PyObject* launch_from_python(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+PyObject* launch(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 16 || count == 28, "launch takes the fields of Operands, and may take Chain's");
-  Optional t[11];
-  std::transform(arguments, arguments + 11, t, optional_tensor);
-  TORCH_CHECK_TYPE(t[0] && t[1] && t[2] && t[3], "q and k must be tensors");
-  const double magnitude = PyFloat_AsDouble(arguments[11]);
-  const int64_t start = PyErr_Occurred() ? 0 : PyLong_AsLongLong(arguments[14]);
-  const int conjugate = PyErr_Occurred() ? 0 : PyObject_IsTrue(arguments[15]);
-  const Chain chain = count == 28 && !PyErr_Occurred() ? chain_of(arguments + 16) : Chain{};
-  if (PyErr_Occurred()) return nullptr;
-  launch(*t[0], *t[1], *t[2], *t[3], t[4], t[5], t[6], t[7], t[8], t[9], t[10], magnitude,
-         arguments[12] == Py_True, arguments[13] == Py_True, start, conjugate, chain);
+  TORCH_CHECK_TYPE(count == kOperandsFields || count == kOperandsFields + kChainFields,
+                   "launch takes the fields of Operands, and may take Chain's");
+  Fields fields{arguments};
+  const Operands o = operands_of(fields);
+  rope::Problem p{};
+  take_call(p, o, count > kOperandsFields ? chain_of(fields) : Chain{});
+  on_device_of(*o.q, [&](cudaStream_t stream) { return rope::rotate(p, dtype_of(*o.q), stream); });
+  Py_RETURN_NONE;
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* launch_backward(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == kOperandsFields + kBackwardFields,
+                   "launch_backward takes the fields of Operands and of Backward");
+  Fields f{arguments};
+  const Operands o = operands_of(f);
+  const Optional given[2] = {f.tensor(), f.tensor()};
+  Chain c{};
+  for (Optional& weight : c.weights) weight = f.optional();
+  const Optional totals[2] = {f.optional(), f.optional()};
+  c.eps = f.real();
+  c.norm_offset = f.real();
+  c.by_token = f.flag();
+  rope::Backward p{};
+  take_call(p, o, c);
+  take_gradients(p, o, c, given, totals);
+  std::vector<Tensor> held;
+  const rope::Scratch scratch = [&](size_t bytes) {
+    return held.emplace_back(at::empty({int64_t(bytes)}, o.q->options().dtype(at::kByte))).data_ptr();
+  };
+  on_device_of(
+      *o.q, [&](cudaStream_t stream) { return rope::rotate_backward(p, dtype_of(*o.q), scratch, stream); });
   Py_RETURN_NONE;
   END_HANDLE_TH_ERRORS
 }
 
 PyMethodDef methods[] = {
-    {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch_from_python)), METH_FASTCALL},
+    {"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch)), METH_FASTCALL},
+    {"launch_backward", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(launch_backward)),
+     METH_FASTCALL},
     {}};
 
 void apply_rotary(const Tensor& x1, const Tensor& x2, const Tensor& cos, const Tensor& sin,

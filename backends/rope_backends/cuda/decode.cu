@@ -44,7 +44,8 @@ bool fits(const Problem& p, int element_bytes) {
 }
 
 Stages stages_needed(const Problem& p) {
-  if (!p.positions.data || p.start > 0 || block_width(p) * N != p.pairs) return Stages::any;
+  if (!p.positions.data || p.start > 0 || block_width(p) * N != p.pairs || p.float32_weights)
+    return Stages::any;
   for (int part : {kQ, kK, kV}) {
     if (!p.heads[part]) continue;
     const bool lacks_weight = p.norm == Norm::head && part != kV && !p.weights[part];
@@ -83,11 +84,12 @@ cudaError_t launch(const Problem& p, cudaStream_t stream) {
   if constexpr (kStages == Stages::any) {
     c.rotation = p;
     c.multiplies = p.multiplies;
+    c.float32_weights = p.float32_weights;
     for (int i : {kQ, kK, kV}) c.scales[i] = p.scales[i], c.lanes[i] = lane_count(p, i);
   }
   const auto kernel =
       p.read_adjacent ? decode<T, Table, kNorm, kStages, true> : decode<T, Table, kNorm, kStages, false>;
-  return launch_early(kernel, grid, block, stream, p.overlaps_launch, c);
+  return launch_early(kernel, {grid, block}, stream, p.overlaps_launch, c);
 }
 
 template <typename T, bool kNorm>

@@ -46,7 +46,7 @@ struct AnyStep : Step {
   Rotation rotation;
   const float* scales[3];
   unsigned lanes[3];
-  bool multiplies;
+  bool multiplies, float32_weights;
 };
 
 template <Stages kStages>
@@ -81,6 +81,7 @@ __global__ void __launch_bounds__(kStepThreads, 1) decode(const __grid_constant_
   uint2 vectors = {lane, c.span.half + lane};
   bool live = true, rotates = !in_v, stored = has_store && !in_q, weighted = kNorm && !in_v;
   const float* scale_at = nullptr;
+  bool float32_weights = false;
   if constexpr (any) {
     vectors = lane_vectors(lane, c.lanes[which], in_v ? SpanShape{} : c.span);
     live = lane < c.lanes[which];
@@ -88,11 +89,13 @@ __global__ void __launch_bounds__(kStepThreads, 1) decode(const __grid_constant_
     stored &= c.slots != nullptr;
     weighted &= live && part.weight;
     scale_at = c.scales[which];
+    float32_weights = c.float32_weights;
   }
 
-  Piece<T, N> piece = {}, weights = {};
+  Piece<T, N> piece = {};
+  Weights<T, N> weights = {};
   if (live) Place(part.in.data, head_offset<unsigned>(part.in, b, s, h), vectors, vector_bytes).load(piece);
-  if (weighted) Place(part.weight, 0u, vectors, vector_bytes).load(weights);
+  if (weighted) weights.load(part.weight, 0, vectors, float32_weights);
   const uint64_t slot = stored ? __ldca(c.slots + (b * gridDim.y + s)) : 0;
   const float scale = scale_at ? __ldca(scale_at) : 1;
 
@@ -113,7 +116,7 @@ __global__ void __launch_bounds__(kStepThreads, 1) decode(const __grid_constant_
   Vector<float, 2 * N> x = unpacked<T, N>(piece);
   if (kNorm && !in_v) {
     const float mean = lane_sum(sum_of_squares(x), blockDim.x) * c.inverse_width;
-    normalise(x, inverse_root(mean + c.eps), with_offset(unpacked<T, N>(weights), c.norm_offset));
+    normalise(x, inverse_root(mean + c.eps), weights.plus(c.norm_offset, float32_weights));
   }
   if (rotates) {
     apply_sign(factors, sign);

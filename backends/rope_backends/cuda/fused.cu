@@ -94,6 +94,7 @@ std::optional<cudaError_t> launch(const Problem& p, cudaStream_t stream) {
   c.eps = p.eps;
   c.norm_offset = weight_offset(p);
   c.multiplies = p.multiplies;
+  c.float32_weights = p.float32_weights;
   dim3 grid(0, ceil_div(c.tokens, c.chunk));
   for (int i : {kQ, kK, kV}) {
     ChainPart& part = c.parts[i] = part_of<T, N>(p, i, c, threads, heads_a_row);
@@ -104,7 +105,7 @@ std::optional<cudaError_t> launch(const Problem& p, cudaStream_t stream) {
   c.first_v = c.parts[kV].first_block;
   const auto kernel = p.read_adjacent ? fused<T, N, heads_a_row, Table, kNorm, true>
                                       : fused<T, N, heads_a_row, Table, kNorm, false>;
-  return launch_early(kernel, grid, threads, stream, p.overlaps_launch, p, c);
+  return launch_early(kernel, {grid, unsigned(threads)}, stream, p.overlaps_launch, p, c);
 }
 
 template <typename T, int N, typename Table>

@@ -36,7 +36,7 @@ struct Chain {
   SpanShape span;
   unsigned capacity;
   float eps, norm_offset;
-  bool multiplies;
+  bool multiplies, float32_weights;
   ChainPart parts[3];
 };
 
@@ -101,17 +101,17 @@ __global__ void __maxnreg__((most_registers<T, N, Table>(kNorm)))
   constexpr unsigned vector_bytes = N * sizeof(T);
   const unsigned head_vectors = 2 * part.lanes.value;
   const Place in(part.in.data, head_offset(part.in, w.b, w.s, w.h), vectors, vector_bytes);
-  Place weight(part.weight, kNorm == Norm::token ? w.h * head_vectors : 0, vectors, vector_bytes);
 
   // Every load goes out before any is used.
   wait_for_last_kernel();
   const int64_t position = live && p.positions.data ? __ldca(position_address(p, w.b, w.s)) : w.s;
-  Piece<T, N> pieces[kHeads] = {}, weights = {};
+  Piece<T, N> pieces[kHeads] = {};
   Place next = in;
 #pragma unroll
   for (int i = 0; i < kHeads; ++i, next.advance(part.in_step))
     if (has_head(i)) next.load(pieces[i]);
-  if (live && weighted) weight.load(weights);
+  Weights<T, N> weights = {};
+  if (kNorm == Norm::head && weighted) weights.load(part.weight, 0, vectors, c.float32_weights);
   const uint64_t slot = live && part.slots ? __ldca(part.slots + w.token) : 0;
   const float scale = part.scale ? __ldca(part.scale) : 1;
   constexpr int run = kAdjacent ? N / 2 : N;
@@ -135,7 +135,7 @@ __global__ void __maxnreg__((most_registers<T, N, Table>(kNorm)))
   if (by_token) {
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) squares += sum_of_squares(unpacked<T, N>(pieces[i]));
-    squares = warps_sum(squares, part.warps);
+    squares = warps_sum<1>({squares}, part.warps).at[0];
   }
   if (!live || (part.slots && slot >= c.capacity)) return;
 
@@ -151,20 +151,26 @@ __global__ void __maxnreg__((most_registers<T, N, Table>(kNorm)))
   }
 
   apply_sign(factors, sign);
-  Vector<float, 2 * N> gains = with_offset(unpacked<T, N>(weights), c.norm_offset);
+  const Vector<float, 2 * N> gains = weights.plus(c.norm_offset, c.float32_weights);
   const float fp8_factor = part.scale ? fp8_gain(scale, c.multiplies) : 1;
 #pragma unroll
   for (int i = 0; i < kHeads; ++i, out.advance(part.out_step)) {
     if (!has_head(i)) return;
-    if (kNorm == Norm::token) gains = with_offset(unpacked<T, N>(weights), c.norm_offset);
     Vector<float, 2 * N> x = unpacked<T, N>(pieces[i]);
     if (normed) {
       if (kNorm == Norm::head) squares = row_sum(sum_of_squares(x), w.lane, part.lanes.value);
-      normalise(x, inverse_root(squares * part.inverse_count + c.eps), gains);
-    }
-    if (by_token && weighted && i + 1 < kHeads && has_head(i + 1)) {  // the next head has weights of its own
-      weight.advance(part.rows.value * head_vectors * vector_bytes);
-      weight.load(weights);
+      const float inverse_rms = inverse_root(squares * part.inverse_count + c.eps);
+      const auto by_own_weights = [&](bool wide) {
+        Weights<T, N> own = {};
+        if (weighted) own.load(part.weight, (w.h + i * part.rows.value) * head_vectors, vectors, wide);
+        normalise(x, inverse_rms, own.plus(c.norm_offset, wide));
+      };
+      if (kNorm == Norm::head)
+        normalise(x, inverse_rms, gains);
+      else if (c.float32_weights)  // with one path for both, registers would spill
+        by_own_weights(true);
+      else
+        by_own_weights(false);
     }
     if (rotates) turn<kAdjacent>(x, factors);
     if (part.scale)

@@ -46,7 +46,6 @@ __global__ void general(const __grid_constant__ Problem p) {
     const T* x = static_cast<T*>(in.data) + b * in.batch + s * in.seq + first * in.head;
     int64_t y = (stored ? slot / p.page : b) * out.batch + (stored ? slot % p.page : s) * out.seq;
     y += first * out.head;
-    const T* weight = static_cast<const T*>(p.weights[part]);
     const R gain = normed ? inverse_rms(x, in, heads, width, R(p.eps)) : 1;
     if (normed) __syncthreads();  // in place, one warp could write what the other has yet to sum
 
@@ -60,7 +59,7 @@ __global__ void general(const __grid_constant__ Problem p) {
     for (int64_t h = first; h < first + heads; ++h, x += in.head, y += out.head) {
       for (int i = threadIdx.x; i < width; i += blockDim.x) {
         const auto value = [&] {
-          const R factor = weight ? R(weight[(h - first) * width + i]) + R(p.norm_offset) : 1;
+          const R factor = any_gain<T>(p, part, (h - first) * width + i);
           return normed ? R(x[i * in.channel]) * gain * factor : R(x[i * in.channel]);
         };
         if (i >= p.start && i < p.start + 2 * pairs)

@@ -19,12 +19,17 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+struct Shape {
+  dim3 grid, block;
+  size_t shared_bytes = 0;
+};
+
 template <typename... Parameters, typename... Arguments>
-cudaError_t launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, cudaStream_t stream,
-                         bool overlaps, const Arguments&... arguments) {
+cudaError_t launch_early(void (*kernel)(Parameters...), Shape shape, cudaStream_t stream, bool overlaps,
+                         const Arguments&... arguments) {
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, 0, stream, &early, overlaps};
+  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, stream, &early, overlaps};
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 

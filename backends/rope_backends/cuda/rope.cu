@@ -64,7 +64,7 @@ cudaError_t launch_fast(const Problem& p, unsigned width, cudaStream_t stream, i
       fast<T, N, Table, kHeads, kLean, false, false>, fast<T, N, Table, kHeads, kLean, false, true>,
       fast<T, N, Table, kHeads, kLean, true, false>, fast<T, N, Table, kHeads, kLean, true, true>};
   const auto kernel = kernels[2 * p.read_adjacent + p.write_adjacent];
-  return launch_early(kernel, {blocks, chunks}, {width, height}, stream, p.overlaps_launch, p, launch);
+  return launch_early(kernel, {{blocks, chunks}, {width, height}}, stream, p.overlaps_launch, p, launch);
 }
 
 template <typename T, int N, typename Table>

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 namespace rope {
@@ -42,6 +43,7 @@ struct Problem : Rotation {
   bool in_place[3];
   Norm norm;
   const void* weights[3];
+  bool float32_weights;
   double eps, norm_offset;
   const float* scales[3];  // a result that has one is fp8
   bool multiplies;
@@ -49,6 +51,16 @@ struct Problem : Rotation {
   int64_t page, capacity;  // the slots in a page, and in the cache
   int v_dim;
 };
+
+// The backward pass of a norm and rotation. `in` has the forward pass's inputs, and `out` takes their
+// gradients.
+struct Backward : Problem {
+  View gradients[2];          // of the forward pass's results
+  void* weight_gradients[2];  // null where they are not wanted
+};
+
+// Gives so many bytes on the device, for the work that is about to be launched.
+using Scratch = std::function<void*(size_t)>;
 
 constexpr int kSharedBytes = 48 * 1024;  // the rotated span must fit, as float32 or float64
 
@@ -58,6 +70,9 @@ cudaError_t rotate(const Problem& problem, Dtype dtype, cudaStream_t stream);
 std::optional<cudaError_t> launch_decode(Problem problem, Dtype dtype, cudaStream_t stream);
 std::optional<cudaError_t> launch_fused(const Problem& problem, Dtype dtype, cudaStream_t stream);
 cudaError_t launch_general(const Problem& problem, Dtype dtype, cudaStream_t stream);
+
+cudaError_t rotate_backward(const Backward& problem, Dtype dtype, const Scratch& scratch,
+                            cudaStream_t stream);
 
 // flash-attention's old entry point: x1, x2, cos, sin, out1 and out2, broadcast to one shape.
 constexpr int kMaxDims = 8;

@@ -45,15 +45,19 @@ __device__ inline float row_sum(float value, unsigned lane, unsigned lanes) {
   return __shfl_sync(~0u, value, threadIdx.x - lane);
 }
 
-// Over each run of so many warps. Every thread of the block must call it, and only once.
-__device__ inline float warps_sum(float value, const Divisor& warps) {
-  __shared__ float by_warp[kWarp];
+// M sums over each run of so many warps. Every thread of the block must call it. Successive calls take
+// turns 0 and 1, so that a quick warp does not overwrite what a slow one has yet to read.
+template <int M>
+__device__ Vector<float, M> warps_sum(Vector<float, M> values, const Divisor& warps, unsigned turn = 0) {
+  __shared__ Vector<float, M> by_warp[2][kWarp];
   const unsigned warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  value = lane_sum(value, kWarp);
-  if (lane == 0) by_warp[warp] = value;
+  for (float& value : values.at) value = lane_sum(value, kWarp);
+  if (lane == 0) by_warp[turn][warp] = values;
   __syncthreads();
   const unsigned first = warps.quotient(warp) * warps.value;
-  return lane_sum(lane < warps.value ? by_warp[first + lane] : 0, kWarp);
+  values = lane < warps.value ? by_warp[turn][first + lane] : Vector<float, M>{};
+  for (float& value : values.at) value = lane_sum(value, kWarp);
+  return values;
 }
 
 template <typename T, int N>
@@ -73,11 +77,39 @@ __device__ float sum_of_squares(const Vector<float, N>& x) {
   return sums[0] + sums[1];
 }
 
-template <int N>
-__device__ Vector<float, N> with_offset(Vector<float, N> weights, float offset) {
+// The weights of one piece, as they were loaded. They are `wide` if they are float32 and T is narrower.
+template <typename T, int N>
+struct Weights {
+  Piece<T, N> words[2];
+
+  // `head` counts the vectors that lie before this head's weights.
+  __device__ void load(const void* data, unsigned head, uint2 vectors, bool wide) {
+    constexpr unsigned bytes = N * sizeof(T);
+    if (sizeof(T) == 2 && wide) {
+      Place(data, 2 * (head + vectors.x), {0, 1}, bytes).load(words[0]);
+      Place(data, 2 * (head + vectors.y), {0, 1}, bytes).load(words[1]);
+    } else {
+      Place(data, head, vectors, bytes).load(words[0]);
+    }
+  }
+
+  __device__ Vector<float, 2 * N> plus(float offset, bool wide) const {
+    Vector<float, 2 * N> gains =
+        sizeof(T) == 2 && wide ? bit_cast<Vector<float, 2 * N>>(words) : unpacked<T, N>(words[0]);
 #pragma unroll
-  for (int i = 0; i < N; ++i) weights.at[i] += offset;
-  return weights;
+    for (float& gain : gains.at) gain += offset;
+    return gains;
+  }
+};
+
+// One weight plus the offset, for the kernels that take any layout.
+template <typename T, typename R = Real<T>>
+__device__ R any_gain(const Problem& p, int part, int64_t i) {
+  const void* weights = p.weights[part];
+  if (!weights) return 1;
+  const R weight =
+      p.float32_weights ? R(static_cast<const float*>(weights)[i]) : R(static_cast<const T*>(weights)[i]);
+  return weight + R(p.norm_offset);
 }
 
 template <int N>

@@ -55,5 +55,6 @@ def power_of_two(size: int) -> int:
 
 def inverse(divisor: int) -> int:
     """For the kernels' `divided`."""
+    divisor = max(divisor, 1)
     shift = 31 + (divisor - 1).bit_length()
     return shift << 32 | -(-(1 << shift) // divisor)
