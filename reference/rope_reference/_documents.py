@@ -1,7 +1,9 @@
-"""Limits on the JSON and TOML that people hand us. Each raises a ValueError."""
+"""Limits on the JSON, TOML and configs that people hand us. Each raises a ValueError."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, AnyStr
 
 _LARGEST_MIB = 64
@@ -23,6 +25,19 @@ def parsed(parse: Callable[[AnyStr], Any], text: AnyStr) -> Any:
         return shallow(parse(text))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+
+
+def config_mapping(config: Any) -> Mapping[str, Any]:
+    """A config as config.json would hold it, from a mapping or a config object."""
+    if not isinstance(config, Mapping | type):
+        if callable(getattr(config, "to_dict", None)):
+            config = config.to_dict()
+        elif is_dataclass(config) or isinstance(config, SimpleNamespace):
+            config = vars(config)
+    if not isinstance(shallow(config), Mapping):
+        kind = "a class" if isinstance(config, type) else type(config).__name__
+        raise ValueError(f"a config must be a mapping, as in config.json, or a config object, not {kind}")
+    return dict(config)
 
 
 def shallow(document: Any, depth: int = 0) -> Any:

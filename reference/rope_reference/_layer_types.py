@@ -13,6 +13,53 @@ _LISTS_BY_LAYER = {
     "partial_rotary_factors": "partial_rotary_factor",
     "num_attention_heads_per_layer": "num_attention_heads",
 }
+# The keys that say which layer is of which kind. A config class works them out if its file has none.
+LAYER_PLANS = ("layer_types", "mlp_layer_types", "no_rope_layers", "layer_rope_theta")
+# In these families only the sliding layers rotate; in the second group, only if the model has a window.
+_ONLY_SLIDING = ("afmoe", "cohere2", "cohere2_moe", "flint", "kolibri1_1", "lara_mini")
+_ONLY_SLIDING_IF_ANY = ("exaone4", "exaone_moe", "kolibri1")
+
+
+def settings_of_layer(model_type: str, settings: Settings, index: int) -> tuple[str | None, Settings] | None:
+    """One layer's name and settings, as `split_by_layer_type` gives them. None if it does not rotate."""
+    _refuse_malformed(settings)
+    if not _rotates(model_type, settings, index):
+        return None
+    lists = [key for key in ("layer_types", *_LISTS_BY_LAYER) if isinstance(settings.get(key), list | tuple)]
+    alone = settings | {key: [_entry(settings, key, index)] for key in lists}
+    if "per_layer_config" in settings:
+        by_index = {int(key): values for key, values in settings["per_layer_config"].items()}
+        alone["per_layer_config"] = {0: by_index.get(index, {})}
+    layers = split_by_layer_type(model_type, alone)
+    if None in layers:
+        return None, layers[None]
+    if "scaled" in layers:
+        name = "scaled" if index in settings["rope_scaling_layers"] else "unscaled"
+    elif model_type == "deepseek_v4":
+        name = "main" if _entry(settings, "layer_types", index) == SLIDING else "compress"
+    else:
+        name = _entry(settings, "layer_types", index)
+    return (name, layers[name]) if name in layers else None
+
+
+def _rotates(model_type: str, settings: Settings, index: int) -> bool:
+    # Despite its name, no_rope_layers holds 1 for a layer that rotates.
+    for key in ("no_rope_layers", "layer_rope_theta"):
+        if settings.get(key) and not _entry(settings, key, index):
+            return False
+    if model_type == "cohere2_moe" and settings.get("prefix_dense_sliding_window_pattern", 1) == 1:
+        if _entry(settings, "mlp_layer_types", index) == "dense":
+            return True
+    if model_type in _ONLY_SLIDING or (model_type in _ONLY_SLIDING_IF_ANY and "sliding_window" in settings):
+        return bool(_entry(settings, "layer_types", index) == SLIDING)
+    return True
+
+
+def _entry(settings: Settings, key: str, index: int) -> Any:
+    values = settings.get(key)
+    if not isinstance(values, list | tuple) or index >= len(values):
+        raise ValueError(f"its layers differ, and {key} has no entry for layer {index}")
+    return values[index]
 
 
 def split_by_layer_type(model_type: str, settings: Settings) -> dict[str | None, Settings]:

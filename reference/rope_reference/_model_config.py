@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from rope_reference._arguments import WIDEST_HEAD, even, positive, whole
+from rope_reference._documents import config_mapping
 from rope_reference._effects import defaults_in_effect, defaults_note
 from rope_reference._families import Family, families
 from rope_reference._layer import Layer
-from rope_reference._layer_types import split_by_layer_type
+from rope_reference._layer_types import settings_of_layer, split_by_layer_type
 from rope_reference._nesting import VISION
 from rope_reference._pairs import Pairing
 from rope_reference._qk_norm import read_qk_norm
@@ -43,10 +44,9 @@ class Model:
         return self.layers[layer_type]
 
 
-def read_model(config: Mapping[str, Any]) -> Model:
+def read_model(config: Any) -> Model:
     """Raises ValueError for a model with no RoPE, an unsupported layout, or a senseless value."""
-    if not isinstance(config, Mapping):
-        raise ValueError(f"a config must be a mapping, as in config.json, not {type(config).__name__}")
+    config = config_mapping(config)
     model_type, stated, defaults = text_model(config)
     settings, notes = defaults | stated, list[str]()
     is_unknown = bool(model_type) and model_type not in families()
@@ -61,6 +61,18 @@ def read_model(config: Mapping[str, Any]) -> Model:
         layers,
         guess if is_unknown and "rope_interleave" not in settings else "",
     )
+
+
+def read_layer(config: Mapping[str, Any], index: int) -> Layer | None:
+    """The rotation in one layer of the text model, or None if that layer does not rotate."""
+    model_type, stated, defaults = text_model(config)
+    settings = defaults | stated
+    family = families().get(model_type) or _assumed_family(model_type, settings, [])
+    found = settings_of_layer(model_type, settings | derived_sizes(model_type, settings), index)
+    if found is None:
+        return None
+    name, own = found
+    return _layer(model_type, family, own, name, [])
 
 
 def _layers(model_type: str, family: Family, settings: Settings, notes: list[str]) -> dict[str | None, Layer]:

@@ -88,6 +88,7 @@ def text_model(config: Mapping[str, Any]) -> tuple[str, Settings, Settings]:
     if model_type not in families():
         _rename(settings, _ROPE_SPELLINGS)
     _respell_family(model_type, settings)
+    _join_blocks(settings)
     defaults = _defaults(model_type, settings)
     if "num_key_value_heads" in text:  # null means "as many as the query heads"
         defaults.pop("num_key_value_heads", None)
@@ -119,6 +120,16 @@ def _rename(settings: Settings, spellings: Mapping[str, tuple[str, ...]]) -> Non
         for other in others:
             if other in settings:
                 settings.setdefault(key, settings[other])
+
+
+def _join_blocks(settings: Settings) -> None:
+    """A rope_scaling that is added to a newer file replaces its scaling, and not its base, width or axes."""
+    old, new = settings.get("rope_scaling"), settings.get("rope_parameters")
+    if old and isinstance(old, Mapping) and isinstance(new, Mapping):
+        kept = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+        settings["rope_scaling"] = {key: new[key] for key in kept if key in new and key not in settings} | {
+            **old
+        }
 
 
 def _defaults(model_type: str, settings: Settings) -> Settings:

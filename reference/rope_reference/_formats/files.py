@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from rope_reference._documents import parsed, shallow, small_file
+from rope_reference._documents import config_mapping, parsed, small_file
 from rope_reference._families import listed_name
 from rope_reference._formats.diffusers import never_rotates, read_diffusers
 from rope_reference._formats.gguf import read_gguf
@@ -36,15 +36,14 @@ def read_path(path: Path) -> Reading:
         is_gguf = file.read(4) == b"GGUF"
     if is_gguf or path.suffix.lower() == ".gguf":
         return _rotating(read_whole(read_gguf, gguf_settings(path)))
-    config = _load(path)
+    config = load_json(path)
     if isinstance(config, Mapping) and str(config.get("_class_name")).endswith("Pipeline"):
         return _rotating(_read_pipeline(config, _files_in(path.parent)))
     return read_config(config)
 
 
 def read_config(config: Any) -> Reading:
-    if not isinstance(shallow(config), Mapping):
-        raise ValueError(f"a config must be a mapping, as in config.json, not {type(config).__name__}")
+    config = config_mapping(config)
     if "_class_name" in config and not listed_name(str(config.get("model_type"))):
         return read_whole(read_diffusers, config)
     return _rotating(read_whole(read_params if is_params(config) else read_transformers, config))
@@ -52,13 +51,13 @@ def read_config(config: Any) -> Reading:
 
 def read_repository(fetch: Fetch) -> Reading | None:
     """None if it has none of the JSON files that describe a model."""
-    config = _load(path) if (path := fetch("config.json")) else None
+    config = load_json(path) if (path := fetch("config.json")) else None
     # Some pipelines and Mistral models keep a config.json that describes nothing.
     if not (isinstance(config, Mapping) and config.get("model_type")):
         if index := fetch("model_index.json"):
-            return _rotating(_read_pipeline(_load(index), fetch))
+            return _rotating(_read_pipeline(load_json(index), fetch))
         if params := fetch("params.json"):
-            return read_config(_load(params))
+            return read_config(load_json(params))
     return read_config(config) if path else None
 
 
@@ -66,7 +65,7 @@ def _files_in(folder: Path) -> Fetch:
     return lambda name: folder / name if (folder / name).exists() else None
 
 
-def _load(path: Path) -> Any:
+def load_json(path: Path) -> Any:
     try:
         return parsed(json.loads, small_file(path))
     except (json.JSONDecodeError, UnicodeError) as error:
@@ -125,7 +124,7 @@ def _read_pipeline(index: Any, fetch: Fetch) -> Reading:
         try:
             if not (path := fetch(f"{name}/config.json")):
                 raise ValueError("its config.json is missing")
-            parts[name] = read_config(_load(path))
+            parts[name] = read_config(load_json(path))
         except NoRope:
             continue
         except ValueError as error:
