@@ -16,7 +16,7 @@ _LISTS_BY_LAYER = {
 # The keys that say which layer is of which kind. A config class works them out if its file has none.
 LAYER_PLANS = ("layer_types", "mlp_layer_types", "no_rope_layers", "layer_rope_theta")
 # In these families only the sliding layers rotate; in the second group, only if the model has a window.
-_ONLY_SLIDING = ("afmoe", "cohere2", "cohere2_moe", "flint", "kolibri1_1", "lara_mini")
+_ONLY_SLIDING = ("afmoe", "beam", "cohere2", "cohere2_moe", "flint", "kolibri1_1", "lara_mini")
 _ONLY_SLIDING_IF_ANY = ("exaone4", "exaone_moe", "kolibri1")
 
 
@@ -39,7 +39,12 @@ def settings_of_layer(model_type: str, settings: Settings, index: int) -> tuple[
         name = "main" if _entry(settings, "layer_types", index) == SLIDING else "compress"
     else:
         name = _entry(settings, "layer_types", index)
-    return (name, layers[name]) if name in layers else None
+    if name in layers:
+        return name, layers[name]
+    block = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    if name in block or model_type == "ergo":  # its block is null
+        return None
+    raise ValueError(f"rope_parameters says nothing of layer {index}, of type {name!r}")
 
 
 def _rotates(model_type: str, settings: Settings, index: int) -> bool:
@@ -47,9 +52,11 @@ def _rotates(model_type: str, settings: Settings, index: int) -> bool:
     for key in ("no_rope_layers", "layer_rope_theta"):
         if settings.get(key) and not _entry(settings, key, index):
             return False
-    if model_type == "cohere2_moe" and settings.get("prefix_dense_sliding_window_pattern", 1) == 1:
-        if _entry(settings, "mlp_layer_types", index) == "dense":
-            return True
+    rotates_dense = (
+        model_type == "cohere2_moe" and settings.get("prefix_dense_sliding_window_pattern", 1) == 1
+    )
+    if rotates_dense and _entry(settings, "mlp_layer_types", index) == "dense":
+        return True
     if model_type in _ONLY_SLIDING or (model_type in _ONLY_SLIDING_IF_ANY and "sliding_window" in settings):
         return bool(_entry(settings, "layer_types", index) == SLIDING)
     return True
@@ -115,6 +122,8 @@ def _blocks(model_type: str, settings: Settings, block: Mapping[str, Any]) -> di
             }
         case "olmo3" | "step3p5":
             return {FULL: full | scaling, SLIDING: sliding}
+        case "ergo" if not nested:
+            return {SLIDING: flat}
         case "deepseek_v4" if not nested:
             base = {"rope_theta": settings["compress_rope_theta"]}
             return {"main": {}, "compress": {"attention_factor": 1.0} | scaling | base}

@@ -45,6 +45,8 @@ _OWN_DEFAULTS: dict[str, Settings] = {
     **{name: {"global_rope_theta": 160000, "local_rope_theta": 10000} for name in MODERNBERT},
     **{name: {"qk_norm_type": "qwen3"} for name in ("molmo2_text", "molmo3_text")},
     **{name: {"use_qk_norm": True} for name in ("param2moe", "sarvam_moe")},
+    **{name: {"sliding_window": 4096} for name in ("exaone4", "exaone_moe")},
+    "kolibri1": {"sliding_window": 513},
     "glm4_moe": {"use_qk_norm": False},
     "chatglm": {"rope_interleave": True, "partial_rotary_factor": 0.5, "rope_theta": 10000},
     "deepseek_v4": {"compress_rope_theta": 160000},
@@ -90,8 +92,8 @@ def text_model(config: Mapping[str, Any]) -> tuple[str, Settings, Settings]:
     _respell_family(model_type, settings)
     _join_blocks(settings)
     defaults = _defaults(model_type, settings)
-    if "num_key_value_heads" in text:  # null means "as many as the query heads"
-        defaults.pop("num_key_value_heads", None)
+    for key in text.keys() & {"num_key_value_heads", "sliding_window"}:
+        defaults.pop(key, None)  # null means "as many as the query heads", and "no window"
     return model_type, settings, defaults
 
 
@@ -156,6 +158,11 @@ def _respell_family(model_type: str, settings: Settings) -> None:
     match model_type:
         case "gptj" | "codegen":
             for unread in ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor"):
+                settings.pop(unread, None)
+        case "dory" if isinstance(blocks := settings.get("layer_types"), list):  # it lists each MLP too
+            settings["layer_types"] = [block for block in blocks if block != "mlp"]
+        case "esm":
+            for unread in ("rope_scaling", "rope_parameters"):
                 settings.pop(unread, None)
         case "minimax_m2" if "partial_rotary_factor" in settings:
             settings.pop("rotary_dim", None)

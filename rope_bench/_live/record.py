@@ -60,7 +60,7 @@ def record_model(model: nn.Module, config: Any = None) -> RecordedModel:
         if not layers:
             raise UsageError("by its config, none of the model's layers rotates")
         is_causal = any(getattr(model.get_submodule(name), "is_causal", True) for name, _ in attentions)
-        runs, gaps = plan_runs(caller, layers, decodes=is_causal and caller.cache_name is not None)
+        runs, gaps = plan_runs(caller, layers, is_causal)
         recordings: list[Recording] = []
         for run in runs:
             try:
@@ -121,8 +121,8 @@ def _refuse_other_shapes(received: Received, layer: Layer | None) -> None:
         batch, tokens, _, width = getattr(received, operand).shape
         if batch != 1 or tokens < TRACED_TOKENS or (operand == "q" and tokens > TRACED_TOKENS):
             raise UsageError(
-                f"{received.module} attends with {batch} × {tokens} tokens of {operand} when the model is given "
-                f"1 × {TRACED_TOKENS}, so their positions are unknown"
+                f"{received.module} attends with {batch} × {tokens} tokens of {operand} when the model "
+                f"is given 1 × {TRACED_TOKENS}, so their positions are unknown"
             )
         if layer and width != layer.head_dim:
             raise UsageError(
@@ -137,6 +137,10 @@ def _refuse_doubt(
     """Raises where a difference from the config would not show that the model is wrong."""
     for operand, source in sources.items():
         tokens = getattr(received, operand)
+        if not tokens[:, 0].isfinite().all() or not source.heads.any():
+            raise UsageError(
+                f"{operand} in {received.module} is all zeros or not finite, and so shows no rotation"
+            )
         as_stated = keeps_pairs(tokens, layer, layer.output_pairing)
         otherwise = keeps_pairs(tokens, layer, "half" if layer.output_pairing == "adjacent" else "adjacent")
         if guess and otherwise and not as_stated:
@@ -145,8 +149,8 @@ def _refuse_doubt(
             )
         if not (source.was_seen or as_stated or otherwise or has_misplaced_norm):
             raise UsageError(
-                f"{operand} in {received.module} differs between tokens by more than a rotation, and what it was "
-                "before the rotation cannot be seen"
+                f"{operand} in {received.module} differs between tokens by more than a rotation, "
+                "and what it was before the rotation cannot be seen"
             )
 
 
@@ -172,7 +176,7 @@ def _record(run: Run, tap: Tap, attentions: dict[_Place, _Attention], stated: St
                 raise _ModelRaised(f"{received.module} attended with other heads than in prefill")
         keep(place, "q", received.q, stop)
         if step == run.steps:
-            # These include the cache's. A window drops the first keys, and a static cache has room at its end.
+            # These include the cache's. A window drops the first, and a static cache has room at its end.
             keep(place, "k", received.k[:, :stop], stop)
 
     with _model_running():
@@ -210,7 +214,7 @@ def _record(run: Run, tap: Tap, attentions: dict[_Place, _Attention], stated: St
 
 
 def _scaled_to(after: Tensor, before: Tensor, layer: Layer | None, seq_len: int) -> Tensor:
-    """Each token of `before`, scaled so that the stated rotation gives it the length that it has in `after`."""
+    """Each token of `before`, scaled so that the stated rotation gives it its length in `after`."""
     grown = before.clone()
     if layer:
         grown[..., rotated_span(layer)] *= layer.frequencies(seq_len)[1]

@@ -40,26 +40,25 @@ def find_source(received: Received, operand: Operand, layer: Layer | None) -> So
     magnitude = layer.frequencies(TRACED_TOKENS)[1]
     at_zero = _reordered(first[:, span], layer.output_pairing, layer.pairing)
 
+    def spans(varying: bool) -> list[Tensor]:
+        chosen = (traced for traced in received.trace if traced.varies == varying)
+        return [each for traced in chosen for each in _spans(traced, first, layer)]
+
     def matches(
         target: Tensor, varying: bool, view: Callable[[Tensor], Tensor] = torch.clone
     ) -> list[_Match]:
-        spans = (
-            each
-            for traced in received.trace
-            if traced.varies == varying
-            for each in _spans(traced, first, layer)
-        )
-        return [_Match(each, gain) for each in spans if (gain := _gain(view(each), view(target), tolerance))]
+        gains = ((each, _gain(view(each), view(target), tolerance)) for each in spans(varying))
+        return [_Match(each, gain) for each, gain in gains if gain]
 
     # A wrong model may write its pairs in another order, or turn them even at position 0.
     found = (
-        matches(at_zero, False)
-        or matches(first[:, span], False)
-        or matches(at_zero, False, lambda each: _lengths(each, layer.pairing))[:1]
+        matches(at_zero, varying=False)
+        or matches(first[:, span], varying=False)
+        or matches(at_zero, varying=False, view=lambda each: _lengths(each, layer.pairing))[:1]
     )
     if found:
         best = min(found, key=lambda match: abs(math.log(match.gain / magnitude)))
-        # A later scale of q is the softmax's. So is one of k, if attention is told to apply none or k is normed.
+        # A later scale of q is the softmax's. So is one of k, if attention applies none or k is normed.
         is_normed = math.isclose(first.square().mean(), 1, rel_tol=max(tolerance, 1e-3))
         may_be_scaled = operand == "q" or received.softmax_scale == 1 or is_normed
         is_scaled_later = (
@@ -67,11 +66,17 @@ def find_source(received: Received, operand: Operand, layer: Layer | None) -> So
             and not math.isclose(best.gain, magnitude, rel_tol=tolerance)
             and any(
                 math.isclose(best.gain / rotated.gain, magnitude, rel_tol=tolerance)
-                for rotated in matches(first[:, span], True)
+                for rotated in matches(first[:, span], varying=True)
             )
         )
         if not is_scaled_later:
             first[:, span] = best.span
+            return Source(first, is_fixed(first), was_seen=True)
+    # A model that rotates too few channels leaves the others without the magnitude.
+    for each in spans(varying=False):
+        misses = torch.minimum((each - at_zero).abs(), (magnitude * each - at_zero).abs())
+        if not found and misses.max() <= tolerance * at_zero.abs().max():
+            first[:, span] = each
             return Source(first, is_fixed(first), was_seen=True)
     first[:, span] = at_zero / magnitude
     return Source(first, is_fixed(first), was_seen=False)
@@ -92,7 +97,7 @@ def _tolerance(dtype: torch.dtype) -> float:
 
 
 def _spans(traced: Traced, first: Tensor, layer: Layer) -> Iterator[Tensor]:
-    """The tensor read as whole heads or as their rotated channels. Attention may get each head several times."""
+    """The tensor as whole heads or as their rotated channels. Attention may get a head several times."""
     for width, span in {layer.head_dim: rotated_span(layer), layer.rotary_dim: slice(None)}.items():
         heads, rest = divmod(traced.first_token.numel(), width)
         if not rest and len(first) % heads == 0:

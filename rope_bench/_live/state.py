@@ -12,7 +12,7 @@ _LARGEST_SAVED_BYTES = 2**22
 
 @contextmanager
 def borrowed(model: torch.nn.Module) -> Iterator[None]:
-    """The model in evaluation mode. Its attributes, hooks, buffers and the random state are put back after."""
+    """The model in evaluation mode. Its attributes, hooks and buffers are put back, as is the RNG."""
     containers, tensors = _state(model)
     contents = [(container, container.copy()) for container in containers]
     values = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]

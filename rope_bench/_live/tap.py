@@ -1,7 +1,7 @@
 """Sees the q and k that each attention receives, and makes them the same for every token until they rotate.
 
-The outputs of an attention module's projections and norms are replaced by fixed vectors. So nothing that happens
-before them matters: not the weights, nor layers that mix tokens, nor rounding that builds up with depth.
+The outputs of an attention module's projections and norms are replaced by fixed vectors. So nothing before
+them matters: not the weights, nor layers that mix tokens, nor rounding that builds up with depth.
 """
 
 import re
@@ -217,7 +217,7 @@ def _traced(tensor: Tensor) -> Traced | None:
 
 
 def _refuse_rows_past_the_end(table: Tensor, index: Any) -> None:
-    """A far position may be past a model's table. On a GPU, that would end the process's use of the device."""
-    if isinstance(index, Tensor) and index.dtype == torch.int64 and index.numel() and table.ndim:
-        if (last := int(index.max())) >= len(table):
-            raise IndexError(f"row {last:,} was asked of a table of {len(table):,} rows")
+    """A far position may be past a model's table. On a GPU, reading there would lose the device."""
+    is_rows = isinstance(index, Tensor) and index.dtype == torch.int64 and index.numel() and table.ndim
+    if is_rows and (last := int(index.max())) >= len(table):
+        raise IndexError(f"row {last:,} was asked of a table of {len(table):,} rows")

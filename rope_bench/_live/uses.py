@@ -1,6 +1,7 @@
 """The ways in which a model is run, and the positions that its tokens should have in each."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -38,9 +39,17 @@ class Caller:
         self._device = next(devices, torch.device("cpu"))
         config = getattr(model, "config", None)
         self._token = 2 if getattr(config, "pad_token_id", None) == 1 else 1
+        if getattr(config, "model_type", None) == "csm_depth_decoder_model":  # it says that it ignores them
+            self._parameters.discard("position_ids")
         self.takes_positions = "position_ids" in self._parameters
+        # A model of audio codes has a generate of its own, with other arguments.
+        self.generates = hasattr(model, "generate") and not hasattr(config, "num_codebooks")
         self.takes_mask = "attention_mask" in self._parameters
         self.cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
+
+    def unknown_ways_to_decode(self) -> list[str]:
+        others = self._parameters - {"position_ids", "use_cache"}
+        return sorted(name for name in others if re.search("cache|past|pos$|offset", name))
 
     def __call__(self, mask: Tensor, positions: Tensor | None = None, new: int = 0, **others: Any) -> Any:
         """`mask` covers the cached tokens too, and `new` counts the others if there are any."""
@@ -82,35 +91,32 @@ def counted(rows: int, tokens: int) -> Tensor:
     return torch.arange(tokens).repeat(rows, 1)
 
 
-def plan_runs(caller: Caller, layers: list[Layer], decodes: bool) -> tuple[list[Run], list[str]]:
-    """The runs in their order, and a sentence for what this model cannot be made to do."""
+def plan_runs(caller: Caller, layers: list[Layer], is_causal: bool) -> tuple[list[Run], list[str]]:
+    """The runs in their order, and a sentence for each that this model cannot be made to do."""
     positions = counted(2, _PROMPT + 1)
     runs = [Run("prefill", partial(caller, torch.ones_like(positions)), positions, positions[0])]
+    gaps = []
+    decodes = is_causal and caller.cache_name is not None
     if decodes:
         positions = counted(1, _PROMPT + _STEPS)
-        runs.append(
-            Run(
-                "decoding",
-                partial(caller.decode, torch.ones_like(positions)),
-                positions,
-                positions[0],
-                _STEPS,
-            )
-        )
+        call = partial(caller.decode, torch.ones_like(positions))
+        runs.append(Run("decoding", call, positions, positions[0], _STEPS))
+    elif is_causal and (names := caller.unknown_ways_to_decode()):
+        gaps.append(f"Decoding was not recorded: we do not know what to pass as {' and '.join(names)}.")
     lengths = _lengths(layers)
+    longest = max(length for _, length in lengths)
     if caller.takes_positions:
         runs += _with_positions(caller, layers, decodes)
-        return [*runs, *(_far(caller, use, length) for use, length in lengths)], []
-    longest = max(length for _, length in lengths)
-    if longest <= _LONGEST_WITHOUT_POSITIONS:
-        return [*runs, *(_far(caller, use, length) for use, length in lengths)], []
-    lengths = [(use, length) for use, length in lengths if length < _LONGEST_WITHOUT_POSITIONS]
-    lengths.insert(sum(use != "way-back" for use, _ in lengths), ("end", _LONGEST_WITHOUT_POSITIONS))
-    gap = (
-        f"The model takes no position_ids, so it was run on {_LONGEST_WITHOUT_POSITIONS:,} tokens, "
-        f"and not to position {longest - 1:,}."
-    )
-    return [*runs, *(_far(caller, use, length) for use, length in lengths)], [gap]
+    elif longest > _LONGEST_WITHOUT_POSITIONS:
+        lengths = [
+            (use, length) for use, length in lengths if use == "end" or length <= _LONGEST_WITHOUT_POSITIONS
+        ]
+        lengths = [(use, min(length, _LONGEST_WITHOUT_POSITIONS)) for use, length in lengths]
+        gaps.append(
+            f"The model takes no position_ids, so it was run on {_LONGEST_WITHOUT_POSITIONS:,} tokens, "
+            f"and not to position {longest - 1:,}."
+        )
+    return [*runs, *(_far(caller, use, length) for use, length in lengths)], gaps
 
 
 def _with_positions(caller: Caller, layers: list[Layer], decodes: bool) -> Iterator[Run]:
@@ -119,7 +125,7 @@ def _with_positions(caller: Caller, layers: list[Layer], decodes: bool) -> Itera
         positions = counted(2, _PROMPT + steps) - torch.tensor([[0], [_PADDING]])
         mask, positions = (positions >= 0).long(), positions.clamp(min=0)
         call = partial(caller.decode if decodes else caller, mask, positions)
-        if decodes and hasattr(caller.model, "generate"):
+        if decodes and caller.generates:
             call = partial(caller.generate, mask)
         yield Run("left-padded", call, positions, torch.arange(_PADDING, _PROMPT + steps), steps)
     if axes := max(len(layer.sections) for layer in layers):
@@ -185,6 +191,8 @@ def _parameters(model: nn.Module) -> set[str]:
 
 
 def _cache_in(output: Any) -> Any:
+    if isinstance(output, tuple) and len(output) > 1:
+        return output[1]
     for name in _CACHE_NAMES:
         cache = output.get(name) if isinstance(output, dict) else getattr(output, name, None)
         if cache is not None:

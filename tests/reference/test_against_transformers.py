@@ -1,4 +1,4 @@
-"""A config's Rope against transformers' own config class, rotary module and apply function."""
+"""Scalings and older spellings, against transformers' own config class, rotary module and apply function."""
 
 import copy
 import importlib
@@ -14,16 +14,9 @@ SIZES = {"hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = {"short_factor": np.linspace(1, 2, 64).tolist(), "long_factor": np.linspace(2, 30, 64).tolist()}
-ONE_TENSOR = ("gemma4_text", "diffusion_gemma_text", "deepseek_v4")  # their apply function takes no k
 CASES = [
-    *((name, {}) for name in ("llama", "mixtral", "qwen3", "gemma2", "phi", "gpt_neox", "cohere", "glm4")),
-    *((name, {}) for name in ("gpt_oss", "nanochat", "apertus", "helium", "stablelm", "gemma4_text")),
-    *((name, {}) for name in ("qwen2_vl_text", "qwen3_vl_text", "qwen3_5_text", "glm4v_moe_text")),
-    *((name, {}) for name in ("bamba", "phi4_multimodal", "diffusion_gemma_text", "qwen4_exp_text")),
-    *((name, {}) for name in ("t5_gemma_module", "t5gemma2_decoder", "gpt_neox_japanese", "minicpm3")),
-    *((name, {}) for name in ("dia_decoder", "voxtral_realtime_text", "muse_glimmer_assistant")),
-    ("kolibri1_1", {"index_num_heads": 1}),
-    ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_parameters": {"rope_theta": 77.0}}),
+    ("gpt_neox_japanese", {}),  # the sweep cannot see its attention
+    ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 77.0}),
     ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 256}),
     ("llama", {"rope_scaling": LLAMA3, "rope_theta": 5e5}),
     ("llama", {"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}),
@@ -62,7 +55,7 @@ def test_text_models(model_type, settings, length):
     interleave = getattr(config, "rope_interleave", False)
     apply = module.apply_rotary_pos_emb_interleave if interleave else module.apply_rotary_pos_emb
     rng = np.random.default_rng(0)
-    positions = rng.integers(0, length, (3, 2, 5) if hasattr(rotary, "mrope_section") else (2, 5))
+    positions = rng.integers(0, length, (2, 5))
     positions[..., -1] = length - 1
     layer_types = [
         name for name, block in config.to_dict().get("rope_parameters", {}).items() if type(block) is dict
@@ -70,14 +63,14 @@ def test_text_models(model_type, settings, length):
     for layer_type in layer_types or [None]:
         rope, resaved = (
             Rope.from_transformers(spelling, layer_type=layer_type, seq_len=length)
-            for spelling in ({"model_type": model_type} | SIZES | settings, config.to_dict())
+            for spelling in ({"model_type": model_type} | SIZES | settings, config)
         )
         assert rope == resaved
         x = rng.normal(size=(2, 5, 2, rope.head_dim))
         span = slice(rope.rotary_start, rope.rotary_start + rope.rotary_dim)
         q = torch.from_numpy(x[..., span]).transpose(1, 2)
         cos, sin = rotary(q, torch.from_numpy(positions), *filter(None, [layer_type]))
-        want = apply(q, cos, sin) if model_type in ONE_TENSOR else apply(q, q, cos, sin)[0]
+        want = apply(q, cos, sin) if model_type == "deepseek_v4" else apply(q, q, cos, sin)[0]
         np.testing.assert_allclose(
             rope.apply(x, positions)[..., span], want.transpose(1, 2), rtol=0, atol=4e-4
         )

@@ -2,11 +2,14 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import pytest
+from transformers import LlamaConfig
 
 from rope_reference import Rope
-from rope_reference._model_config import read_model
+from rope_reference._formats.files import read_config
+from rope_reference._model_config import read_layer, read_model
 
 SIZES = {"hidden_size": 512, "num_attention_heads": 4}
 GEMMA_4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
@@ -44,6 +47,40 @@ def test_known_families(model_type, settings, layer_type, facts):
     assert {name: layer[name] for name in facts} == facts
     assert (model.model_type, model.unread, model.guess) == (model_type, (), "")
     assert json.loads(json.dumps(layer["rope_parameters"])) == layer["rope_parameters"]
+
+
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"rope_theta": 500, "rope_parameters": LINEAR},
+        {"rope_theta": 500, "rope_parameters": LINEAR | {"rope_theta": None}},
+        {"rope_theta": None, "rope_scaling": None, "rope_parameters": LINEAR | {"rope_theta": 500}},
+        {"rope_scaling": LINEAR | {"rope_theta": 500}},
+        {"rope_scaling": LINEAR, "rope_parameters": {"rope_theta": 500}},
+    ],
+)
+@pytest.mark.parametrize("form", [dict, SimpleNamespace])
+def test_old_and_mixed_spellings_mean_the_same(keys, form):
+    current = read_config(LlamaConfig(**SIZES, rope_parameters=LINEAR | {"rope_theta": 500}))
+    reading = read_config(form(model_type="llama", **SIZES, **keys))
+    assert (reading.layers, reading.gaps) == (current.layers, ())
+    assert reading.layers["text"].rope_parameters == LINEAR | {"rope_theta": 500}
+
+
+def test_each_layer_can_be_read_where_layers_of_one_type_differ():
+    config = {"model_type": "granite_swa", "layer_rope_theta": [1e4, 0, 1e6]}
+    layers = [read_layer(config, index) for index in range(3)]
+    assert [layer and layer.rope_parameters["rope_theta"] for layer in layers] == [1e4, None, 1e6]
+
+
+@pytest.mark.parametrize("kinds", [None, ["full_attention"], ["full_attention", "spiral_attention"]])
+def test_a_layer_of_no_known_type_is_not_taken_for_plain(kinds):
+    with pytest.raises(ValueError, match="layer 1"):
+        read_layer({"model_type": "gemma3_text", "layer_types": kinds}, 1)
 
 
 def test_an_unknown_model_type_says_what_was_assumed():

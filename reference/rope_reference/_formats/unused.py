@@ -127,4 +127,4 @@ def _layers_of(path: KeyPath, reading: Reading) -> list[Layer]:
 
 
 def _is_nest(key: object) -> bool:
-    return str(key).endswith("_config") or key == "encoder"
+    return (str(key).endswith("_config") and key != "attn_config") or key == "encoder"
