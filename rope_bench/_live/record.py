@@ -31,6 +31,7 @@ class _Attention:
     index: int
     stated: Layer | None
     sources: dict[Operand, Source]
+    window: int | None  # if other keys, such as compressed ones, follow those of a sliding window
 
 
 class _ModelRaised(Exception):
@@ -97,12 +98,12 @@ def _survey(caller: Caller, tap: Tap, stated: Stated) -> dict[_Place, _Attention
         place = received.module, received.earlier_calls
         index, layer = layers[place]
         sources = {operand: find_source(received, operand, layer) for operand in _OPERANDS}
+        module = caller.model.get_submodule(received.module)
         if layer:
-            has_late_norm = not tap.late_norms.isdisjoint(
-                caller.model.get_submodule(received.module).modules()
-            )
-            _refuse_doubt(received, layer, sources, stated.guess, bool(layer.qk_norm) and has_late_norm)
-        attentions[place] = _Attention(index, layer, sources)
+            has_misplaced_norm = bool(layer.qk_norm) and not tap.late_norms.isdisjoint(module.modules())
+            _refuse_doubt(received, layer, sources, stated.guess, has_misplaced_norm)
+        window = getattr(module, "sliding_window", None) if received.k.shape[1] > TRACED_TOKENS else None
+        attentions[place] = _Attention(index, layer, sources, window)
 
     with _model_running():
         tap.run(call, receive, trace=True)
@@ -177,7 +178,8 @@ def _record(run: Run, tap: Tap, attentions: dict[_Place, _Attention], stated: St
         keep(place, "q", received.q, stop)
         if step == run.steps:
             # These include the cache's. A window drops the first, and a static cache has room at its end.
-            keep(place, "k", received.k[:, :stop], stop)
+            count = min(attentions[place].window or stop, stop) if step else stop
+            keep(place, "k", received.k[:, :count], stop)
 
     with _model_running():
         tap.run(run.call, receive)

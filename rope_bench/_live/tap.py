@@ -198,8 +198,8 @@ def _is_projection(module: nn.Module) -> bool:
 
 
 def _q_and_k(args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    q, k, *_ = *args, *(kwargs[name] for name in ("query", "key") if name in kwargs)
-    return q, k
+    given = [*args, *(kwargs[name] for name in ("query", "key") if name in kwargs)]
+    return given[0], given[1]
 
 
 def _traced(tensor: Tensor) -> Traced | None:

@@ -111,6 +111,11 @@ def test_sixteen_bits_raise_no_alarm(family):
     assert faults(cast_weights(build(family, small_settings(family)), torch.bfloat16)) == set()
 
 
+def test_compressed_keys_after_a_window_are_left_out():
+    settings = small_settings("deepseek_v4") | {"sliding_window": 4, "num_hidden_layers": 1}
+    assert faults(build("deepseek_v4", settings | {"layer_types": ["compressed_sparse_attention"]})) == set()
+
+
 def test_cast_frequencies_show_far_away():
     assert everywhere({"end"}) <= faults(llama().to(torch.bfloat16))
 

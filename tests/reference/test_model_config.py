@@ -5,7 +5,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Phi3Config
 
 from rope_reference import Rope
 from rope_reference._formats.files import read_config
@@ -69,6 +69,11 @@ def test_old_and_mixed_spellings_mean_the_same(keys, form):
     reading = read_config(form(model_type="llama", **SIZES, **keys))
     assert (reading.layers, reading.gaps) == (current.layers, ())
     assert reading.layers["text"].rope_parameters == LINEAR | {"rope_theta": 500}
+
+
+def test_a_threshold_that_the_class_repeats_in_its_block_was_read():
+    block = {"type": "longrope", "short_factor": [1.0] * 64, "long_factor": [2.0] * 64}
+    assert read_config(Phi3Config(**SIZES, max_position_embeddings=8192, rope_scaling=block)).gaps == ()
 
 
 def test_each_layer_can_be_read_where_layers_of_one_type_differ():

@@ -41,6 +41,9 @@ _RESTATEMENTS: dict[str, Callable[[Layer], Any]] = {
     r"(original_)?max_position_embeddings|original_context_length": lambda layer: (
         layer.max_position_embeddings
     ),
+    r"original_max_position_embeddings": lambda layer: layer.rope_parameters.get(
+        "original_max_position_embeddings"
+    ),
     r"extrapolation_factor|yarn_ext_factor|use_rope|rotary": lambda _: 1,
     r"rotary_value": lambda _: False,
 }
