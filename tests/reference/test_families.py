@@ -27,7 +27,7 @@ SAMPLE = [
         "beam",
         "muse_glimmer_text",
     ),  # some do not rotate
-    *("qwen2_vl_text", "qwen3_5_text", "glm4v_moe_text"),  # axes
+    *("qwen2_vl_text", "qwen3_5_text", "glm4v_moe_text", "cosmos3_edge_text"),  # axes
     *("gpt_oss", "apertus", "ministral3", "jetmoe", "diffllama", "lfm2", "esm", "dia_encoder"),
     *LIBRARY_FAULTS,
 ]
