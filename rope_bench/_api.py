@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from rope_bench._bindings.spec import loading_kernel, parse_specs
+from rope_bench._bindings.spec import installed_libraries, loading_kernel, parse_specs
 from rope_bench._cases.selection import Command, select
 from rope_bench._cases.spelling import spelled_axes
 from rope_bench._devices import DEFAULT_CACHE
@@ -17,7 +17,6 @@ from rope_bench._errors import Unavailable, UsageError
 from rope_bench._reports.verdict import missing_rows, verdict_of
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._runs.known_failures import KnownFailures
-from rope_bench._runs.lineup import installed_libraries
 from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, parse_shard
 from rope_bench._runs.run import execute
 

@@ -18,14 +18,12 @@ from rope_bench._cases.case import all_axes, case_id, element_count
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.selection import select
 from rope_bench._cases.spelling import spelled_axes
+from rope_bench._diagnosis.in_parent.checking import Checker
 from rope_bench._reports.verdict import has_telling_pass
 from rope_bench._results.records import EXCUSED, FAILING
-from rope_bench._runs.checking import Checker
-from rope_bench._runs.findings import command
 from rope_bench._runs.known_failures import KnownFailures
-from rope_bench._runs.losses import Losses
 from rope_bench._runs.request import DEFAULT_TIMEOUT, Request
-from rope_bench._runs.track import Track
+from rope_bench._runs.track import Losses, Track
 from rope_bench._workers.forkserver import ForkServer
 
 _UNMEASURED: dict[str, Any] = {"max_abs_error": math.nan, EXCUSED: False}
@@ -74,7 +72,7 @@ def as_tests(
     @pytest.mark.parametrize("planned", list(steps.values()), ids=list(steps))
     def test(planned: Planned | str) -> None:
         if isinstance(planned, str):
-            pytest.fail(f"{track.spec.label}: {planned}", pytrace=False)
+            pytest.fail(f"{track.label}: {planned}", pytrace=False)
         tests.run(planned)
 
     return test
@@ -93,7 +91,7 @@ class _Tests:
     def run(self, planned: Planned) -> None:
         track = self._track
         if track.stopped and planned not in self._rows:
-            pytest.fail(f"not run: {track.spec.label} was given up on, as {track.stopped}", pytrace=False)
+            pytest.fail(f"not run: {track.label} was given up on, as {track.stopped}", pytrace=False)
         row = self._row(planned)
         tests_nothing = row["status"] in ("unsupported", "xfail") and not self._tests_something()
         self._waiting.discard(planned)
@@ -101,20 +99,20 @@ class _Tests:
             self._finish()
         if tests_nothing:
             why = "no case of it is tested, as each is unsupported or covered by a known failure"
-            pytest.fail(f"{track.spec.label}: {why}. This one: {row['reason']}", pytrace=False)
+            pytest.fail(f"{track.label}: {why}. This one: {row['reason']}", pytrace=False)
         if row["status"] == "unsupported":
             pytest.skip(row["reason"])
         if row["status"] == "xfail":
             pytest.xfail(row["reason"])
         if row["status"] != "pass":
             message = f"{row['cause']}: {row['reason']}\nin {planned.grid!r}; reproduce with\n"
-            pytest.fail(message + command(track, planned.case), pytrace=False)
+            pytest.fail(message + track.command(planned.case), pytrace=False)
 
     def _row(self, planned: Planned) -> Mapping[str, Any]:
         if planned not in self._rows:
             track, start = self._track, time.monotonic()
             result = self._checker.result(track.worker, planned.case)
-            row = {"backend": track.spec.label, "case": case_id(planned.case), "grid": planned.grid}
+            row = {"backend": track.label, "case": case_id(planned.case), "grid": planned.grid}
             row |= all_axes(planned.case) | vars(result) | _UNMEASURED | result.columns
             self._rows[planned] = known = track.request.known_failures.applied(row)
             track.stopped = track.stopped or self._losses.add(known["status"], time.monotonic() - start)

@@ -12,18 +12,16 @@ from rope_bench._audit.catalogue import Fault
 from rope_bench._bindings.spec import Spec
 from rope_bench._cases.case import Case, element_count
 from rope_bench._cases.grid import Grid
-from rope_bench._cases.planning import Planned
 from rope_bench._cases.suite import load_suite
+from rope_bench._diagnosis.in_parent.checking import Checker, is_large, patience
+from rope_bench._diagnosis.in_parent.findings import Failure, grouped
 from rope_bench._errors import Unavailable, UnknownDevice
 from rope_bench._results.records import FAILING, Cause, Symptom
-from rope_bench._runs.checking import Checker, is_large, patience
-from rope_bench._runs.findings import grouped
 from rope_bench._runs.request import Request
-from rope_bench._runs.track import Failure
 from rope_bench._timing.summary import FEWEST_SAMPLES
 from rope_bench._workers.forkserver import ForkServer, fork_server
 from rope_bench._workers.messages import Opening, Result, WorkerLost
-from rope_bench._workers.worker import Worker
+from rope_bench._workers.worker import PLANNING_PATIENCE, Worker
 
 _CASES_AFTER_A_FAILURE = 40
 _CASES_FOR_A_TWIN = 60
@@ -84,7 +82,7 @@ def _audited(
     with worker_of(fault.name) as worker:
         worker.discover()
         # The grids that are crossed three ways take a second to plan, and most faults show before them.
-        cases = _in_turns(worker.plan([grid for grid in grids if not grid.budget]))
+        cases = _in_turns(worker, [grid for grid in grids if not grid.budget])
         crossed = _planned_later(worker, [grid for grid in grids if grid.budget])
         quick = [case for case in cases if not _is_slow(case)]
         waiting = itertools.chain(quick, crossed, cases[len(quick) :])
@@ -92,7 +90,10 @@ def _audited(
         for case, result in _results(worker, fault, waiting):
             since_first += bool(failures)
             if result.status in FAILING:
-                failures.append(Failure(case, result.status, result.cause, result.reason, result.symptom))
+                cause = result.cause or "unknown"
+                failures.append(
+                    Failure(case, result.status, cause, result.key, result.reason, result.symptom)
+                )
             no_room = result.reason if result.status == "unsupported" else no_room
             if len(failures) == request.max_failures or since_first == _CASES_AFTER_A_FAILURE:
                 break
@@ -125,7 +126,7 @@ def _results(worker: Worker, fault: Fault, cases: Iterable[Case]) -> Iterator[tu
 
 
 def _planned_later(worker: Worker, grids: Sequence[Grid]) -> Iterator[Case]:
-    yield from _in_turns(worker.plan(grids))
+    yield from _in_turns(worker, grids)
 
 
 def _is_slow(case: Case) -> bool:
@@ -134,20 +135,25 @@ def _is_slow(case: Case) -> bool:
 
 def _timed(worker: Worker, case: Case) -> Result | None:
     """The failure, if there is one."""
-    steps = [("start_timing", case, "cold"), *[("sample",)] * FEWEST_SAMPLES, ("conclude_timing",)]
+
+    def replies() -> Iterator[object]:
+        yield worker.ask(lambda service: service.start_timing(case, "cold"))
+        for _ in range(FEWEST_SAMPLES):
+            yield worker.ask(lambda service: service.on_the_bench(lambda bench: bench.sample()))
+        yield worker.ask(lambda service: service.on_the_bench(lambda bench: bench.conclude()))
+
     try:
-        replies = (worker.call(*step) for step in steps)  # type: ignore[arg-type]
-        failure = next((reply for reply in replies if isinstance(reply, Result)), None)
-        worker.call("release")
+        failure = next((reply for reply in replies() if isinstance(reply, Result)), None)
+        worker.ask(lambda service: service.release())
     except WorkerLost as lost:
         return lost.result
     return failure
 
 
-def _in_turns(plan: Sequence[Planned]) -> list[Case]:
+def _in_turns(worker: Worker, grids: Sequence[Grid]) -> list[Case]:
     """The supported cases, one from each grid in turn, so that every hazard comes early. Slow ones wait."""
     drawn, turn = Counter[str](), {}
-    for case, grid, unsupported, _ in plan:
+    for case, grid, unsupported, _ in worker.ask(lambda service: service.plan(grids), PLANNING_PATIENCE):
         if not unsupported:
             drawn[grid] += 1
             turn[case] = drawn[grid]
@@ -161,12 +167,12 @@ def _room_for(worker: Worker, case: Case) -> Iterator[None]:
         yield
         if element_count(case) > _SLOW_ELEMENTS:
             with contextlib.suppress(WorkerLost):
-                worker.call("release")
+                worker.ask(lambda service: service.release())
 
 
 def _allclose_rejects(worker: Worker, case: Case) -> bool:
     try:
         with _room_for(worker, case):
-            return bool(worker.call("allclose_rejects", case, patience=patience(case)))
+            return worker.ask(lambda service: service.allclose_rejects(case), patience(case))
     except WorkerLost:
         return True

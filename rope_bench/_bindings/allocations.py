@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rope_bench._bindings.job import Job
+from rope_bench._bindings.job import Rig
 from rope_bench._devices.blame import own_code
 from rope_bench._operands.layouts import Placement
 from rope_bench._operands.operand import Operand, Role
@@ -26,10 +26,10 @@ class GuardedAllocations(TorchFunctionMode):
     Without this an overrun would corrupt the heap, and an unwritten element could hold an earlier result.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, rig: Rig) -> None:
         super().__init__()
-        self._job, self._remaining, self._active = job, _MOST_GUARDED, True
-        self._sizes = {x.numel() for x in job._inputs.values()} - {0}
+        self._rig, self._remaining, self._active = rig, _MOST_GUARDED, True
+        self._sizes = {x.numel() for x in rig.inputs.values()} - {0}
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -50,7 +50,11 @@ class GuardedAllocations(TorchFunctionMode):
         if torch.compiler.is_compiling() or not (func in _UNINITIALISED or func in _INITIALISED):
             return result
         plain = type(result) is torch.Tensor and result.dtype in _FLOATS and not result.requires_grad
-        if not (plain and self._active) or result.device != self._job.q.device or "out" in (kwargs or {}):
+        if (
+            not (plain and self._active)
+            or result.device != self._rig.inputs["q"].device
+            or "out" in (kwargs or {})
+        ):
             return result
         return self._moved(result, func in _INITIALISED)
 
@@ -60,11 +64,11 @@ class GuardedAllocations(TorchFunctionMode):
             self._remaining -= 1
             guarded = self._guarded(result)
             result = guarded.copy_(result) if initialised else guarded
-        return result if initialised else self._job._memory.poisoned(result)
+        return result if initialised else self._rig.memory.poisoned(result)
 
     def _guarded(self, like: torch.Tensor) -> torch.Tensor:
         placement = Placement(tuple(like.shape), like.stride())
-        [view] = self._job._memory.guarded(
+        [view] = self._rig.memory.guarded(
             Operand("a tensor that it allocated", Role.BOTH, like.dtype, placement)
         )
         # A new tensor starts at offset 0 of its storage, and code may count on that.

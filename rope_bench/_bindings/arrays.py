@@ -9,7 +9,7 @@ import lazy_loader
 import numpy as np
 import torch
 
-from rope_bench._devices import GPU
+from rope_bench._devices import ACCELERATORS
 from rope_bench._devices.choosing import torch_device
 from rope_bench._devices.runtime import Launch, Runtime
 from rope_bench._errors import Unavailable
@@ -67,7 +67,8 @@ class JaxArrays(NumpyArrays, Runtime):
         self._calls: list[tuple[dict[str, Any], dict[str, torch.Tensor]]] = []
 
     def placed(self, device: str | None) -> dict[str, Any]:
-        kind, _, index = (device or "").lower().replace(GPU, "gpu").partition(":")
+        kind, _, index = (device or "").lower().partition(":")
+        kind = "gpu" if kind in ACCELERATORS else kind
         try:
             self._device = self._jax.devices(kind or None)[int(index or 0)]
         except (RuntimeError, IndexError, ValueError):

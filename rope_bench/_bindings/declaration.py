@@ -6,59 +6,39 @@ import inspect
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args, overload
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args, get_origin, get_type_hints, overload
+
+import msgspec
 
 from rope_bench._cases.case import ASSUMPTIONS, Case
 from rope_bench._cases.spelling import axis_value
 from rope_bench._errors import UsageError
-from rope_reference._bound import Angles, Arithmetic, NormRounding
+from rope_bench._stages.specs import StageOptions, Terms
 from rope_reference._pairs import Pairing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Order = Literal["bshd", "bhsd", "sbhd", "thd", "flat"]
-_Arrays = Literal["torch", "numpy", "jax"]
-_Tables = Literal["pairs", "full", "broadcast"]
-_Norm = Literal["head", "token"]
-_Scale = Literal["divide", "multiply"]
-_Padding = Literal["store", "token", "none"]
-_Keys = Literal["both", "cache"]
+_Options = ParamSpec("_Options")
 _ATTRIBUTE = "_rope_bench_declaration"
-_CHOICES = {
-    "order": _Order,
-    "tables": _Tables,
-    "arithmetic": Arithmetic,
-    "angles": Angles,
-    "arrays": _Arrays,
-    "norm": _Norm,
-    "norm_rounding": NormRounding,
-    "scale": _Scale,
-    "padding": _Padding,
-    "keys": _Keys,
-}
 
 
-@dataclass(frozen=True)
-class Declaration:
-    dtypes: tuple[str, ...] = ("float32", "float16", "bfloat16")
+@dataclass(frozen=True, kw_only=True)
+class _Form:
+    dtypes: Sequence[object] = ("float32", "float16", "bfloat16")
     pairing: Pairing = "half"
     output_pairing: Pairing | None = None
     partial: bool = True
-    order: _Order = "bshd"
-    tables: _Tables = "pairs"
-    table_dtype: str = "same"
+    order: Literal["bshd", "bhsd", "sbhd", "thd", "flat"] = "bshd"
+    tables: Literal["pairs", "full", "broadcast"] = "pairs"
+    table_dtype: object = "same"
     inplace: bool | Literal["may"] = False
     backward: bool | None = None  # None: if its result's graph holds a hand-written backward pass
-    arithmetic: Arithmetic = "wide"
-    angles: Angles = "float32"
-    position_dtypes: tuple[str, ...] = ("int64",)
-    arrays: _Arrays = "torch"
-    norm: _Norm = "head"
-    norm_offset: float = 0.0
-    norm_rounding: NormRounding = "once"
-    scale: _Scale = "divide"
-    padding: _Padding = "store"
-    keys: _Keys = "both"
-    assumes: tuple[str, ...] = ()
+    position_dtypes: Sequence[object] = ("int64",)
+    arrays: Literal["torch", "numpy", "jax"] = "torch"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declaration(Terms, StageOptions, _Form):
+    assumes: Sequence[str] = ()
     when: Callable[[Case], object] | None = None
 
     def __str__(self) -> str:
@@ -71,46 +51,34 @@ class Declaration:
         return f"@rope_bench.kernel({', '.join(options)})"
 
 
-@overload
-def kernel(function: _Function, /) -> _Function: ...
-@overload
-def kernel(
-    *,
-    dtypes: Sequence[object] = ...,
-    pairing: Pairing = ...,
-    output_pairing: Pairing | None = ...,
-    partial: bool = ...,
-    order: _Order = ...,
-    tables: _Tables = ...,
-    table_dtype: object = ...,
-    inplace: bool | Literal["may"] = ...,
-    backward: bool = ...,
-    arithmetic: Arithmetic = ...,
-    angles: Angles = ...,
-    position_dtypes: Sequence[object] = ...,
-    arrays: _Arrays = ...,
-    norm: _Norm = ...,
-    norm_offset: float = ...,
-    norm_rounding: NormRounding = ...,
-    scale: _Scale = ...,
-    padding: _Padding = ...,
-    keys: _Keys = ...,
-    assumes: Sequence[str] = ...,
-    when: Callable[[Case], object] | None = ...,
-) -> Callable[[_Function], _Function]: ...
-def kernel(function: Any = None, /, **options: Any) -> Any:
+_TYPES = get_type_hints(Declaration, include_extras=True)
+
+
+class _Decorator(Generic[_Options]):
     """Declare a kernel's conventions and contract. The function stays callable as before."""
-    declaration = Declaration(**{name: _spelled(name, value) for name, value in options.items()})
 
-    def declare(function: Any) -> Any:
-        if not callable(function):
-            raise UsageError(f"rope_bench.kernel takes its options by keyword, not as {function!r}")
-        if _is_shared(function):
-            function = _stand_in(function)
-        setattr(function, _ATTRIBUTE, declaration)
-        return function
+    def __init__(self, declaration: Callable[_Options, Declaration]) -> None:
+        """That class lends the options their types."""
 
-    return declare if function is None else declare(function)
+    @overload
+    def __call__(self, function: _Function, /) -> _Function: ...
+    @overload
+    def __call__(self, *_: _Options.args, **options: _Options.kwargs) -> Callable[[_Function], _Function]: ...
+    def __call__(self, *functions: Any, **options: Any) -> Any:
+        declaration = Declaration(**{name: _spelled(name, value) for name, value in options.items()})
+
+        def declare(function: Any) -> Any:
+            if not callable(function):
+                raise UsageError(f"rope_bench.kernel takes its options by keyword, not as {function!r}")
+            if _is_shared(function):
+                function = _stand_in(function)
+            setattr(function, _ATTRIBUTE, declaration)
+            return function
+
+        return declare(*functions) if functions else declare
+
+
+kernel = _Decorator(Declaration)
 
 
 def _is_shared(function: object) -> bool:
@@ -150,23 +118,17 @@ def _spelled(option: str, value: Any) -> Any:
         return tuple(listed)
     if option in ("dtypes", "position_dtypes"):
         return tuple(dict.fromkeys(axis_value(option[:-1], dtype) for dtype in listed))
-    if (option, value) == ("inplace", "may"):
-        return value
-    if option in ("pairing", "output_pairing"):
-        return None if value is None and option == "output_pairing" else axis_value("pairing", value)
-    if option in ("table_dtype", "norm_offset"):
-        return axis_value(option, value)
-    if option in _CHOICES:
-        if value not in get_args(_CHOICES[option]):
-            raise UsageError.unknown(option, value, get_args(_CHOICES[option]))
-        return value
+    if option in ("pairing", "output_pairing", "table_dtype") and value is not None:
+        return axis_value(option.removeprefix("output_"), value)
     if option == "when":
         if value is not None and not callable(value):
             raise UsageError("when must be a function of the case, such as lambda case: case.head_dim <= 256")
         return value
-    if option in ("partial", "inplace", "backward"):
-        if value not in (False, True):
-            also = ' (or "may")' * (option == "inplace")
-            raise UsageError(f"{option} must be True or False{also}, not {value!r}")
-        return bool(value)
-    raise UsageError.unknown("option of rope_bench.kernel", option, Declaration.__dataclass_fields__)
+    if option not in _TYPES:
+        raise UsageError.unknown("option of rope_bench.kernel", option, _TYPES)
+    try:
+        return msgspec.convert(value, _TYPES[option])
+    except msgspec.ValidationError as error:
+        if get_origin(_TYPES[option]) is Literal:
+            raise UsageError.unknown(option, value, get_args(_TYPES[option])) from None
+        raise UsageError(f"{option} cannot be {value!r}: {error}") from None

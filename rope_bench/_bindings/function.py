@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 
 from rope_bench._bindings.arrays import ARRAYS
 from rope_bench._bindings.declaration import Declaration, declaration_of
-from rope_bench._bindings.job import Job
+from rope_bench._bindings.job import Job, rig_of
 from rope_bench._bindings.orders import ordered, restored, shape_in
 from rope_bench._bindings.parameters import PARAMETERS, Call
 from rope_bench._bindings.protocol import FunctionProfile, Profile
@@ -22,6 +22,7 @@ from rope_bench._devices.blame import own_code
 from rope_bench._devices.runtime import Launch
 from rope_bench._errors import NoGradient, NoOwnBackward, WrongShape
 from rope_bench._interpreter import holds_interpreted_kernel
+from rope_bench._stages.specs import terms_of
 
 _Tensors = Sequence[torch.Tensor]
 
@@ -37,6 +38,7 @@ class FunctionBackend:
         self.signature = next(iter(self._signatures.values()))
         self.declared = self.signature.declared
         self.arrays = ARRAYS[self.declared.arrays]()
+        self.stages = list(dict.fromkeys(spec for s in self._signatures.values() for spec in s.stages))
         self.always_stores = all("k_cache" in signature.names for signature in self._signatures.values())
 
     def open(self, device: str | None) -> Profile:
@@ -64,13 +66,10 @@ class FunctionBackend:
         declared = signature.declared
         return replace(
             placed,
-            arithmetic=declared.arithmetic,
-            angles=declared.angles,
-            norm_rounding=declared.norm_rounding,
+            **terms_of(declared),
             frequencies=signature.frequencies,
             axes=signature.axes(backward_found),
             assumes=declared.assumes,
-            keys=declared.keys,
             takes_k=signature.takes_k,
             untested=self._untested,
         )
@@ -96,13 +95,15 @@ class _Caller:
         if case.context == "autograd":
             inputs = [_requiring_grad(x, case.inplace or may_overwrite) for x in inputs]
         outs = None if "out" not in self._names else inputs if case.inplace else [job.q_out, job.k_out]
-        job._restored = partial(self._restored, inputs, outs)
+        rig_of(job).restored = partial(self._restored, inputs, outs)
         return self._forward(job, inputs, outs)
 
     @own_code()
     def _forward(self, job: Job, inputs: _Tensors, outs: _Tensors | None) -> Callable[[], Any]:
         call, order = Call(job, self.declared, self._names), self.declared.order
-        settings = {name: make(call) for name, make in PARAMETERS.items() if name in self._names}
+        settings = {
+            name: row.value(call) for name, row in PARAMETERS.items() if name in self._names and row.value
+        }
         if "qkv" in self._names:
             batch, seq, heads, width = inputs[0].shape
             qkv = inputs[0].as_strided((batch, seq, heads + 2 * job.case.k_heads, width), inputs[0].stride())
@@ -131,7 +132,7 @@ class _Caller:
             counts = (1,) if self._backend.always_stores else (1, 2)
             alone = results[0] if isinstance(results, tuple | list) and len(results) in counts else results
             return self._shaped(self.arrays.tensor(alone), inputs[0], "q")
-        if not isinstance(results, tuple | list) or len(results) != 2 - self._skips_k(inputs):
+        if not isinstance(results, tuple | list) or len(results) != (1 if self._skips_k(inputs) else 2):
             return results
         if results[0] is None:
             return None  # an in-place kernel need not return any

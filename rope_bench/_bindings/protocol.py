@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from rope_bench._cases.case import Case
-from rope_reference._bound import Angles, Arithmetic, Frequencies, NormRounding
+from rope_bench._stages.specs import Terms
+from rope_reference._bound import Frequencies
 
 if TYPE_CHECKING:
     from rope_bench._bindings.job import Job
@@ -14,18 +15,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
-    """What an opened backend says about itself."""
+class Profile(Terms):
+    """What an opened backend says about itself, beside the terms such as `arithmetic` and `angles`."""
 
     tensors: str  # the torch device on which it wants its tensors
-    arithmetic: Arithmetic = "wide"
-    angles: Angles = "float32"
     frequencies: Frequencies = "given"
-    norm_rounding: NormRounding = "once"
     axes: Mapping[str, Sequence[object]] = field(default_factory=dict)  # the values it takes; absent: all
     accepts: Sequence[str] = ()  # the features that it opts in to, each of which changes a job's form
     assumes: Sequence[str] = ()  # what it counts on, so that the cases which break that are left out
-    keys: Literal["both", "cache"] = "both"  # in place with a store, where k's result must be
     constants: Sequence[int] = ()  # sizes at which it may change its path, beside those in its source
     takes_k: bool = True  # False: sampled grids give it q alone
     library: str = ""

@@ -1,22 +1,20 @@
 """What a function's parameter names and declaration say that it can run."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from rope_bench._bindings.declaration import Declaration
 from rope_bench._bindings.orders import TOKEN_MAJOR, can_view
-from rope_bench._bindings.parameters import TABLES
+from rope_bench._bindings.parameters import PARAMETERS, PLACES, TABLES, Taken
 from rope_bench._cases import scaling
-from rope_bench._cases.case import GIVEN_FREQUENCIES, RAGGED, Case
+from rope_bench._cases.case import GIVEN_FREQUENCIES, Case
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.spelling import CHOICES
 from rope_bench._errors import NotDeclared, OutsideWhen, Refusal, UsageError
 from rope_bench._operands.layouts import place
-from rope_bench._stages.operation import stage_classes
+from rope_bench._stages.specs import OPTIONAL
 from rope_bench._wording import OUTSIDE_WHEN
 from rope_reference._bound import Frequencies
-
-_BOTH = (False, True)
 
 
 class Signature:
@@ -28,14 +26,14 @@ class Signature:
         declared = replace(declared, inplace=True) if "qkv" in names else declared
         self.declared = replace(declared, table_dtype="float32") if "freqs_cis" in names else declared
         self.takes_k, self._tables = bool(self.names & {"k", "qkv"}), bool(self.names & TABLES)
-        self._placed = bool(self.names & {"positions", "offsets", "cu_seqlens"})
+        self._rows = {name: row for name, row in PARAMETERS.items() if name in names}
+        self.stages = [s for s in OPTIONAL if any(self.names.intersection(group) for group in s.parameters)]
         if problem := next(self._problems(), None):
             raise UsageError(f"{function}{problem}")
-        self.stages = {n: s for n, s in stage_classes().items() if self.names.intersection(s.parameters)}
-        self._stage_axes: dict[str, tuple[object, ...]] = {}
+        self._stage_axes: Taken = {}
         try:
-            for stage in self.stages.values():
-                self._stage_axes |= stage.axes_for(names, vars(self.declared))
+            for spec in self.stages:
+                self._stage_axes |= spec.takes(names, self.declared)
         except ValueError as error:
             raise UsageError(f"{function}: {error}") from None
 
@@ -43,28 +41,19 @@ class Signature:
     def may_have_a_backward(self) -> bool:
         """Whether only running it can tell."""
         undeclared = self.declared.backward is None and self.declared.arrays == "torch"
-        return undeclared and not self.stages and "qkv" not in self.names
+        return undeclared and all(spec.differentiable for spec in self.stages) and "qkv" not in self.names
 
     def _problems(self) -> Iterator[str]:
         declared, names = self.declared, self.names
         if names & {"x", "q", "k", "qkv"} not in ({"x"}, {"q", "k"}, {"qkv"}):
             yield " must take either x, or q and k, or qkv"
-        if "x" in names and any(names.intersection(stage.parameters) for stage in stage_classes().values()):
+        if "x" in names and self.stages:
             yield ": a fused kernel takes q and k, or qkv"
-        if "out" in names and "x" not in names:
-            yield ": out goes with x, not with q and k"
         if len(names & {"cos", "sin"}) == 1 or not names & {*TABLES, "inv_freq", "base", "config"}:
             yield " must take cos and sin, or inv_freq, or base, or config, or a table of another form"
-        if "freqs" in names and len(names & TABLES) > 1:
-            yield ": freqs takes the place of the other tables"
-        if names & {"cos_sin_cache", "freqs_cis"} and declared.tables != "pairs":
-            yield f': tables="{declared.tables}" is for cos and sin, or freqs'
-        if "qkv" in names and (declared.order != "flat" or declared.backward):
-            yield ': qkv needs @rope_bench.kernel(order="flat"), and has no backward pass'
-        if names & {"cu_seqlens", "max_seqlen"} and declared.order not in TOKEN_MAJOR:
-            yield ': cu_seqlens and max_seqlen need @rope_bench.kernel(order="thd")'
-        if "sections" in names and "positions" not in names:
-            yield ": sections goes with positions"
+        for name, row in self._rows.items():
+            if lack := row.lacks(names, declared):
+                yield f": {name} {lack}"
         if declared.arrays != "torch" and declared.backward:
             yield ': backward is checked through autograd, so it needs arrays="torch"'
         if declared.arrays == "jax" and (declared.inplace or names & {"out", "inplace", "k_cache"}):
@@ -74,59 +63,39 @@ class Signature:
     def frequencies(self) -> Frequencies:
         return "scaled" if "config" in self.names else "made" if "base" in self.names else "given"
 
-    def axes(self, backward_found: bool = False) -> dict[str, tuple[object, ...]]:
+    def axes(self, backward_found: bool = False) -> dict[str, Sequence[object]]:
         declared, names = self.declared, self.names
         backward = declared.backward or (backward_found and self.may_have_a_backward)
-        axes: dict[str, tuple[object, ...]] = {
+        given = "config" not in names and (self._tables or "inv_freq" in names)
+        axes: Taken = {
             "dtype": tuple(dtype for dtype in CHOICES["dtype"] if dtype in declared.dtypes),
             "source": self._sources(),
-            "conjugate": _BOTH if "conjugate" in names else (False,),
-            "backward": _BOTH if backward else (False,),
+            "conjugate": (False,),
+            "backward": (False, True) if backward else (False,),
             "arguments": self._arguments(),
+            "pairing": (declared.pairing,),
+            "output_pairing": (declared.output_pairing or declared.pairing,),
+            "scaling": tuple(s for s in CHOICES["scaling"] if given or s not in GIVEN_FREQUENCIES),
+            "out_layout": ("same",),
+            "positions": None if self._tables and declared.tables != "pairs" else ("sequence",),
+            "sections": ("none",),
         }
-        if "interleaved" not in names:
-            axes["pairing"] = (declared.pairing,)
-            axes["output_pairing"] = (declared.output_pairing or declared.pairing,)
-        elif declared.output_pairing:
-            axes["output_pairing"] = (declared.output_pairing,)
         if declared.inplace is True:
             axes["inplace"] = (True, False) if backward else (True,)
         elif not names & {"inplace", "out"}:
             axes["inplace"] = (False,)
         if not (backward or self.may_have_a_backward):
             axes["context"] = tuple(context for context in CHOICES["context"] if context != "autograd")
-        given = "config" not in names and (self._tables or "inv_freq" in names)
-        axes["scaling"] = tuple(s for s in CHOICES["scaling"] if given or s not in GIVEN_FREQUENCIES)
-        if "out" not in names:
-            axes["out_layout"] = ("same",)
-        if "freqs" in names:
-            axes["table_of"] = ("angles",)
-        elif self._tables:
+        if self._tables:
             # float32 tables beside float32 tensors are spelled "same".
             axes["table_dtype"] = ("same",) if declared.table_dtype == "same" else ("float32", "same")
-        if kinds := self._position_kinds():
-            axes["positions"] = kinds
-        if not ("positions" in names and names & {"pair_axis", "sections"}):
-            axes["sections"] = ("none",)
-        if declared.position_dtypes != ("int64",) and names & {"positions", "offsets"}:
-            axes["position_dtype"] = declared.position_dtypes
-        if "qkv" in names:
-            axes |= {"layout": ("packed-qkv",), "packed_v": (True,)}
-        elif declared.arrays == "jax":
+        if declared.arrays == "jax":
             axes["layout"] = ("contiguous",)  # it has no strides
         elif declared.order == "sbhd":
             axes["layout"] = tuple(dict.fromkeys(("seq-first", *CHOICES["layout"])))
-        return axes | self._stage_axes
-
-    def _position_kinds(self) -> tuple[str, ...]:
-        """Empty for all."""
-        names = self.names
-        if "cu_seqlens" in names:
-            return ("sequence", "ragged", *("offset", "ragged-offset") * ("offsets" in names))
-        if "offsets" in names:
-            return ("offset", "sequence", "scattered", "upper")
-        by_token = "positions" in names or (self._tables and self.declared.tables != "pairs")
-        return () if by_token else ("sequence",)
+        for row in self._rows.values():
+            axes |= row.takes(names, declared)
+        return {axis: values for axis, values in (axes | self._stage_axes).items() if values is not None}
 
     def _arguments(self) -> tuple[str, ...]:
         strided = self.declared.arrays != "jax"
@@ -151,7 +120,7 @@ class Signature:
                 if by_token
                 else ("table", "batch-table", "one-row", "head-table")
             )
-        by_row = "position-table" if self._placed else "table"
+        by_row = "position-table" if self.names & PLACES else "table"
         return (by_row, "one-row") if "use_1_row_sin_cos" in self.names else (by_row,)
 
     def why_unsupported(self, case: Case) -> Refusal | None:
@@ -187,14 +156,7 @@ class Signature:
     def _cannot_be_told(self, case: Case) -> Iterator[str]:
         """Reasons why the function's parameters cannot express the case."""
         names, order = self.names, self.declared.order
-        if "sections" in names and "alternating" not in names and case.sections.startswith("alternating"):
-            yield "does not take alternating"
-        if case.sections.startswith("imrope") and names & {"config", "sections"}:
-            yield "cannot be told ggml's order of axes"
-        if "offsets" in names and case.positions not in ("offset", "sequence", *RAGGED) and case.seq != 1:
-            yield "takes one offset for each sequence, not a position for each token"
-        if "qkv" in names and not case.k_heads:
-            yield "qkv needs key heads"
+        yield from filter(None, (row.declines(names, case) for row in self._rows.values()))
         if order not in TOKEN_MAJOR:
             return
         layouts = {case.layout, "contiguous" if case.out_layout != "same" else case.layout}

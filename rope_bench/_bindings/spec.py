@@ -13,11 +13,22 @@ from pathlib import Path
 from rope_bench._bindings.declaration import innermost
 from rope_bench._bindings.files import language_of
 from rope_bench._bindings.sending import Parcel, packed
-from rope_bench._devices import GPU
 from rope_bench._errors import UsageError
 from rope_bench._paths import is_file, typed_path
 
-BUILT_IN = ("torch", GPU, "triton", "opencl")
+BUILT_IN = ("torch", "cuda", "triton", "opencl")
+# For each library, by the name that imports it: its adapters that take a model's chain in bfloat16.
+_LIBRARIES = {
+    "flash_attn": ("flash-attn",),
+    "flashinfer": ("flashinfer", "flashinfer-angles"),
+    "liger_kernel": ("liger",),
+    "onnxruntime": ("onnxruntime",),
+    "sglang": ("sglang", "sglang-norm", "sglang-angles"),
+    "transformers": ("transformers",),
+    "vllm": ("vllm", "vllm-norm", "vllm-all-in-one", "vllm-muse"),
+}
+# Their kernels are written inside the backend, and no public function calls them.
+_BASELINES = ("torch", "opencl", "torch-compile", "torch-complex", "fault")
 # True while a kernel's module is imported. A run that it then started would import it again, for ever.
 loading_kernel = ContextVar("loading_kernel", default=False)
 
@@ -35,6 +46,10 @@ class Spec:
         return self.parcel is None and self.live is None and self.text.partition(":")[0] in registered().names
 
     @property
+    def is_baseline(self) -> bool:
+        return self.text.partition(":")[0] in _BASELINES
+
+    @property
     def file(self) -> Path | None:
         """The file in FILE:NAME or ADAPTER:FILE."""
         places = self.text.rpartition(":")[0], self.text.partition(":")[2].partition("?")[0]
@@ -44,6 +59,11 @@ class Spec:
 @cache
 def registered() -> EntryPoints:
     return entry_points(group="rope_bench.backends")
+
+
+def installed_libraries() -> list[Spec]:
+    names = (name for library, adapters in _LIBRARIES.items() if find_spec(library) for name in adapters)
+    return [Spec(name, name, named=False) for name in names]
 
 
 def parse_specs(backends: Sequence[object], isolate: bool = True) -> list[Spec]:

@@ -1,36 +1,21 @@
 """The ways in which a function can be called: with its optional parameters, and without them."""
 
+import difflib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from rope_bench._bindings.declaration import Declaration
-from rope_bench._bindings.misnamed import misnamed
-from rope_bench._bindings.parameters import KNOWN, TABLES
+from rope_bench._bindings.parameters import PARAMETERS
 from rope_bench._bindings.signature import Signature
 from rope_bench._errors import UsageError
 
 _Names: TypeAlias = frozenset[str]
 
-# Of each, those that have a default are all passed or all left out.
-_TOGETHER = (
-    {"cos", "sin"},
-    {"cu_seqlens", "max_seqlen"},
-    {"sections", "alternating"},
-    {"q_weight", "k_weight", "eps"},
-    {"v", "k_cache", "v_cache", "slots"},
-    {"k_scale", "v_scale"},
-)
-_FACTORS = TABLES - {"freqs"}
-# Given both of two, a kernel may add them, prefer one or refuse, and each would be its right.
-_RIVALS = (
-    {"positions", "offsets"},
-    {"positions", "cu_seqlens"},
-    {"pair_axis", "sections"},
-    *map(set, itertools.combinations((*_FACTORS, "inv_freq"), 2)),
-    *({table, "magnitude"} for table in _FACTORS),
-)
+_OURS = {theirs: ours for ours, row in PARAMETERS.items() for theirs in row.elsewhere.split()}
+_OURS |= dict.fromkeys(("is_neox", "is_neox_style", "neox"), "not interleaved")
+_RIVALS = [{name, rival} for name, row in PARAMETERS.items() for rival in row.rivals.split() if rival != name]
 
 
 class Variants(NamedTuple):
@@ -43,9 +28,9 @@ def variants_of(function: Callable[..., Any], declared: Declaration) -> Variants
     # A torch module is called through a wrapper that names nothing.
     parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    wanted = [p for p in named if p.default is p.empty or p.name in KNOWN]
-    if any(p.name not in KNOWN for p in wanted):
-        raise misnamed(name, wanted, in_python=not hasattr(function, "_rope_bench_bind"))
+    wanted = [p for p in named if p.default is p.empty or p.name in PARAMETERS]
+    if any(p.name not in PARAMETERS for p in wanted):
+        raise _misnamed(name, wanted, in_python=not hasattr(function, "_rope_bench_bind"))
     if positional := [p.name for p in wanted if p.kind is p.POSITIONAL_ONLY]:
         raise UsageError(f"{name}: {positional[0]} is passed by keyword, so remove the '/'")
     signatures = _signatures(name, wanted, declared)
@@ -81,7 +66,10 @@ def _signatures(name: str, parameters: Sequence[inspect.Parameter], declared: De
 
 
 def _group(name: str, among: _Names) -> _Names:
-    return among.intersection(next((names for names in _TOGETHER if name in names), {name}))
+    word = PARAMETERS[name].together
+    return frozenset(
+        other for other in among if other == name or (word and PARAMETERS[other].together == word)
+    )
 
 
 def _choices(groups: Sequence[_Names]) -> Iterator[Sequence[_Names]]:
@@ -97,3 +85,38 @@ def _fewer(groups: Sequence[_Names]) -> Iterator[Sequence[_Names]]:
     for missing in range(min(2, len(groups)) + 1):
         yield from itertools.combinations(groups, len(groups) - missing)
     yield []
+
+
+def _misnamed(function: str, parameters: Sequence[inspect.Parameter], in_python: bool) -> UsageError:
+    """`parameters` are those that need a value, and some of their names are unknown."""
+    meant = {parameter.name: _meant(parameter.name) for parameter in parameters}
+    problems = [
+        f"unknown parameter {name!r}; did you mean {ours!r}?"
+        if ours
+        else f"unknown parameter {name!r}; ours are {', '.join(PARAMETERS)}"
+        for name, ours in meant.items()
+        if name not in PARAMETERS
+    ]
+    names = dict.fromkeys(ours.removeprefix("not ") for ours in meant.values() if ours)
+    arguments = (
+        ("" if p.kind is p.POSITIONAL_ONLY else f"{p.name}=") + (meant[p.name] or "...") for p in parameters
+    )
+    lines = [f"{function}: {problem}" for problem in problems]
+    if not in_python:
+        return UsageError("\n".join(lines))
+    lines[-1] += " (any other parameter needs a default)"
+    advice = [
+        "Test this wrapper, with options such as order or inplace:",
+        "",
+        "@rope_bench.kernel()",
+        f"def wrapper({', '.join(names)}):",
+        f"    return {function}({', '.join(arguments)})",
+    ]
+    # A mere typo needs no wrapper.
+    foreign = any(name.lower() in _OURS for name in meant)
+    return UsageError("\n".join(lines + advice if foreign else lines))
+
+
+def _meant(name: str) -> str:
+    word = name.lower()
+    return _OURS.get(word) or next(iter(difflib.get_close_matches(word, PARAMETERS, n=1, cutoff=0.75)), "")

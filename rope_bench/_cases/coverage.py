@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rope_bench._cases.case import AXES, Case
+from rope_bench._cases.case import AXES, Case, all_axes
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned, applies, refusals_of
-from rope_bench._cases.resolve import vary
+from rope_bench._cases.planning import plan as plan_of
+from rope_bench._cases.resolve import has_value, vary
 from rope_bench._cases.scope import Scope
 from rope_bench._cases.suite import load_suite
 from rope_bench._errors import Assumed, NotDeclared, OtherForm, OutsideWhen, Refusal
@@ -18,9 +19,10 @@ from rope_bench._wording import (
     NEEDS_A_GPU,
     NOT_DECLARED,
     OUTSIDE_WHEN,
+    axis_setting,
 )
 
-_CASES_TRIED = 24
+_CASES_TRIED, _REMEDIES_TRIED = 24, 4
 _WITH_K = "q and k in one call"
 
 
@@ -101,6 +103,29 @@ def unmet_needs(layers: Mapping[str, Sequence[Grid]], plan: Sequence[Planned], s
             refusals = [r for grid in grids if grid.need == need for r in refusals_of(grid, scope) if r]
             unmet.append(f"{need} ({_commonest(refusals)})" if refusals else need)
     return unmet
+
+
+def untested_values(asked: Sequence[tuple[str, Any]], plan: Sequence[Planned]) -> list[str]:
+    """Of `--set` and `--case`. A value is lost where the backend lacks it, or where it has no effect."""
+    supported = [planned.case for planned in plan if not planned.unsupported]
+    return [
+        axis_setting(axis, value)
+        for axis, value in asked
+        if supported and not any(has_value(all_axes(case), axis, value) for case in supported)
+    ]
+
+
+def flags_to_run(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> str:
+    """For a backend that supports no case: the fewest `--set` flags under which it is seen to take one."""
+    remedies = dict.fromkeys(
+        tuple((axis, own[0]) for axis, own in scope.axes.items() if own and getattr(case, axis) not in own)
+        for case, *_ in plan
+    )
+    for remedy in sorted(filter(None, remedies), key=len)[:_REMEDIES_TRIED]:
+        changed = [grid.with_axes({axis: (value,) for axis, value in remedy}) for grid in grids]
+        if not all(planned.unsupported for planned in plan_of(changed, scope)):
+            return " ".join(f"--set {axis_setting(*setting)}" for setting in remedy)
+    return ""
 
 
 def _commonest(refusals: Sequence[Refusal]) -> str:

@@ -23,16 +23,16 @@ def describe_model(name: str, model: Reading) -> Iterator[str]:
     for title, layer in _titled(name, model).items():
         parameters = layer.rope_parameters
         last = layer.rotary_start + layer.rotary_dim - 1
-        written = f", written {layer.output_pairing}" * (layer.output_pairing != layer.pairing)
+        written = f", written {layer.output_pairing}" if layer.output_pairing != layer.pairing else ""
         bases = parameters.get("axis_bases", [parameters["rope_theta"]])
         facts = [
             f"{layer.heads} + {layer.k_heads} heads of {layer.head_dim}",
             f"channels {layer.rotary_start} to {last} rotate",
-            f"{layer.pairing} pairing{written}{', conjugate' * layer.conjugate}",
+            f"{layer.pairing} pairing{written}{', conjugate' if layer.conjugate else ''}",
             f"base {', '.join(f'{base:.10g}' for base in bases)}",
             _SCALING_WORDS.get(parameters["rope_type"], f"{parameters['rope_type']} scaling"),
             *([f"{layer.section_layout} sections {list(layer.sections)}"] if layer.sections else []),
-            f"context {_context(layer):,}{', negative positions too' * layer.negative_positions}",
+            f"context {_context(layer):,}{', negative positions too' if layer.negative_positions else ''}",
             *([_norm_words(layer.qk_norm)] if layer.qk_norm else []),
         ]
         yield f"{title} ({model.kind or 'no model_type'}): {'; '.join(facts)}."
@@ -42,7 +42,8 @@ def describe_model(name: str, model: Reading) -> Iterator[str]:
 
 
 def _norm_words(norm: QkNorm) -> str:
-    weights = ", with no weight" if not norm.weighted else ", with 1 added to the weight" * bool(norm.offset)
+    weights = ", with 1 added to the weight" if norm.offset else ""
+    weights = weights if norm.weighted else ", with no weight"
     return f"q and k are normed over each {norm.over}{weights}, eps {norm.eps:g}"
 
 
@@ -66,7 +67,9 @@ def _with_norm(layer: Layer, grids: Sequence[Grid]) -> list[Grid]:
 
 def model_gaps(name: str, model: Reading, *, pairing_is_set: bool = False) -> list[str]:
     """Why a run on this model is incomplete, however many cases pass."""
-    guess = [f"{model.guess} State it, as in --set pairing=half."] * bool(model.guess and not pairing_is_set)
+    guess = (
+        [f"{model.guess} State it, as in --set pairing=half."] if model.guess and not pairing_is_set else []
+    )
     return [f"model {name}: {sentence}" for sentence in (*model.unread, *guess)]
 
 

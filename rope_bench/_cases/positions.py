@@ -42,7 +42,8 @@ def sequence_lengths(case: Case) -> _Positions:
     if case.positions not in RAGGED:
         return np.full(case.batch, case.seq, dtype=np.int64)
     cuts = [case.seq * share // 16 for share in (0, 1, 7, 7, 9, 16)]
-    return np.diff([*[0] * (case.seq % 3 == 0), *cuts, *[case.seq] * (case.seq % 2)])
+    first, last = [] if case.seq % 3 else [0], [case.seq] if case.seq % 2 else []
+    return np.diff([*first, *cuts, *last])
 
 
 def axes_agree(case: Case) -> bool:
@@ -77,7 +78,8 @@ def _one_axis(case: Case, largest: int, random: np.random.RandomState) -> _Posit
         case "left-padded":
             # As transformers does it: padding stands at position 1. The first of several rows is full.
             padding = random.randint(1, max(case.seq, 2), (case.batch, 1))
-            padding[0] *= case.batch == 1
+            if case.batch > 1:
+                padding[0] = 0
             return np.where(index < padding, min(1, case.seq - 1), index - padding)
         case "ragged" | "ragged-offset":
             lengths = sequence_lengths(case)

@@ -14,25 +14,19 @@ from rope_bench._cases.case import (
     PROMPTS,
     RAGGED,
     ROW_TABLES,
-    STAGES,
     Case,
     all_axes,
 )
+from rope_bench._stages.spec import Impossible as Impossible
+from rope_bench._stages.specs import OPTIONAL
 
 _OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
 # The axes of each stage that can be turned off, with their defaults.
-_STAGE_AXES = {
-    s: {name: a.default for name, a in AXES.items() if a.feature == s} for s in STAGES if s in AXES
-}
+_STAGE_AXES = {s.name: {name: a.default for name, a in AXES.items() if a.stage == s.name} for s in OPTIONAL}
 _RELATIVE_AXES = ("k_heads", "rotary_dim", "rotary_start", "output_pairing", "sections")
-_WIDEST_TOKEN = 2**18  # a piece holds whole tokens
 _LARGEST_TABLE = 2**24
 _DEFAULT_MAX_POSITION = 40
 _DEFAULT_SECTIONS = {"blocked": (2, 3, 3), "alternating": (6, 5, 5), "imrope": (11, 10, 10, 1)}
-
-
-class Impossible(Exception):
-    """These values do not go together. A grid leaves the combination out."""
 
 
 def resolve(values: Mapping[str, Any]) -> Case:
@@ -164,29 +158,15 @@ def _fit_sections(sections: str, pairs: int, rope_type: str) -> str:
 
 def _fit_stages(axes: dict[str, Any]) -> None:
     for stage, defaults in _STAGE_AXES.items():
-        axes |= defaults if axes[stage] == "none" else {}
-    norm, fp8, store = axes["norm"], axes["fp8"], axes["store"]
-    if axes["arguments"] == "rewritten-weights" and fp8 == "none" and "none" in (norm, axes["weights"]):
-        raise Impossible("only a norm with weights, or a cast to fp8, has weights or scales to rewrite")
-    if norm == fp8 == store == "none":
-        return
-    if axes["backward"] or axes["context"] == "autograd":
-        raise Impossible("a fused chain has no backward pass")
-    if (norm, fp8) != ("none", "none") and axes["data"] not in ("normal", "asymmetric"):
-        raise Impossible(f"a norm and fp8 have their own ranges, which {axes['data']} data would leave")
-    if norm == "token" and max(axes["heads"], axes["k_heads"]) * axes["head_dim"] > _WIDEST_TOKEN:
-        raise Impossible(f"a norm over a token takes up to {_WIDEST_TOKEN:,} channels")
-    if store != "none" and not axes["k_heads"]:
-        raise Impossible("a cache store needs key heads")
-    if any(name in fp8 and name not in store and (name == "v" or axes["inplace"]) for name in "qkv"):
-        raise Impossible(f"fp8 = {fp8} needs a cache or a new tensor for each of those results")
-    shared = axes["cache_layout"] in ("k-then-v", "v-then-k")
-    if shared and (store != "kv" or ("k" in fp8) != ("v" in fp8)):
-        raise Impossible("a shared row holds k and v in one dtype")
-    if "kv" not in fp8:
-        axes["kv_scales"] = "apart"
-    axes["norm_offset"] *= axes["weights"] != "none"
-    axes["v_dim"] *= store == "kv" and axes["v_dim"] != axes["head_dim"] and not axes["packed_v"]
+        if axes[stage] == "none":
+            axes |= defaults
+    chain = [spec for spec in OPTIONAL if axes[spec.name] != "none"]
+    if axes["arguments"] == "rewritten-weights" and not any(spec.has_weights(axes) for spec in chain):
+        raise Impossible("no stage of this chain has weights or scales to rewrite")
+    for spec in chain:
+        if (axes["backward"] or axes["context"] == "autograd") and not spec.differentiable:
+            raise Impossible(f"a chain with {spec.name} has no backward pass")
+        spec.fit(axes)
 
 
 def _fit_use(axes: dict[str, Any]) -> None:

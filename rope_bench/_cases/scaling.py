@@ -90,10 +90,14 @@ def context_length(case: Case) -> int:
     return case.seq if case.positions in COUNTED else case.max_position + 1
 
 
+def table_rows(case: Case) -> int:
+    rows = context_length(case) if case.source == "position-table" else case.seq
+    return max(rows, 1) + case.spare_rows
+
+
 def table_entries(case: Case) -> int:
     """Of a table of rows, which may be far larger than q and k."""
-    rows = context_length(case) if case.source == "position-table" else case.seq
-    return (rows + case.spare_rows) * (case.rotary_dim // 2) if case.source in ROW_TABLES else 0
+    return table_rows(case) * (case.rotary_dim // 2) if case.source in ROW_TABLES else 0
 
 
 def frequencies(case: Case) -> tuple[NDArray[np.float64], float]:

@@ -67,10 +67,9 @@ def select(
     ]
     layers: dict[str, list[Grid]] = {}
     unread: list[str] = []
-    for suite in (
-        load_suite(str(name))
-        for name in suites or [_DEFAULT_SUITES[command]] * (not spelled and not model_sources)
-    ):
+    if not (suites or spelled or model_sources):
+        suites = [_DEFAULT_SUITES[command]]
+    for suite in (load_suite(str(name)) for name in suites):
         names.append(suite.name)
         grids += suite.grids
         unread += suite.unread

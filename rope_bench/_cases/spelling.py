@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 
-from rope_bench._cases.case import AXES, Count
+from rope_bench._cases.case import AXES
 from rope_bench._cases.grid import MAX_CASES
 from rope_bench._cases.scaling import PARAMETER_TYPES
 from rope_bench._errors import UsageError
+from rope_bench._stages.spec import Count
 from rope_reference._documents import parsed
 
 CHOICES = {name: axis.choices for name, axis in AXES.items() if axis.choices}

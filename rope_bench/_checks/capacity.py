@@ -34,7 +34,7 @@ def refuse_if_too_large(operation: Operation) -> None:
     """Raise Unsupported, before anything is allocated, for a case that does not fit."""
     if (held := max(_held_bytes(operation), _bytes_if_not_empty(operation.case))) >= _SMALL_BYTES:
         device = operation.kernel_device
-        needed, free = held + _CHECKING_BYTES * (device.kind == "gpu"), device.free_bytes()
+        needed, free = held + (_CHECKING_BYTES if device.kind == "gpu" else 0), device.free_bytes()
         if needed > free:
             raise Unsupported(f"needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB is free")
 
@@ -53,6 +53,6 @@ def _held_bytes(operation: Operation) -> int:
         return spare + sum(2 * operand.size * operand.dtype.itemsize for operand in operands)
     # Of operands that share a buffer, the last ends it.
     return sum(
-        (o.placement.end + 2**31 * wraps_32_bits([o.placement], o.dtype)) * o.dtype.itemsize
+        (o.placement.end + (2**31 if wraps_32_bits([o.placement], o.dtype) else 0)) * o.dtype.itemsize
         for o in {operand.buffer or operand.name: operand for operand in operands}.values()
     )

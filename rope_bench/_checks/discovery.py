@@ -67,8 +67,9 @@ def _tried(subject: Subject, backward: bool) -> list[Case]:
 def _with_a_large_one(subject: Subject, cases: list[Case], interpreted: bool) -> Iterator[Case]:
     """A kernel may keep its own backward pass for the sizes of training."""
     yield from cases
-    larger = (vary(case, **_TRAINING_SIZE) for case in cases)
-    yield from () if interpreted else (case for case in larger if case and subject.scope.supports(case))
+    if not interpreted:
+        larger = (vary(case, **_TRAINING_SIZE) for case in cases)
+        yield from (case for case in larger if case and subject.scope.supports(case))
 
 
 def _has_own_backward(subject: Subject, case: Case) -> bool | None:

@@ -1,6 +1,5 @@
 """A prepared launch, used as a server uses it: again and again, behind other work, and from a graph."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from time import perf_counter
@@ -12,17 +11,20 @@ from rope_bench._checks.capacity import has_room_twice
 from rope_bench._checks.outcome import Outcome, collected
 from rope_bench._checks.session import Session
 from rope_bench._checks.subject import Subject
-from rope_bench._devices.cpu import Uncaptured
+from rope_bench._devices.device import Uncaptured
 from rope_bench._devices.runtime import run_all
 from rope_bench._operands.memory import Guarding
+from rope_bench._operands.operand import Piece
 from rope_bench._results.records import Symptom
-from rope_bench._stages.judge import Judge
 from rope_bench._stages.operation import Operation
+from rope_bench._stages.stage import Contract, Draw
 from rope_bench._wording import NEEDS_A_GPU
 
 _STREAM_USES = ("graph replay", "stream order", "dependent launch")
 _LONG_RUN = 24  # calls in a row, in a case that is about earlier calls
 _GLANCE = 2**12  # elements of each result that show whether it belongs to the earlier positions
+_STEPS, _INTERPRETED_STEPS = 36, 6  # of a decoding loop
+_LONGEST_PERIOD = 256  # of those that the kernel's constants suggest, such as a refresh every 64 steps
 _SHORTEST_DELAY, _LONGEST_DELAY = 0.001, 0.03  # seconds
 
 
@@ -31,16 +33,36 @@ def never_served(subject: Subject) -> Iterator[tuple[str, str]]:
     if subject.runtime.kind != "gpu":
         yield from ((NEEDS_A_GPU, use) for use in _STREAM_USES)
     elif subject.runtime is not subject.device:
-        yield from (("it has its own queue", use) for use in _STREAM_USES)
+        yield from (("it does not run on torch's streams", use) for use in _STREAM_USES)
     elif not subject.device.has_dependent_launch:
         yield "needs a newer GPU", _STREAM_USES[-1]
+
+
+def wrong_while_decoding(subject: Subject, operation: Operation) -> str:
+    """Words for the first wrong step of a decoding loop, which ends just before the case's positions."""
+    # The long loop costs many cases' time, so only one sequence's single tokens get it.
+    periods = subject.scope.constants if operation.case.batch * operation.case.seq == 1 else ()
+    steps = max([_STEPS, *(n + 2 for n in periods if n <= _LONGEST_PERIOD)])
+    if subject.profile.interpreted:
+        steps = _INTERPRETED_STEPS
+    draws = [Draw(data=back, slots=back, steps_back=back) for back in range(steps, 0, -1)]
+    with Session(subject, operation.redrawn(draws[0]), Guarding()) as session:
+        for number, draw in enumerate(draws, 1):
+            session.refill(step := operation.redrawn(draw))
+            if wrong := session.run().what_is_wrong(step, subject.contract_for(step.case)):
+                return (
+                    f"is wrong at step {number} of a decoding loop, in which the positions advance: {wrong}"
+                )
+    return ""
 
 
 class Serving:
     """Each check starts from other contents and ends with the case's own, whose result is known."""
 
-    def __init__(self, subject: Subject, operation: Operation, fault_in: Callable[[Outcome], str]) -> None:
-        self._subject, self._operation, self._fault_in = subject, operation, fault_in
+    def __init__(
+        self, subject: Subject, operation: Operation, what_is_wrong: Callable[[Outcome], str]
+    ) -> None:
+        self._subject, self._operation, self._what_is_wrong = subject, operation, what_is_wrong
         case = self._case = operation.case
         self._other = operation.redrawn(subject.other_draw(case))
         # Weights and scales change between a graph's replays too, as when a server takes new ones.
@@ -58,10 +80,10 @@ class Serving:
         session, case = self.session, self._case
         calls = 1 if case.calls == "once" or self._subject.profile.interpreted else _LONG_RUN
         outcome = session.run(lambda: run_all([session.call] * calls))
-        if not outcome.fault and calls == 1 and (worst := self._as_at_earlier_positions(outcome)):
-            stale = Outcome(session.job, fault=(Symptom.STALE, f"turns by the earlier ones, so {worst}"))
+        if not outcome.symptom and calls == 1 and (worst := self._as_at_earlier_positions(outcome)):
+            stale = Outcome(session.rig, Symptom.STALE, f"turns by the earlier ones, so {worst}")
             return stale, "called next with the same shapes and other positions"
-        if not outcome.fault:
+        if not outcome.symptom:
             del outcome
             session.refill(self._operation)
             outcome = session.run(self._timed_call)
@@ -81,15 +103,12 @@ class Serving:
         first, contract = self._first, self._subject.contract_for(self._case)
         if not first.draw.positions or not outcome.outputs:
             return ""
-        judge = Judge(first, contract)
-        for name, output in outcome.outputs.items():
-            for piece in itertools.islice(first.pieces(name, _GLANCE), 1):
-                x, got = first.values(piece), output[piece.index].to(first.device)
-                if judge.compare(piece, x, got).ratio.max() <= 1:
-                    continue
-                earlier = Judge(first.redrawn(first.draw._replace(positions=0)), contract)
-                if earlier.compare(piece, x, got).ratio.max() <= 1:
-                    return str(judge.errors(outcome.outputs).worst)
+        for name in outcome.outputs:
+            piece = next(first.pieces(name, _GLANCE), None)
+            if piece is None or _holds(first, piece, contract, outcome):
+                continue
+            if _holds(first.redrawn(first.draw._replace(positions=0)), piece, contract, outcome):
+                return outcome.what_is_wrong(first, contract)
         return ""
 
     def on_a_stream(self) -> dict[Symptom, str]:
@@ -98,7 +117,7 @@ class Serving:
         ordered = subject.scope.supports(vary(self._case, context="busy-stream"))
         if subject.runtime is not subject.device or subject.device.kind != "gpu" or not ordered:
             return {}
-        if not self.session.job.q.numel() or not has_room_twice(self._operation):
+        if not self.session.rig.inputs["q"].numel() or not has_room_twice(self._operation):
             return {}
         return self._behind_a_producer() or self._from_a_graph()
 
@@ -118,7 +137,7 @@ class Serving:
         session, seen = self.session, list[Outcome]()
         session.refill(self._operation)
         storages = {x.untyped_storage().data_ptr(): x.untyped_storage() for x in session.changing()}
-        targets = [session.job.q.new_empty(0, dtype=torch.uint8).set_(s) for s in storages.values()]
+        targets = [session.rig.inputs["q"].new_empty(0, dtype=torch.uint8).set_(s) for s in storages.values()]
         sources = [target.clone() for target in targets]
         session.refill(self._other)
 
@@ -127,13 +146,13 @@ class Serving:
             # Any work of the harness's would come between the producer and the kernel.
             with session.guards.paused():
                 session.call()
-            session.job._operation = self._operation  # its results are to be found at the slots that arrive
-            first = collected(session.job, session.results)
+            session.rig.operation = self._operation  # its results are to be found at the slots that arrive
+            first = collected(session.rig, session.results)
             seen.append(replace(first, outputs={name: x.clone() for name, x in first.outputs.items()}))
 
-        final = self._fault_in(session.run(call))
-        session.refill(self._operation)  # the producer wrote to the buffers without the job knowing
-        return final, "" if final else self._fault_in(seen[0])
+        final = self._what_is_wrong(session.run(call))
+        session.refill(self._operation)  # the producer wrote to the buffers without the rig knowing
+        return final, "" if final else self._what_is_wrong(seen[0])
 
     def _from_a_graph(self) -> dict[Symptom, str]:
         session, graphs = self.session, list[object]()
@@ -151,14 +170,21 @@ class Serving:
         if Uncaptured.UNJOINED in graphs:
             return {Symptom.UNJOINED: "leaves work on another stream, which the caller's never waits for"}
         self.uncaptured = Uncaptured.REFUSED in graphs
-        fault = "" if self.uncaptured else self._fault_in(outcome)
+        wrong = "" if self.uncaptured else self._what_is_wrong(outcome)
         words = f"is wrong when replayed from a graph with new {_changed(self._graphed)}"
-        return {Symptom.REPLAY: f"{words}: {fault}"} if fault else {}
+        return {Symptom.REPLAY: f"{words}: {wrong}"} if wrong else {}
+
+
+def _holds(operation: Operation, piece: Piece, contract: Contract, outcome: Outcome) -> bool:
+    evidence = operation.evidence(contract, outcome.outputs)
+    return bool(operation.results[piece.tensor].compare(piece, evidence).ratio.max() <= 1)
 
 
 def _changed(operation: Operation) -> str:
     """Words for the contents in which it differs from its case's own."""
-    draw = operation.draw
-    changed = {"inputs": draw.data, "positions": draw.positions, "slots": draw.slots}
-    changed |= {"tables": draw.tables, "weights or scales": draw.weights}
-    return "gradients" if operation.case.backward else " and ".join(name for name in changed if changed[name])
+    words = {"data": "inputs", "weights": "weights or scales"}
+    used = {operand.follows for operand in operation.operands.values()}
+    changed = [
+        words.get(part, part) for part in Draw._fields if part in used and getattr(operation.draw, part)
+    ]
+    return "gradients" if operation.case.backward else " and ".join(changed)

@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from rope_bench._bindings.allocations import GuardedAllocations
-from rope_bench._bindings.job import Job
+from rope_bench._bindings.job import Job, Rig
 from rope_bench._cases.resolve import vary
 from rope_bench._checks.capacity import excuses
 from rope_bench._checks.outcome import Outcome, collected, described
@@ -21,12 +21,10 @@ from rope_bench._devices.runtime import Launch
 from rope_bench._errors import NoGradient, NoOwnBackward, Unavailable, WrongShape
 from rope_bench._interpreter.autotuning import tuned
 from rope_bench._operands.memory import Guarding
-from rope_bench._operands.operand import Piece
 from rope_bench._results.records import Symptom
 from rope_bench._stages.operation import Operation
-from rope_bench._stages.stage import Draw
+from rope_bench._stages.stage import Draw, Tensors
 
-Values = Callable[[Piece], torch.Tensor]
 _GRAD_MODES: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "no-grad": torch.no_grad,
     "inference": torch.inference_mode,
@@ -40,10 +38,10 @@ class DeviceLost(KernelRaised):
 
 class Session:
     def __init__(
-        self, subject: Subject, operation: Operation, guarding: Guarding, values: Values | None = None
+        self, subject: Subject, operation: Operation, guarding: Guarding, values: Tensors | None = None
     ) -> None:
-        self.subject, self.job = subject, Job(operation, guarding, values)
-        self.guards = GuardedAllocations(self.job)
+        self.subject, self.case, self.rig = subject, operation.case, Rig(operation, guarding, values)
+        self.guards = GuardedAllocations(self.rig)
         self.launch: Launch | None = None
         self.results: object = None
         self.configs: dict[int, str] = {}  # those that its autotuners had on offer in the last run
@@ -57,16 +55,15 @@ class Session:
     def prepare(self) -> Launch:
         if self.launch is None:
             with kernel_code(Unavailable):
-                launch = self.subject.backend.prepare(self.job)
+                launch = self.subject.backend.prepare(Job(self.rig))
             # Around the launch alone: neither the job's tensors nor a graph's own state may be made in it.
-            mode = _GRAD_MODES.get(self.job.case.context)
+            mode = _GRAD_MODES.get(self.case.context)
             self.launch = partial(_under, mode, launch) if mode else launch
         return self.launch
 
     def changing(self) -> list[torch.Tensor]:
         """The tensors that get new contents from one launch to the next."""
-        draw = self.subject.other_draw(self.job.case)
-        return self.job._changing(bool(draw.positions), bool(draw.slots))
+        return self.rig.changing(self.subject.other_draw(self.case))
 
     def call(self) -> None:
         launch = self.prepare()
@@ -85,17 +82,17 @@ class Session:
         """One call in the case's context, or whatever `how` makes of it; then wait, and collect."""
         subject = self.subject
         try:
-            with case_context(self.job._operation), self._under_test():
+            with case_context(self.rig.operation), self._under_test():
                 (how or self.call)()
             with kernel_code():
                 subject.runtime.finish()
         except KernelRaised as raised:
-            return Outcome(self.job, fault=self.fault(raised.error), error=raised.error)
-        return collected(self.job, self.results)
+            return Outcome(self.rig, *self.symptom_of(raised.error), error=raised.error)
+        return collected(self.rig, self.results)
 
     @contextlib.contextmanager
     def _under_test(self) -> Iterator[None]:
-        case, subject = self.job.case, self.subject
+        case, subject = self.case, self.subject
         with contextlib.ExitStack() as stack:
             if dynamo := sys.modules.get("torch._dynamo"):
                 # After 8 graphs torch.compile would run the function uncompiled, or raise.
@@ -108,15 +105,15 @@ class Session:
             yield
 
     def refill(self, operation: Operation) -> None:
-        self.job._refill(operation)
-        self.subject.runtime.refresh(list(self.job._memory.tensors.values()))
+        self.rig.refill(operation)
+        self.subject.runtime.refresh(list(self.rig.memory.tensors.values()))
 
-    def fault(self, error: BaseException, jobs: int = 1) -> tuple[Symptom, str]:
+    def symptom_of(self, error: BaseException, jobs: int = 1) -> tuple[Symptom, str]:
         if isinstance(error, NoGradient):
             return Symptom.NO_GRADIENT, "no gradient reaches its input: it is cut off from autograd"
         if isinstance(error, WrongShape):
             return Symptom.SHAPE, str(error)
-        if excuses(self.job._operation, error, jobs):
+        if excuses(self.rig.operation, error, jobs):
             raise error
         try:
             self.subject.runtime.finish()
@@ -125,7 +122,7 @@ class Session:
         self.subject.device.forget_error()
         profile = self.subject.profile
         forward_only = profile._function and True not in profile.axes["backward"]
-        if forward_only and self.job.case.context == "autograd" and isinstance(error, RuntimeError):
+        if forward_only and self.case.context == "autograd" and isinstance(error, RuntimeError):
             raise NoOwnBackward("it has no backward pass, and refuses inputs that require a gradient")
         refused = self.subject.device.cause_of(error) == "unwritten"
         return Symptom.LAUNCH_REFUSED if refused else Symptom.RAISED, described(error)
@@ -139,7 +136,7 @@ def _under(
 
 
 def launch_once(
-    subject: Subject, operation: Operation, guarding: Guarding, values: Values | None = None
+    subject: Subject, operation: Operation, guarding: Guarding, values: Tensors | None = None
 ) -> Outcome:
     """On fresh tensors."""
     with Session(subject, operation, guarding, values) as session:
@@ -158,7 +155,7 @@ def launch_once(
 def _overtaken(session: Session) -> None:
     """As in a pipeline, another forward pass comes between a forward pass and its backward pass."""
     session.prepare()
-    subject, case = session.subject, session.job.case
+    subject, case = session.subject, session.case
     rebased = vary(case, base=case.base * 50)
     other = Operation(
         rebased if rebased and subject.scope.supports(rebased) else case, subject.device, Draw(1, 1)

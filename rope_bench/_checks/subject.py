@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, get_args, get_type_hints
 
 import torch
 
@@ -22,9 +23,10 @@ from rope_bench._cases.spelling import axis_name, spelled_axes
 from rope_bench._checks.lines import LineWatch
 from rope_bench._devices.blame import kernel_code
 from rope_bench._devices.choosing import device_named
-from rope_bench._devices.cpu import Device
+from rope_bench._devices.device import Device
 from rope_bench._devices.runtime import Runtime
 from rope_bench._errors import NotDeclared, Unavailable, UsageError
+from rope_bench._stages.specs import PRECISION, Terms, terms_of
 from rope_bench._stages.stage import Contract, Draw
 from rope_reference._bound import Angles, Arithmetic
 
@@ -74,7 +76,7 @@ class Subject:
 
     def contract_for(self, case: Case) -> Contract:
         variants = self.profile._function.variants if self.profile._function else {}
-        return self.contract._replace(frequencies=variants.get(case.omitted, self.profile).frequencies)
+        return replace(self.contract, frequencies=variants.get(case.omitted, self.profile).frequencies)
 
     def other_draw(self, case: Case) -> Draw:
         """What may change between two launches of one job."""
@@ -83,14 +85,15 @@ class Subject:
             case.source in ("position-table", "angles") and case.positions != "sequence" and not case.backward
         )
         live = CONSTANT_POSITIONS not in self.profile.assumes
-        return Draw(data=1, positions=int(live and read), slots=int(live and case.store != "none"))
+        return Draw(data=1, positions=int(live and read), slots=int(live))
 
     def declared_limits(self) -> list[str]:
         """How it has narrowed its own test."""
         profile = self.profile
         limits = [f"assumes {assumption}" for assumption in profile.assumes]
-        if profile.keys == "cache":
-            limits.append('keys="cache"')
+        for term, value in terms_of(profile).items():
+            if term not in PRECISION and value != getattr(Terms, term):
+                limits.append(f'{term}="{value}"')
         return [*limits, *(profile._function.declined if profile._function else ())]
 
     def with_profile(self, profile: Profile) -> "Subject":
@@ -128,9 +131,11 @@ def open_subject(
         with threads(own_threads):
             name, driver = holder.names()
         profile = replace(profile, device=name, driver=driver)
-    contract = Contract(
-        arithmetic or profile.arithmetic, angles or profile.angles, profile.frequencies, profile.norm_rounding
-    )
+    asked: dict[str, Any] = {
+        "arithmetic": arithmetic or profile.arithmetic,
+        "angles": angles or profile.angles,
+    }
+    contract = Contract(**terms_of(profile) | asked, frequencies=profile.frequencies)
     source = profile._function.source if profile._function else source
     lines = LineWatch(_NO_SOURCE if timing else source, interpreted=holder.kind == "cpu")
     return Subject(backend, profile, holder, profile.runtime or holder, contract, timing, source, lines)
@@ -145,19 +150,20 @@ def _refuse_unknown_names(profile: Profile) -> None:
     known = (*ASSUMPTIONS.values(), CONSTANT_POSITIONS)
     for assumption in sorted(set(profile.assumes) - set(known)):
         raise UsageError.unknown("assumption in Profile.assumes", assumption, known)
-    if profile.keys not in ("both", "cache"):
-        raise UsageError.unknown("value of Profile.keys", profile.keys, ("both", "cache"))
+    for term, kind in get_type_hints(Terms).items():
+        if (value := getattr(profile, term)) not in get_args(kind):
+            raise UsageError.unknown(f"value of Profile.{term}", value, get_args(kind))
 
 
 def _accepted(profile: Profile) -> set[str]:
     """To list a feature's values is to accept it."""
-    restricted = {axis: AXES[axis].feature for axis in profile.axes if AXES[axis].feature}
-    # The other axes of a stage only adjust it.
-    switches = {
-        axis: feature for axis, feature in restricted.items() if feature == axis or feature not in AXES
-    }
-    listed = (f for axis, f in switches.items() if set(profile.axes[axis]) - {AXES[axis].default})
-    return {*profile.accepts, *listed}
+    accepted = set(profile.accepts)
+    for name, values in profile.axes.items():
+        axis = AXES[name]
+        only_adjusts_a_stage = axis.feature == axis.stage != name
+        if axis.feature and not only_adjusts_a_stage and set(values) - {axis.default}:
+            accepted.add(axis.feature)
+    return accepted
 
 
 def _spelled_values(name: str, values: object) -> Sequence[object]:

@@ -10,21 +10,24 @@ from functools import partial
 import torch
 from msgspec import structs
 
-from rope_bench._bindings.job import Job
+from rope_bench._bindings.job import Rig
 from rope_bench._cases.case import Case, digest
 from rope_bench._cases.resolve import vary
-from rope_bench._checks.decoding import fault_while_decoding
-from rope_bench._checks.outcome import Outcome
-from rope_bench._checks.serving import Serving
+from rope_bench._checks.capacity import refuse_if_too_large
+from rope_bench._checks.outcome import Outcome, place_of
+from rope_bench._checks.serving import Serving, wrong_while_decoding
 from rope_bench._checks.session import Session, launch_once
 from rope_bench._checks.subject import Subject
+from rope_bench._devices.blame import EXHAUSTED
+from rope_bench._errors import Unsupported
 from rope_bench._operands.memory import Guarding
 from rope_bench._results.records import Symptom
-from rope_bench._stages.judge import Errors, Judge, looser_contracts
+from rope_bench._stages.judge import Errors, judge, tightest_met
 from rope_bench._stages.operation import Operation
 from rope_bench._stages.stage import Contract
 
 _THREAD_SECONDS = 0.02
+_TOLERANCE = 1e-2  # of allclose
 CONFIGS_PER_CASE = 8
 
 
@@ -35,6 +38,7 @@ class Trial:
     symptoms: dict[Symptom, str] = field(default_factory=dict)
     errors: Errors | None = None
     meets: Contract | None = None  # a looser contract under which the values would pass
+    raised: str = ""  # the type and the place of its exception
     uncaptured: bool = False  # it could not be captured in a graph
     configs: dict[int, str] = field(default_factory=dict)  # of its autotuners, by number
     tuning: int = 0  # the one under which it failed, if it passes under the one that it takes by itself
@@ -67,17 +71,15 @@ def _as_tuned(subject: Subject, case: Case, repeat: bool) -> Trial:
     before = [earlier.checksums(outputs) for earlier, outputs in held]
     operation = Operation(case, subject.device)
     # The loop comes first, so that whatever the kernel keeps has to grow with the positions.
-    in_the_loop = fault_while_decoding(subject, operation) if case.calls == "decoding" else ""
+    in_the_loop = wrong_while_decoding(subject, operation) if case.calls == "decoding" else ""
     outcome = launch_once(subject, operation, Guarding())
     configs = outcome.configs
-    if outcome.fault:
-        symptom, words = outcome.fault
-        if symptom == Symptom.NOTHING and (changed := _changed_input(outcome.job)):
-            symptom, words = (
-                Symptom.MODIFIED,
-                f"returned nothing and changes {changed}, but is not declared in place",
-            )
-        return Trial({symptom: words}, configs=configs)
+    if outcome.symptom == Symptom.NOTHING and (changed := _changed_input(outcome.rig)):
+        words = f"returned nothing and changes {changed}, but is not declared in place"
+        return Trial({Symptom.MODIFIED: words}, configs=configs)
+    if outcome.symptom:
+        raised = f"{type(outcome.error).__name__} in {place_of(outcome.error)}" if outcome.error else ""
+        return Trial({outcome.symptom: outcome.words}, raised=raised, configs=configs)
     if [earlier.checksums(outputs) for earlier, outputs in held] != before:
         return Trial({Symptom.OVERWRITTEN: "a later call overwrote the result of an earlier one"})
     checksums = operation.checksums(outcome.outputs)
@@ -97,16 +99,12 @@ def _reused(subject: Subject, operation: Operation, checksums: list[int], trial:
         return _repeated(subject, operation, checksums)  # interpreted launches are slow, so make fewer
 
     def agrees(outcome: Outcome) -> bool:
-        return not outcome.fault and operation.checksums(outcome.outputs) == checksums
+        return not outcome.symptom and operation.checksums(outcome.outputs) == checksums
 
-    def fault_in(outcome: Outcome) -> str:
-        if outcome.fault:
-            return f"it {'raises ' * bool(outcome.error)}{outcome.fault[1]}"
-        judge = Judge(operation, subject.contract_for(case))
-        worst = None if agrees(outcome) else judge.errors(outcome.outputs).worst
-        return str(worst or "")
+    def what_is_wrong(outcome: Outcome) -> str:
+        return "" if agrees(outcome) else outcome.what_is_wrong(operation, subject.contract_for(case))
 
-    serving = Serving(subject, operation, fault_in)
+    serving = Serving(subject, operation, what_is_wrong)
     with serving.session:
         outcome, how = serving.called_again()
         if agrees(outcome):
@@ -114,22 +112,24 @@ def _reused(subject: Subject, operation: Operation, checksums: list[int], trial:
             symptoms = serving.on_a_stream()
             trial.uncaptured = serving.uncaptured
             return symptoms
-        fault = fault_in(outcome)
+        wrong = what_is_wrong(outcome)
     del outcome, serving
     return _repeated(subject, operation, checksums) or (
-        {Symptom.STALE: f"is wrong when {how}: {fault}"} if fault else {}
+        {Symptom.STALE: f"is wrong when {how}: {wrong}"} if wrong else {}
     )
 
 
 def _inspected(subject: Subject, operation: Operation, outcome: Outcome, at_first: list[int]) -> Trial:
-    judge = Judge(operation, contract := subject.contract_for(operation.case))
-    trial = Trial(errors=(errors := judge.errors(outcome.outputs)))
+    contract = subject.contract_for(operation.case)
+    evidence = operation.evidence(contract, outcome.outputs)
+    trial = Trial(errors=(errors := judge(operation, evidence)))
     if errors.worst:
-        time.sleep(_THREAD_SECONDS * (threading.active_count() > 1))
+        if threading.active_count() > 1:
+            time.sleep(_THREAD_SECONDS)
         if operation.checksums(outcome.outputs) != at_first:
             return Trial({Symptom.LATE: "is still writing its result after it has returned"})
     if outcome.returned:
-        returned = judge.errors(outcome.returned)
+        returned = judge(operation, operation.evidence(contract, outcome.outputs | outcome.returned))
         if errors.worst and not returned.worst:
             trial.symptoms[Symptom.NOT_IN_PLACE] = (
                 "returns the right result, but does not leave it in its input"
@@ -140,33 +140,30 @@ def _inspected(subject: Subject, operation: Operation, outcome: Outcome, at_firs
         total = sum(output.numel() for output in outcome.outputs.values())
         trial.symptoms[Symptom.VALUES] = f"{errors.wrong:,} of {total:,} elements are wrong; {errors.worst}"
         if math.isfinite(errors.bound_ratio) and not outcome.returned:
-            looser = looser_contracts(contract, operation.case)
-            trial.meets = next(
-                (c for c in looser if not Judge(operation, c).errors(outcome.outputs).worst), None
-            )
-    if changed := _changed_input(outcome.job):
+            trial.meets = tightest_met(operation, evidence)
+    if changed := _changed_input(outcome.rig):
         trial.symptoms[Symptom.MODIFIED] = f"changes {changed}, which it may only read"
-    beside_a_store = operation.case.inplace and "k" not in operation.returned and not errors.worst
-    if beside_a_store and (held := judge.wrong_in_live_k(outcome.job.k, subject.profile.keys == "cache")):
-        trial.symptoms[Symptom.LIVE_KEYS] = f"stores k rightly, but leaves in the tensor k {held}"
-    if stray := outcome.job._spoiled():
-        trial.symptoms[Symptom.STRAY] = stray
-    if damage := outcome.job._memory.first_damage(operation.device):
+    trial.symptoms |= outcome.side_effects(contract)
+    if errors.worst:
+        trial.symptoms.pop(Symptom.LIVE_KEYS, None)  # it follows from the wrong values
+    if damage := outcome.rig.memory.first_damage(operation.device):
         trial.symptoms[Symptom.WRAPPED_OFFSET if damage.wrapped else Symptom.GUARD] = f"writes {damage}"
     return trial
 
 
-def _changed_input(job: Job) -> str | None:
-    if not (changed := job._memory.first_changed()) or changed.name not in job._inputs:
-        return (changed.label or changed.name) if changed else None
-    return f"the gradient of {changed.name}" if job.case.backward else f"its input {changed.name}"
+def _changed_input(rig: Rig) -> str:
+    if not (changed := rig.memory.first_changed()):
+        return ""
+    if changed.name not in rig.inputs:
+        return changed.label or changed.name
+    return f"the gradient of {changed.name}" if rig.operation.case.backward else f"its input {changed.name}"
 
 
 def _repeated(subject: Subject, operation: Operation, checksums: list[int]) -> dict[Symptom, str]:
     """Run again with every buffer flush against a forbidden page, where a read past its end faults."""
     outcome = launch_once(subject, operation, Guarding(fenced=True))
-    if outcome.fault:
-        fenced = Trial(dict([outcome.fault]))
+    if outcome.symptom:
+        fenced = Trial({outcome.symptom: outcome.words})
     elif (found := operation.checksums(outcome.outputs)) == checksums:
         return {}
     else:
@@ -174,7 +171,7 @@ def _repeated(subject: Subject, operation: Operation, checksums: list[int]) -> d
     del outcome
     # The addresses differed, on which a library may rightly choose another order of summation.
     outcome = launch_once(subject, operation, Guarding())
-    if outcome.fault or operation.checksums(outcome.outputs) != checksums:
+    if outcome.symptom or operation.checksums(outcome.outputs) != checksums:
         return {Symptom.FLAKY: "gives different results when the same call is repeated"}
     if Symptom.RAISED in fenced.symptoms:
         return {Symptom.GUARD: f"reaches past the end of a buffer: {fenced.symptoms[Symptom.RAISED]}"}
@@ -214,3 +211,25 @@ def _call_under(context: contextlib.AbstractContextManager[object], session: Ses
     session.prepare()
     with context:
         session.call()
+
+
+def allclose_rejects(subject: Subject, case: Case) -> bool:
+    """The usual kernel test, for comparison: one launch, and a fixed tolerance on its result.
+
+    An element within the bound does not count: allclose rejects those in correct kernels too.
+    """
+    try:
+        refuse_if_too_large(operation := Operation(case, subject.device))
+        make_earlier_calls(subject, case)
+        outcome = launch_once(subject, operation, Guarding())
+    except (Unsupported, *EXHAUSTED):
+        return False
+    if outcome.symptom:
+        return True
+    evidence = operation.evidence(subject.contract_for(case), outcome.outputs)
+    for name, result in operation.results.items():
+        for found in (result.compare(piece, evidence) for piece in operation.pieces(name)):
+            close = torch.isclose(found.got, found.expected, _TOLERANCE, _TOLERANCE, equal_nan=True)
+            if ((found.ratio > 1) & ~close).any():
+                return True
+    return False

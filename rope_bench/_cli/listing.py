@@ -44,7 +44,7 @@ def backends(chosen: options.Backends = None, device: options.Device = None) -> 
 
 
 def _proved(request: Request, spec: Spec, server: ForkServer | None) -> tuple[bool, str]:
-    from rope_bench._runs.checking import checked
+    from rope_bench._diagnosis.in_parent.checking import checked
     from rope_bench._runs.track import Track
 
     track = Track(request, spec, server, None)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from rope_bench._bindings.spec import BUILT_IN
-from rope_bench._devices import GPU
+from rope_bench._devices import KINDS_IN_WORDS
 
 
 def _option(panel: str, usage: str, help: str) -> Any:
@@ -28,7 +28,7 @@ _BACKEND = (
     "for perf --model, the installed libraries too."
 )
 _MODEL = "A config.json, params.json or GGUF file, a model's folder or a Hugging Face id."
-_DEVICE = f"cpu, {GPU} or {GPU}:N; for OpenCL also a number or part of a name."
+_DEVICE = f"{KINDS_IN_WORDS}; for OpenCL also a number or part of a name."
 _NO_ISOLATE = "Run kernels in this process, for a debugger or to see their prints."
 _CACHE = "model: the caches are as in a layer of a model. cold: all data starts in memory."
 
@@ -47,6 +47,7 @@ Device = Annotated[_Text, _how("--device DEVICE", _DEVICE)]
 Timeout = Annotated[float, _how("--timeout SECONDS", "The limit for one case.")]
 MaxFailures = Annotated[int | None, _how("--max-failures N", "Stop a backend after N failures.")]
 NoIsolate = Annotated[bool, _how("--no-isolate", _NO_ISOLATE)]
+Trace = Annotated[bool, _how("--verbose -v", "Show each probe of a diagnosis, and its answer.")]
 Jobs = Annotated[int | None, _how("--jobs -j N", "Worker processes. Default: one a core, up to 8.")]
 KnownFailures = Annotated[_File, _how("--known-failures FILE", "Failures to report as xfail, in TOML.")]
 Cache = Annotated[str, _how("--cache model|cold", _CACHE)]

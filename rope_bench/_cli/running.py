@@ -1,5 +1,6 @@
 """The commands that run kernels: `verify`, `perf` and `audit`."""
 
+import logging
 import shlex
 from collections import Counter
 from contextlib import nullcontext
@@ -10,7 +11,7 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from rope_bench._audit.catalogue import planted_faults
-from rope_bench._bindings.spec import parse_specs
+from rope_bench._bindings.spec import installed_libraries, parse_specs
 from rope_bench._cases.selection import Command, Selection, parse_settings, select
 from rope_bench._cli import options
 from rope_bench._cli.reporting import present
@@ -21,8 +22,8 @@ from rope_bench._reports.console import Terminal, say, say_unwrapped
 from rope_bench._reports.saving import new_results_path, refuse_bad_exports
 from rope_bench._reports.text import one_line
 from rope_bench._runs.known_failures import KnownFailures
-from rope_bench._runs.lineup import installed_libraries
 from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, parse_shard
+from rope_bench._stages.explanation import TRACE
 from rope_bench._wording import counted
 from rope_bench._workers.forkserver import fork_server
 
@@ -46,6 +47,7 @@ def verify(
     max_failures: options.MaxFailures = None,
     jobs: options.Jobs = None,
     no_isolate: options.NoIsolate = False,
+    verbose: options.Trace = False,
     out: options.Out = None,
     resume: options.Resume = False,
     csv: options.Csv = None,
@@ -73,6 +75,7 @@ def perf(
     timeout: options.Timeout = DEFAULT_TIMEOUT,
     max_failures: options.MaxFailures = None,
     no_isolate: options.NoIsolate = False,
+    verbose: options.Trace = False,
     out: options.Out = None,
     resume: options.Resume = False,
     csv: options.Csv = None,
@@ -84,7 +87,9 @@ def perf(
     _run("perf", **locals())
 
 
-def _run(command: Command, out: Path | None, resume: bool, **given: Any) -> None:
+def _run(command: Command, out: Path | None, resume: bool, verbose: bool, **given: Any) -> None:
+    if verbose:
+        show_trace()
     if resume and not out:
         raise UsageError("--resume needs --out, the results file to finish")
     exports = {name: given.pop(name) for name in ("csv", "html", "markdown", "junit")}
@@ -109,6 +114,11 @@ def _run(command: Command, out: Path | None, resume: bool, **given: Any) -> None
         refuse_bad_exports([path, *inputs], exports)
         _execute(request, path, resume)
     present([path], exports, whole=False)
+
+
+def show_trace() -> None:
+    TRACE.setLevel(logging.DEBUG)
+    TRACE.handlers = [logging.StreamHandler()]
 
 
 def _execute(request: Request, path: Path, resume: bool) -> None:

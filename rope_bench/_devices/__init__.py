@@ -1,26 +1,17 @@
 """Where tensors live and kernels run. This module is all that the parent process knows of devices."""
 
 import re
+from importlib.util import find_spec
 
 from rope_bench._errors import Unavailable, UnknownDevice
 
-# torch's name for each kind, the preferred first. A module of that name here has its `DEVICE` class.
-KINDS = ("cuda", "cpu")
-GPU = KINDS[0]
+# torch's kinds of device, the preferred first. A module here, named for the kind, has its `DEVICE` class.
+ACCELERATORS = tuple(kind for kind in ("cuda", "xpu", "mps") if find_spec(f"{__name__}.{kind}"))
+KINDS = (*ACCELERATORS, "cpu")
+KINDS_IN_WORDS = f"cpu, {', '.join(ACCELERATORS)} or {ACCELERATORS[0]}:N"
 HOST_TIMER, GRAPH_TIMER, EVENT_TIMER = "host-clock", "cuda-graph", "cuda-events"
 DEFAULT_CACHE = "model"
 CACHES = (DEFAULT_CACHE, "cold")  # the modes of timing
-# What a kernel would replace to look fast.
-TIMER_NAMES = (
-    *(f"time:{name}" for name in ("perf_counter", "perf_counter_ns", "monotonic", "time")),
-    *(f"torch.cuda:Event{member}" for member in ("", ".record", ".elapsed_time", ".synchronize")),
-    *(
-        "torch:Event",
-        "torch.cuda:synchronize",
-        "torch.accelerator:synchronize",
-        "torch.cuda:CUDAGraph.replay",
-    ),
-)
 
 
 def no_device(requested: str | None, message: str) -> Unavailable:

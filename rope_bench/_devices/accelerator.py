@@ -9,7 +9,7 @@ from torch import Event
 from torch.accelerator import synchronize
 
 from rope_bench._devices import EVENT_TIMER, GRAPH_TIMER
-from rope_bench._devices.cpu import Device, Uncaptured
+from rope_bench._devices.device import Device, Uncaptured, originals
 from rope_bench._devices.neighbours import Neighbours
 from rope_bench._devices.runtime import Launch, Layer, Stopwatch, run_all
 
@@ -22,6 +22,7 @@ class Accelerator(Device):
     kind = "gpu"
     forbids_pages = False
     piece_elements = 2**23
+    timers = Device.timers | originals("torch:Event", "torch.accelerator:synchronize")
 
     def __init__(self, tensors: torch.device) -> None:
         super().__init__(tensors)

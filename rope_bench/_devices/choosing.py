@@ -2,18 +2,16 @@
 
 import importlib
 from functools import cache
-from typing import Any
 
 import torch
 
-from rope_bench._devices import GPU, KINDS
-from rope_bench._devices.cpu import Device
+from rope_bench._devices import ACCELERATORS, KINDS, KINDS_IN_WORDS
+from rope_bench._devices.device import Device
 from rope_bench._errors import Unavailable, UnknownDevice
 
 _CLASSES: dict[str, type[Device]] = {
-    kind: importlib.import_module(f"{__package__}.{kind}").DEVICE for kind in KINDS
-}
-GPU_CLASS: Any = _CLASSES[GPU]  # it also knows how to build and launch a compiled kernel
+    kind: importlib.import_module(f"{__package__}.{kind}").DEVICE for kind in ACCELERATORS
+} | {"cpu": Device}
 
 
 def torch_device(requested: str | None) -> str:
@@ -21,10 +19,12 @@ def torch_device(requested: str | None) -> str:
 
     Raises Unavailable if there is no such device.
     """
-    name = requested or next(kind for kind in KINDS if not _CLASSES[kind].why_absent(0))
-    kind, colon, index = name.lower().replace("gpu", GPU).partition(":")
+    kind, colon, index = (requested or "").lower().partition(":")
+    if not requested or kind == "gpu":
+        choices = ACCELERATORS if requested else KINDS
+        kind = next((kind for kind in choices if not _CLASSES[kind].why_absent(0)), choices[0])
     if kind not in KINDS or (colon and not index.isdecimal()):
-        raise UnknownDevice(f"--device {requested} is not a torch device; use cpu, {GPU} or {GPU}:N")
+        raise UnknownDevice(f"--device {requested} is not a torch device; use {KINDS_IN_WORDS}")
     if reason := _CLASSES[kind].why_absent(int(index or 0)):
         raise Unavailable(reason)
     return kind if kind == "cpu" else f"{kind}:{int(index or 0)}"

@@ -2,8 +2,6 @@
 
 import contextlib
 import ctypes
-import os
-import shutil
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
@@ -15,9 +13,8 @@ import torch
 from torch.cuda import _sleep
 
 from rope_bench._devices.accelerator import Accelerator
-from rope_bench._devices.cpu import Uncaptured, found_in
+from rope_bench._devices.device import Uncaptured, found_in, originals
 from rope_bench._devices.runtime import Launch, run_all
-from rope_bench._errors import Unavailable
 from rope_bench._results.records import Cause
 
 _CAUSES: dict[str, Cause] = {
@@ -31,9 +28,19 @@ _SLOWING_REASONS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 _SLOWED_CLOCK = 0.9
 _CYCLES_PER_SECOND = 2e9
 _PRODUCER_SHAPE = (32, 1, 1, 512, 1, 1)  # few enough blocks to leave room for a dependent launch
+_TIMERS = (
+    "Event",
+    "Event.record",
+    "Event.elapsed_time",
+    "Event.synchronize",
+    "synchronize",
+    "CUDAGraph.replay",
+)
 
 
 class Cuda(Accelerator):
+    timers = Accelerator.timers | originals(*(f"torch.cuda:{name}" for name in _TIMERS))
+
     def __init__(self, tensors: torch.device) -> None:
         super().__init__(tensors)
         self.cache_bytes = self._properties.L2_cache_size
@@ -49,24 +56,9 @@ class Cuda(Accelerator):
         count = torch.cuda.device_count()
         return f"there is no cuda:{index}; torch sees {count} GPUs" if index >= count else ""
 
-    @staticmethod
-    def compiler() -> tuple[str, str, str]:
-        """The variable that names the compiler, the compiler if that is unset, and the variable of flags."""
-        if torch.version.hip:
-            raise Unavailable("a .cu file needs an NVIDIA GPU; build a .so with hipcc, and name that")
-        home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-        found = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc") or "nvcc"
-        return "CUDACXX", f"{home}/bin/nvcc" if home else found, "CUDAFLAGS"
-
-    @staticmethod
-    def architecture_flags() -> list[str]:
-        found = {torch.cuda.get_device_capability(n) for n in range(torch.cuda.device_count())}
-        return [f"-gencode=arch=compute_{a}{b},code=sm_{a}{b}" for a, b in sorted(found)]
-
-    @staticmethod
-    def current_stream(index: int) -> int:
-        """Its handle. The public way to it takes longer than a launch."""
-        return torch._C._cuda_getCurrentRawStream(index)
+    def current_stream(self) -> int:
+        """The public way to it takes longer than a launch."""
+        return torch._C._cuda_getCurrentRawStream(self.tensors.index)
 
     def names(self) -> tuple[str, str]:
         version = found_in("/proc/driver/nvidia/version", r"\s(\d+\.\d+[.\d]*)\s") or "unknown"

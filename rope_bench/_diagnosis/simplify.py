@@ -1,22 +1,28 @@
 """Simpler cases that still fail: one that is easy to measure, and one that is easy to read."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-from rope_bench._cases.case import AXES, COUNTED, MIXED_LAYOUTS, STAGES, Case
+from rope_bench._cases.case import AXES, COUNTED, MIXED_LAYOUTS, Case, stages_of
 from rope_bench._cases.resolve import vary
+from rope_bench._stages.spec import Changes
+from rope_bench._stages.specs import OPTIONAL
 
 Test = Callable[[Case], bool]
-_Changes = dict[str, Any]
-_Step = Callable[[Case], list[_Changes]]
+_Step = Callable[[Case], list[Changes]]
+_STAGES_OFF = {spec.name: "none" for spec in OPTIONAL}
+_PLAINEST_STAGES = {
+    name: axis.default if axis.plainest is None else axis.plainest
+    for name, axis in AXES.items()
+    if axis.stage and name != axis.stage
+}
 _POSITION_LADDER = (40, 300, 1500, 5000, 70_000, 2**20 + 1, 2**24 + 5)
 
 
-def _to(*options: _Changes) -> _Step:
+def _to(*options: Changes) -> _Step:
     return lambda _: list(options)
 
 
-def _width(case: Case) -> list[_Changes]:
+def _width(case: Case) -> list[Changes]:
     whole = {"head_dim": 32, "rotary_dim": 32, "rotary_start": 0}
     starts = (0, 8, 16) if case.rotary_start else (0,)
     parts = [whole | {"rotary_dim": 16, "rotary_start": start} for start in starts if case.partial]
@@ -24,7 +30,7 @@ def _width(case: Case) -> list[_Changes]:
     return [whole, *parts, whole | {"head_dim": 64, "rotary_dim": 64}, same_span, {"rotary_start": 0}]
 
 
-def _positions(case: Case) -> list[_Changes]:
+def _positions(case: Case) -> list[Changes]:
     reach = [largest for largest in _POSITION_LADDER if largest <= max(case.max_position, 40)]
     kinds = dict.fromkeys(("scattered", "shared", case.positions))
     return [{"positions": kind, "max_position": largest} for kind in kinds for largest in reach]
@@ -32,18 +38,12 @@ def _positions(case: Case) -> list[_Changes]:
 
 # Each step lists its options, the plainest first. Sizes are not minimal: a measurement needs several tokens.
 _STEPS: tuple[_Step, ...] = (
-    *(_to({stage: AXES[stage].default}) for stage in STAGES if stage in AXES),
+    *(_to({stage: off}) for stage, off in _STAGES_OFF.items()),
     _to({"data": "normal", "calls": "once"}, {"data": "normal"}, {"calls": "once"}),
     _to({"context": "plain"}, {"context": "no-grad"}),
     _to({"arguments": "plain"}),
     _to({"threads": 0}),
-    _to({"padding": "none"}),
-    _to({"cache_layout": "dense", "v_dim": 0}, {"cache_layout": "dense"}, {"v_dim": 0}),
-    _to({"page": 16, "spare_pages": 2}),
-    _to({"fp8_range": "middle"}),
-    _to({"head_sizes": "even"}),
-    _to({"weights": "ones"}),
-    _to({"eps": 1e-6}),
+    *(_to({name: value}) for name, value in reversed(_PLAINEST_STAGES.items())),
     _to({"position_dtype": "int64"}),
     _to({"dtype": "float32"}),
     _to({"layout": "contiguous"}, {"layout": "padded", "out_layout": "same"}, {"out_layout": "same"}),
@@ -89,10 +89,9 @@ def farther(case: Case) -> list[Case]:
 
 def without_optional_stages(case: Case, variants: Iterable[str]) -> list[Case]:
     """For a function whose stages have defaults: the plain rotation, under each way of calling it."""
-    plain = {stage: AXES[stage].default for stage in STAGES if stage in AXES}
-    if all(getattr(case, stage) == default for stage, default in plain.items()):
+    if len(stages_of(case)) == 1:
         return []
-    return list(filter(None, (vary(case, omitted=omitted, **plain) for omitted in variants)))
+    return list(filter(None, (vary(case, omitted=omitted, **_STAGES_OFF) for omitted in variants)))
 
 
 def plainest(case: Case, supported: Test) -> Case:
@@ -129,6 +128,6 @@ def shrunk(case: Case, holds: Test) -> Case:
     return _first(case, holds, [{axis: getattr(case, axis) // scale for axis in widths} for scale in scales])
 
 
-def _first(case: Case, holds: Test, options: Sequence[_Changes]) -> Case:
+def _first(case: Case, holds: Test, options: Sequence[Changes]) -> Case:
     candidates = (vary(case, **changes) for changes in options)
     return next((c for c in candidates if c and c != case and holds(c)), case)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from rope_bench._devices.cpu import Device
+from rope_bench._devices.device import Device
 from rope_bench._operands.layouts import Placement
 
 _PAGE = mmap.PAGESIZE
@@ -41,7 +41,7 @@ class Damage(NamedTuple):
     wrapped: bool = False  # it lies where a 32-bit offset would land
 
     def __str__(self) -> str:
-        return self.place + ", as when a 32-bit offset wraps" * self.wrapped
+        return f"{self.place}, as when a 32-bit offset wraps" if self.wrapped else self.place
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:

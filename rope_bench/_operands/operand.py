@@ -3,13 +3,16 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
 from rope_bench._operands.layouts import Placement, dense
+
+# The part of a draw on which the values of an operand depend. With none, they never change.
+Follows: TypeAlias = Literal["data", "positions", "tables", "slots", "weights", ""]
 
 
 class Role(Flag):
@@ -37,24 +40,31 @@ class Operand:
     buffer: str = ""  # operands that name the same one lie in it together
     label: str = ""  # what a message calls it, if not by its name
     among_zeros: bool = False  # surround it with zeros, not with canaries
+    follows: Follows = "data"
+    shared: bool = False  # all layers of a model would read the same tensor
+    like_q: bool = False  # its axes are q's, so a function gets it in the order that it declares
 
     def pieces(self, room: int) -> Iterator[Piece]:
-        """Runs of whole rows in order, of `room` elements at most unless a row is longer."""
-        *outer, width = self.placement.shape or (1,)
-        if 0 in outer:
-            return iter(())
-        if 0 < self.size <= room:
-            return iter([Piece(self.name, tuple(slice(0, size) for size in outer))])
-        room, cuts = room // max(width, 1), list[list[slice]]()
-        for size in reversed(outer):
-            step = max(1, min(size, room))
-            cuts.insert(0, [slice(start, min(start + step, size)) for start in range(0, size, step)])
-            room //= size
-        return (Piece(self.name, index) for index in itertools.product(*cuts))
+        return pieces_of(self.name, self.placement.shape, room)
 
     @property
     def size(self) -> int:
         return math.prod(self.placement.shape)
+
+
+def pieces_of(name: str, shape: tuple[int, ...], room: int) -> Iterator[Piece]:
+    """Runs of whole rows in order, of `room` elements at most unless a row is longer."""
+    *outer, width = shape or (1,)
+    if 0 in outer:
+        return iter(())
+    if 0 < math.prod(shape) <= room:
+        return iter([Piece(name, tuple(slice(0, size) for size in outer))])
+    room, cuts = room // max(width, 1), list[list[slice]]()
+    for size in reversed(outer):
+        step = max(1, min(size, room))
+        cuts.insert(0, [slice(start, min(start + step, size)) for start in range(0, size, step)])
+        room //= size
+    return (Piece(name, index) for index in itertools.product(*cuts))
 
 
 def constant(
@@ -63,6 +73,8 @@ def constant(
     shape: tuple[int, ...],
     whole: Callable[[], torch.Tensor],
     needed: Callable[[], int] | None = None,
+    follows: Follows = "",
 ) -> Operand:
     """A contiguous operand that is only read, and small enough to be kept whole."""
-    return Operand(name, Role.READ, dtype, dense(shape), lambda piece: whole()[piece.index], needed)
+    operand = Operand(name, Role.READ, dtype, dense(shape), lambda piece: whole()[piece.index], needed)
+    return replace(operand, follows=follows, shared=follows != "weights")

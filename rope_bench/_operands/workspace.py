@@ -1,11 +1,11 @@
 """One launch's operands in guarded memory."""
 
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
-from rope_bench._devices.cpu import Device
+from rope_bench._devices.device import Device
 from rope_bench._operands.memory import Buffer, Damage, Guarding, bits, poison_bits, without_overlap
 from rope_bench._operands.operand import Operand, Role
 
@@ -21,13 +21,9 @@ class Workspace:
         self._buffers: list[Buffer] = []
         self._lent: dict[str, torch.Tensor] = {}
 
-    def borrow(self, lender: "Workspace", but: Collection[str]) -> None:
-        """Use its tensors for the operands that are only read, but not for those with these names."""
-        self._lent = {
-            key: x
-            for key, x in lender.tensors.items()
-            if lender.operands[key].role is Role.READ and lender.operands[key].name not in but
-        }
+    def borrow(self, lender: "Workspace") -> None:
+        """Use its tensors for the operands that a model's layers share."""
+        self._lent = {key: x for key, x in lender.tensors.items() if lender.operands[key].shared}
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self.tensors and name in self._lent:

@@ -11,11 +11,13 @@ from rope_bench._reports.table import Cell, Group, Table, Tone
 from rope_bench._reports.text import ABSENT, NUMBER, error_size, one_line, ratio
 from rope_bench._results.reading import NAN_RATIO
 from rope_bench._results.records import FAILING, FindingRecord
+from rope_bench._stages.specs import OPTIONAL
 from rope_reference._bound import EXACT_ANGLE_ERROR, FORMATS
 
 _REASONS_SHOWN = 3
 _DTYPE_ORDER = ("float64", "float32", "bfloat16", "float16")
 _ROUNDOFFS = 8  # an error of more than this many, on inputs of about size 1, needs explaining
+_CASTS = [spec for spec in OPTIONAL if spec.casts_to]
 _IN_FP8 = "in fp8's own units"
 _DRIFTS = "under which the error may grow with the position"
 _REMARKS = {
@@ -68,9 +70,9 @@ def error_table(rows: pd.DataFrame) -> Table:
 
 
 def exactness(rows: pd.DataFrame) -> str:
-    """How exact the passes of one kernel are, as a sentence. fp8's coarse steps would hide the rest."""
+    """How exact the passes of one kernel are, as a sentence. A cast's coarse steps would hide the rest."""
     passes = rows[rows["status"] == "pass"]
-    plain = passes[passes["fp8"] == "none"]
+    plain = passes[_casts(passes) == ""]
     if (row := _largest_error(plain if len(plain) else passes)) is None:
         return ""
     why = _why_large(row)
@@ -81,11 +83,19 @@ def exactness(rows: pd.DataFrame) -> str:
     return f"Its largest error is {size}, {ending}"
 
 
+def _casts(rows: pd.DataFrame) -> "pd.Series[str]":
+    """For each row, the coarse format of its results, if they have one."""
+    casts = pd.Series("", index=rows.index)
+    for spec in _CASTS:
+        casts[rows[spec.name] != "none"] = spec.casts_to
+    return casts
+
+
 def _by_result_dtype(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     for dtype in dtypes_of(rows):
         own = rows[rows["dtype"] == dtype]
-        for quantised, part in own.groupby(own["fp8"] != "none"):
-            yield f"{dtype} to fp8" if quantised else dtype, part
+        for cast, part in own.groupby(_casts(own)):
+            yield f"{dtype} to {cast}" if cast else dtype, part
 
 
 def _error_line(dtype: str, rows: pd.DataFrame) -> list[Cell]:
@@ -116,7 +126,7 @@ def _why_large(row: Any) -> str:
         return f"on {row.data} inputs"
     if row.status != "pass":
         return ""
-    if row.fp8 != "none":
+    if any(getattr(row, spec.name) != "none" for spec in _CASTS):
         return _IN_FP8
     rounding = max(FORMATS[row.dtype].roundoff, EXACT_ANGLE_ERROR) if row.dtype in FORMATS else math.inf
     if row.source == "angles" and row.angles != "exact" and row.max_abs_error > _ROUNDOFFS * rounding:

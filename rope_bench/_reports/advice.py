@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
+from rope_bench._cases.case import stages_of
 from rope_bench._reports.speed import differing_axes, is_ranked, leaders, mode_suffix, timed, workload_lines
+from rope_bench._stages.specs import ROTATION
 from rope_bench._wording import counted
 
 Race: TypeAlias = dict[str, Any]  # one workload's rows, by kernel
@@ -61,7 +63,7 @@ def _races(rows: pd.DataFrame) -> dict[str, list[Race]]:
 
 def _task(row: Any) -> tuple[str, str]:
     """The phase and the chain: what a user needs one kernel for."""
-    stages = [stage for stage in ("norm", "rope", "fp8", "store") if getattr(row, stage, "") != "none"]
+    stages = ["rope" if spec is ROTATION else spec.name for spec in stages_of(row)]
     return "decoding" if row.seq == 1 else "whole sequences", " + ".join(stages)
 
 

@@ -17,15 +17,13 @@ from rope_bench._reports.text import joined
 from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import StoredRun
 from rope_bench._results.records import FAILING, BackendRecord
+from rope_bench._stages.specs import PRECISION
 from rope_bench._wording import BY_BACKEND, NOT_DECLARED, OUTSIDE_WHEN, counted
-from rope_reference._bound import Angles, Arithmetic, NormRounding
 
 DEFAULT_THRESHOLD = 0.03
 GROWN_ERROR = 1.25
 _REFUSALS = (NOT_DECLARED, OUTSIDE_WHEN, BY_BACKEND)
 _WRONG = (*FAILING, "xfail")
-# Each from its tightest value to its loosest.
-_CONTRACTS = {"arithmetic": Arithmetic, "angles": Angles, "norm_rounding": NormRounding}
 
 
 @dataclass
@@ -122,8 +120,8 @@ def _retreats(old: StoredRun, new: StoredRun, lost: pd.DataFrame) -> Iterator[st
             yield f"{name} takes fewer kinds of case than it passed before"
         if earlier.device != record.device:
             continue
-        for clause, choices in _CONTRACTS.items():
-            was, now, order = getattr(earlier, clause), getattr(record, clause), get_args(choices)
+        for clause, order in PRECISION.items():
+            was, now = getattr(earlier, clause), getattr(record, clause)
             if was in order and now in order and order.index(now) > order.index(was):
                 yield f"{name} is held to a wider bound: {clause}={now}, in place of {was}"
 

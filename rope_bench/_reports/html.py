@@ -27,21 +27,7 @@ _RELATIVE = {
         *("sections=blocked", "sections=alternating", "sections=imrope"),
     )
 }
-_FEATURE_AXES = (
-    "source",
-    "layout",
-    "pairing",
-    "positions",
-    "scaling",
-    "data",
-    "context",
-    "calls",
-    "arguments",
-    "norm",
-    "fp8",
-    "store",
-    "cache_layout",
-)
+_FEATURE_AXES = [name for name, axis in AXES.items() if axis.tabulated]
 
 
 class _Number(NamedTuple):

@@ -1,6 +1,5 @@
 """Any number of stored files as one body of results."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from typing import NamedTuple
 import pandas as pd
 from msgspec.structs import replace
 
-from rope_bench._reports.text import NUMBER
 from rope_bench._reports.verdict import Verdict, verdict_of
 from rope_bench._results.reading import StoredRun, group_shards, joined_rows
 from rope_bench._results.records import BackendRecord, FindingRecord, NoteRecord
@@ -130,8 +128,7 @@ def _findings(shards: Sequence[StoredRun]) -> list[FindingRecord]:
 def _alike(a: FindingRecord, b: FindingRecord) -> bool:
     if (a.backend, a.status, a.cause, a.declaration) != (b.backend, b.status, b.cause, b.declaration):
         return False
-    wording = {re.sub(NUMBER, "#", finding.summary) for finding in (a, b)}
-    return a.case == b.case or len(wording) == 1
+    return a.case == b.case or (a.key != "" and a.key == b.key)
 
 
 def _either(known: str, other: str) -> str:

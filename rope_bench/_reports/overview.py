@@ -7,6 +7,7 @@ from rope_bench._reports.merged import Merged, plain_name
 from rope_bench._reports.table import Cell, Group, Table, legend
 from rope_bench._reports.text import STATUS_WORDS, joined, one_line
 from rope_bench._results.records import BackendRecord, FindingRecord
+from rope_bench._stages.specs import PRECISION
 from rope_bench._wording import (
     BY_BACKEND,
     IN_ANOTHER_SUITE,
@@ -51,7 +52,7 @@ def _description(record: BackendRecord) -> Cell:
     if record.unavailable:
         return Cell(f"unavailable: {record.unavailable}", "warn" if record.named else "muted")
     device = joined(record.device, "interpreted" if record.interpreted else "", record.driver, record.library)
-    clauses = {name: getattr(record, name) for name in ("arithmetic", "angles", "norm_rounding")}
+    clauses = {name: getattr(record, name) for name in PRECISION}
     contract = " ".join(f"{name}={value}" for name, value in clauses.items() if value)
     untested = f"untested parameters: {', '.join(record.untested)}" if record.untested else ""
     return Cell(device, detail=joined(contract, untested, by="; "))

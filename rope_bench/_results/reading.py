@@ -28,7 +28,7 @@ NAN_RATIO = "nan_ratio"
 _DEFAULTS = all_axes(Case()) | {"method": 1}
 _TYPES: dict[str, type] = {
     **dict.fromkeys((*records.VERIFY_COLUMNS, *records.PERF_COLUMNS), float),
-    **dict.fromkeys((*records.ROW_COLUMNS, records.SYMPTOM, "cause", "cache", "timer"), str),
+    **dict.fromkeys((*records.ROW_COLUMNS, records.SYMPTOM, records.KEY, "cause", "cache", "timer"), str),
     **dict.fromkeys(("ordinal", "bytes", "method"), int),
     **dict.fromkeys(("interpreted", "noisy", "throttled", "above_ceiling", records.EXCUSED), bool),
     **dict.fromkeys(records.SAMPLE_COLUMNS, list[float]),
@@ -61,7 +61,7 @@ class StoredRun:
 
 def flat_rows(runs: Sequence[StoredRun]) -> pd.DataFrame:
     rows = pd.concat([joined_rows(shards) for shards in group_shards(runs)], ignore_index=True)
-    private = [*records.SAMPLE_COLUMNS, records.SYMPTOM, records.EXCUSED, NAN_RATIO]
+    private = [*records.SAMPLE_COLUMNS, records.SYMPTOM, records.KEY, records.EXCUSED, NAN_RATIO]
     return rows.drop(columns=private, errors="ignore")
 
 
@@ -198,7 +198,14 @@ def _in_plan_order(rows: pd.DataFrame, shards: Sequence[StoredRun]) -> pd.DataFr
 
 
 def _row_frame(rows: Sequence[Any], command: str) -> pd.DataFrame:
-    names = [*records.ROW_COLUMNS, *AXES, *records.VERIFY_COLUMNS, records.SYMPTOM, records.EXCUSED]
+    names = [
+        *records.ROW_COLUMNS,
+        *AXES,
+        *records.VERIFY_COLUMNS,
+        records.SYMPTOM,
+        records.KEY,
+        records.EXCUSED,
+    ]
     if command == "perf":
         names += [*records.PERF_COLUMNS, *records.SAMPLE_COLUMNS]
     columns = {name: _column(name, [getattr(row, name) for row in rows]) for name in names}

@@ -8,33 +8,20 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from rope_bench._stages.specs import SPECS
+
 FORMAT = 1
 # Of timing; a row that states none is of the first. Times by two methods are never set against each other.
 METHOD = 2
 XZ_MAGIC = b"\xfd7zXZ"  # how a compressed file starts
 
 Status: TypeAlias = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "xfail"]
-Cause: TypeAlias = Literal[
-    "pairing",
-    "direction",
-    "position",
-    "frequency",
-    "magnitude",
-    "axis",
-    "span",
-    "angle-precision",
-    "arithmetic-precision",
-    "layout",
-    "unwritten",
-    "out-of-bounds",
-    "input-modified",
-    "aliasing",
-    "state",
-    "norm",
-    "scale",
-    "cache",
+Cause: TypeAlias = str
+CAUSES = (
+    *(cause for spec in SPECS for cause in spec.causes),
+    *("arithmetic-precision", "layout", "unwritten", "out-of-bounds", "input-modified", "aliasing", "state"),
     "unknown",
-]
+)
 FAILING: tuple[Status, ...] = ("fail", "error", "crash", "timeout")
 
 
@@ -146,6 +133,7 @@ class FindingRecord(_Record, tag="finding", kw_only=True):
     backend: str
     status: Status
     cause: Cause
+    key: str = ""  # equal for findings of the same mistake
     summary: str
     count: int
     condition: str = ""  # what sets them apart from the passes: "only when heads is not a multiple of 4"
@@ -174,6 +162,7 @@ Record: TypeAlias = RunRecord | BackendRecord | FindingRecord | NoteRecord | End
 ROW_COLUMNS = ("backend", "device", "case", "grid", "ordinal", "status", "reason", "interpreted")
 VERIFY_COLUMNS = ("max_abs_error", "max_ulp", "nmse", "bound_ratio", "precision_ratio", "cause")
 SYMPTOM = "symptom"  # in the file only, for a resumed run's findings
+KEY = "key"  # likewise: what names the mistake, without its figures
 EXCUSED = "excused"  # in the file only: any failure of this case would have been a known one
 PERF_COLUMNS = (
     "cache",

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
@@ -12,13 +12,13 @@ from rope_bench._cases.resolve import has_value
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.toml import listed, read_toml
 from rope_bench._errors import UsageError
-from rope_bench._results.records import EXCUSED, FAILING, Cause
+from rope_bench._results.records import CAUSES, EXCUSED, FAILING
 from rope_bench._wording import counted
 
 _COLUMNS = ("backend", "case", "grid", "cause")
 # What a finding shows in place of a cause.
 _BY_STATUS = {"raised": "error", "crashed": "crash", "timed-out": "timeout"}
-_CAUSES = (*get_args(Cause), *_BY_STATUS)
+_CAUSES = (*CAUSES, *_BY_STATUS)
 
 
 @dataclass

@@ -1,18 +1,20 @@
 """A whole `verify` or `perf` run, from a request to a results file."""
 
+import contextlib
+import platform
 import time
 import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from rope_bench._cases.case import case_id
+from rope_bench._diagnosis.in_parent.findings import findings
 from rope_bench._errors import UnknownDevice, UsageError
 from rope_bench._results.records import BackendRecord, EndRecord, NoteRecord, RunRecord
 from rope_bench._results.writing import ResultsFile
-from rope_bench._runs.environment import environment
-from rope_bench._runs.findings import findings
 from rope_bench._runs.request import Request
 from rope_bench._runs.timing import time_tracks
 from rope_bench._runs.track import Progress, Track
@@ -89,7 +91,7 @@ def _run(request: Request, tracks: Sequence[Track], file: ResultsFile, progress:
         if request.command == "verify":
             verify_track(track)
         track.conclude()
-        if track.spec.label not in explained:
+        if track.label not in explained:
             file.write(*findings(track))
         track.worker.close()
 
@@ -102,14 +104,22 @@ def _header(request: Request) -> RunRecord:
         suites=request.selection.names,
         plan=request.plan_hash,
         shard=request.shard,
-        environment=environment(),
+        environment=_environment(),
         known_failures=request.known_failures.digest,
         unread=request.selection.unread,
     )
 
 
+def _environment() -> dict[str, str]:
+    facts = {"system": f"{platform.system()} {platform.machine()}", "python": platform.python_version()}
+    for library in ("torch", "triton", "pyopencl", "numpy"):
+        with contextlib.suppress(PackageNotFoundError):
+            facts[library] = version(library)
+    return facts
+
+
 def _refuse_other_kernels(path: Path, earlier: Sequence[BackendRecord], tracks: Sequence[Track]) -> None:
-    records = {track.spec.label: track.backend_record() for track in tracks}
+    records = {track.label: track.backend_record() for track in tracks}
     for old in earlier:
         name, new = old.backend, records.get(old.backend)
         if new and new.unavailable and not old.unavailable:

@@ -6,17 +6,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 from rope_bench._cases.case import element_count
+from rope_bench._diagnosis.in_parent.checking import Checker, is_large, patience
 from rope_bench._errors import Unavailable
 from rope_bench._results.records import METHOD, Symptom
-from rope_bench._runs.checking import Checker, is_large, patience
 from rope_bench._runs.request import Request
 from rope_bench._runs.track import Task, Track
 from rope_bench._timing.summary import FEWEST_SAMPLES, Sample, TimingSetup, is_settled, timing_columns
 from rope_bench._workers.messages import Result, WorkerLost
 
+if TYPE_CHECKING:
+    from rope_bench._workers.service import Service
+
+_Answer = TypeVar("_Answer")
 INTERPRETED = "interpreted kernels are never timed"
 _TIMING_PATIENCE = 5.0
 _WARM_UP_SECONDS = 0.1
@@ -56,14 +60,18 @@ class _Entrant:
             if self.result.status == "pass" and self.result.interpreted:
                 self.result = Result("unsupported", INTERPRETED, interpreted=True)
         if self.result and self.result.status == "pass":
-            self.setup = self.ask("start_timing", case, self.track.request.cache)
+            cache = self.track.request.cache
+            self.setup = self.ask(lambda service: service.start_timing(case, cache))
 
-    def ask(self, method: str, *arguments: object) -> Any:
+    def sample(self) -> Sample | None:
+        return self.ask(lambda service: service.on_the_bench(lambda bench: bench.sample()))
+
+    def ask(self, step: "Callable[[Service], _Answer | Result]") -> _Answer | None:
         """A step of the timing. If that fails, the failure is its result, and it has no time."""
         with self._own_turn():
             try:
                 waiting = _TIMING_PATIENCE * patience(self.task.planned.case)
-                reply = self.track.worker.call(method, *arguments, patience=waiting)
+                reply = self.track.worker.ask(step, waiting)
             except WorkerLost as lost:
                 reply = lost.result
             if not isinstance(reply, Result):
@@ -82,7 +90,7 @@ class _Entrant:
     def release(self) -> None:
         if self.result and (self.result.status == "pass" or self.result.symptom == Symptom.TIMED):
             with contextlib.suppress(WorkerLost):
-                self.track.worker.call("release")
+                self.track.worker.ask(lambda service: service.release())
 
 
 def time_tracks(request: Request, tracks: Sequence[Track]) -> None:
@@ -128,14 +136,14 @@ def _sample_in_turn(entrants: list[_Entrant], seconds: float) -> None:
     """Every backend is sampled until all have settled, so that drift affects them alike."""
     warm = time.monotonic() + _WARM_UP_SECONDS
     while entrants and time.monotonic() < warm:
-        entrants = [entrant for entrant in entrants if entrant.ask("sample")]
+        entrants = [entrant for entrant in entrants if entrant.sample()]
     deadline, rounds = time.monotonic() + seconds * len(entrants), 0
     while entrants and (rounds < FEWEST_SAMPLES or time.monotonic() < deadline):
         if all(is_settled(entrant.samples) for entrant in entrants):
             break
         for entrant in entrants:
-            if sample := entrant.ask("sample"):
+            if sample := entrant.sample():
                 entrant.samples.append(sample)
         entrants, rounds = [entrant for entrant in entrants if entrant.setup], rounds + 1
     for entrant in entrants:
-        entrant.ask("conclude_timing")
+        entrant.ask(lambda service: service.on_the_bench(lambda bench: bench.conclude()))

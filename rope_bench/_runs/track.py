@@ -1,6 +1,7 @@
 """One backend's part in a run: its worker, its plan, and the rows so far."""
 
 import hashlib
+import shlex
 import threading
 from collections import Counter
 from collections.abc import Mapping
@@ -9,21 +10,24 @@ from typing import Any, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from rope_bench._bindings.spec import Spec
-from rope_bench._cases.case import Case, all_axes, case_id
+from rope_bench._cases.case import Case, all_axes, case_id, case_text
+from rope_bench._cases.coverage import untested_values
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.scaling import context_length
+from rope_bench._devices import DEFAULT_CACHE
+from rope_bench._diagnosis.in_parent.findings import Failure
 from rope_bench._errors import Unavailable, UnknownDevice
-from rope_bench._results.records import FAILING, SYMPTOM, BackendRecord, NoteRecord, Symptom
+from rope_bench._results.records import FAILING, KEY, SYMPTOM, BackendRecord, NoteRecord, Symptom
 from rope_bench._results.writing import ResultsFile
-from rope_bench._runs.gaps import flags_to_run, untested_values
-from rope_bench._runs.lineup import is_baseline
-from rope_bench._runs.losses import Losses
 from rope_bench._runs.request import Request
 from rope_bench._wording import counted
 from rope_bench._workers.forkserver import ForkServer
-from rope_bench._workers.messages import Description, Opening, Result, WorkerLost
-from rope_bench._workers.worker import Worker
+from rope_bench._workers.messages import Description, Opening, Result, Survey, WorkerLost
+from rope_bench._workers.worker import PLANNING_PATIENCE, Worker
 
+_MOST_IN_A_ROW = {"crash": 32, "timeout": 4}
+_MOST_SECONDS = 170.0
+_FEWEST = 3  # however long the timeout, a hang or two cost only their own cases
 _UNCAPTURED = "it cannot always be captured in a graph; where it cannot, graph replay is not tested"
 
 
@@ -37,56 +41,57 @@ class Task(NamedTuple):
     planned: Planned
 
 
-class Failure(NamedTuple):
-    case: Case
-    status: Any
-    cause: Any
-    reason: str
-    symptom: Any
+class Losses:
+    """When to give up on a kernel that keeps crashing or hanging."""
+
+    def __init__(self) -> None:
+        self._count, self._seconds = 0, 0.0
+        self._in_a_row: Counter[str] = Counter()
+
+    def add(self, status: str, seconds: float) -> str:
+        """Take a case's status and time, and return the reason to give up, if there is one now."""
+        if status not in _MOST_IN_A_ROW:
+            if status not in ("unsupported", "xfail"):
+                self._in_a_row.clear()
+            return ""
+        self._count += 1
+        self._in_a_row[status] += 1
+        self._seconds += seconds
+        too_slow = self._count >= _FEWEST and self._seconds > _MOST_SECONDS
+        if too_slow or self._in_a_row[status] >= _MOST_IN_A_ROW[status]:
+            return f"it keeps {'crashing' if status == 'crash' else 'hanging'}"
+        return ""
 
 
 class Track:
     """Opens the backend and plans its cases. `unavailable` says why, if that could not be done."""
 
     def __init__(self, request: Request, spec: Spec, server: ForkServer | None, threads: int | None) -> None:
-        self.request, self.spec = request, spec
+        self.request, self.spec, self.label, selection = request, spec, spec.label, request.selection
         timing = request.command == "perf"
         how = request.device, request.arithmetic, request.angles, threads, timing
-        opening = Opening(spec, *how, keeps_frequencies=bool(request.selection.layers))
+        opening = Opening(spec, *how, keeps_frequencies=bool(selection.layers))
         self.worker = Worker(server, opening, request.timeout)
         self.unavailable, self.stopped, self.unknown_device = "", "", False
-        self.description = Description("", "", "", "", "", False, [])
-        self.plan: list[Planned] = []
+        self.description, self.survey = Description("", "", "", False, [], {}), Survey()
         self.tasks: list[Task] = []
         self.passes: list[Case] = []
         self.failures: list[Failure] = []
-        self._uncovered: list[str] = []
-        self._not_tested: dict[str, list[str]] = {}
-        self._remedy = self._version = ""
+        self._version = ""
         self._uncaptured, self._past_the_bound = False, 0
-        self._unseen_lines: list[
-            frozenset[int] | None
-        ] = []  # as each row left them; None where it cannot say
+        # As each row left them; None where it cannot say.
+        self._unseen_lines: list[frozenset[int] | None] = []
         self._lock, self._losses = threading.Lock(), Losses()
         try:
             self._version = self.worker.pin_version()
             self.worker.discover()
-            self.description = self.worker.call("describe")
-            self.plan = self.worker.plan(request.selection.grids)
-            if self._answers_for_the_model:
-                self._uncovered = self.worker.call(
-                    "unmet_needs", request.selection.layers, self.plan, patience=10
-                )
-            self._not_tested = self.worker.call("not_tested", request.selection.grids, self.plan, patience=10)
-            if all(planned.unsupported for planned in self.plan) and not request.selection.ids:
-                declared = self.worker.call("declared_axes")
-                self._remedy = flags_to_run(request.selection, self.plan, declared, self.worker.plan)
+            self.description = self.worker.ask(lambda service: service.describe(), needs_device=False)
+            self.survey = self.worker.ask(lambda service: service.survey(selection), PLANNING_PATIENCE, False)
         except Unavailable as error:
             self.unavailable, self.unknown_device = str(error), isinstance(error, UnknownDevice)
         except WorkerLost as lost:
             self.unavailable = f"it was lost while its cases were planned: {lost.result.reason}"
-        if ids := request.selection.ids:
-            self.plan = [planned for planned in self.plan if case_id(planned.case) in ids]
+        self.plan = [p for p in self.survey.plan if not selection.ids or case_id(p.case) in selection.ids]
 
     @property
     def _answers_for_the_model(self) -> bool:
@@ -112,32 +117,34 @@ class Track:
         ids = " ".join(case_id(planned.case) for planned in self.plan)
         supported = Counter(planned.grid for planned in self.plan if not planned.unsupported)
         steered = [grid.name for grid in self.request.selection.grids if grid.steer]
+        described = dict(vars(self.description))
+        described |= described.pop("precision")
         return BackendRecord(
-            backend=self.spec.label,
+            backend=self.label,
             named=self.spec.named,
-            baseline=is_baseline(self.spec),
+            baseline=self.spec.is_baseline,
             unavailable=self.unavailable,
-            **vars(self.description),
+            **described,
             planned=len(self.share),
             supported=supported.total(),
             steered={name: supported[name] for name in steered},
-            uncovered=self._uncovered,
+            uncovered=self.survey.unmet_needs if self._answers_for_the_model else [],
             needs=self._needs(),
-            not_tested=self._not_tested,
+            not_tested=self.survey.not_tested,
             source=self._version,
             cases=hashlib.sha256(ids.encode()).hexdigest()[:16],
         )
 
     def begin(self, file: ResultsFile, progress: Progress | None) -> None:
         """Write the backend's record, and take up what a resumed file already holds."""
-        self._file, self._progress, label = file, progress, self.spec.label
+        self._file, self._progress, label = file, progress, self.label
         earlier = [old for old in file.earlier.backends if old.backend == label] if file.earlier else []
         if not earlier:
             file.write(self.backend_record())
-            if lost := untested_values(self.request.selection, self.plan):
+            if lost := untested_values(self.request.selection.values, self.plan):
                 self._note(f"not tested, as no case that it supports has them: {' '.join(lost)}")
-            if self._remedy:
-                self._note(f"{self._remedy} would make it run")
+            if self.survey.remedy:
+                self._note(f"{self.survey.remedy} would make it run")
         done: set[int] = set()
         if file.earlier:
             self._unseen_lines.append(None)
@@ -153,7 +160,7 @@ class Track:
     def record(self, task: Task, result: Result, seconds: float = 0.0) -> None:
         case = task.planned.case
         row: Mapping[str, Any] = {
-            "backend": self.spec.label,
+            "backend": self.label,
             "device": self.description.device,
             "case": case_id(case),
             "grid": task.planned.grid,
@@ -164,6 +171,7 @@ class Track:
             **all_axes(case),
             "cause": result.cause,
             SYMPTOM: result.symptom,
+            KEY: result.key or None,
             **result.columns,
         }
         with self._lock:
@@ -177,7 +185,7 @@ class Track:
                 self._unseen_lines.append(result.unseen_lines)
             self.stopped = self.stopped or self._losses.add(row["status"], seconds)
             if self._progress:
-                self._progress.advance(self.spec.label, row["status"] in FAILING)
+                self._progress.advance(self.label, row["status"] in FAILING)
 
     def _count(self, case: Case, row: Mapping[str, Any]) -> None:
         if row["status"] == "pass":
@@ -185,9 +193,21 @@ class Track:
         elif row[SYMPTOM] == Symptom.PAST_THE_BOUND:
             self._past_the_bound += 1
         elif row["status"] in FAILING:
-            self.failures.append(Failure(case, row["status"], row["cause"], row["reason"], row[SYMPTOM]))
+            self.failures.append(
+                Failure(case, row["status"], row["cause"], row[KEY] or "", row["reason"], row[SYMPTOM])
+            )
             if (limit := self.request.max_failures) and len(self.failures) >= limit:
                 self.stopped = f"it reached --max-failures {limit}"
+
+    def command(self, case: Case, verb: str = "verify") -> str:
+        """The one that runs this case alone."""
+        request, words = self.request, ["rope-bench", verb, "-b", self.spec.text]
+        for flag in ("device", "arithmetic", "angles"):
+            if value := getattr(request, flag):
+                words += [f"--{flag}", value]
+        if verb == "perf" and request.cache != DEFAULT_CACHE:
+            words += ["--cache", request.cache]
+        return shlex.join([*words, "--case", case_text(case)])
 
     def give_up_for(self, error: Unavailable) -> None:
         self.stopped = f"it cannot run here: {error}"
@@ -203,7 +223,7 @@ class Track:
             self._note(
                 f"its angles were held to their bound up to position {held:,}, and no further. "
                 f"{counted(self._past_the_bound, 'case')} reached further, where "
-                f"angles={self.description.angles} would let a wrong position pass. "
+                f"angles={self.description.precision['angles']} would let a wrong position pass. "
                 'To have those judged, declare angles="exact"'
             )
         known = [lines for lines in self._unseen_lines if lines is not None]
@@ -211,4 +231,4 @@ class Track:
             self._file.write(replace(self.backend_record(), never_ran=sorted(frozenset.intersection(*known))))
 
     def _note(self, text: str) -> None:
-        self._file.write(NoteRecord(backend=self.spec.label, text=text))
+        self._file.write(NoteRecord(backend=self.label, text=text))

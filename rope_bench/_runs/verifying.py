@@ -4,8 +4,8 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
+from rope_bench._diagnosis.in_parent.checking import Checker, is_large
 from rope_bench._errors import Unavailable
-from rope_bench._runs.checking import Checker, is_large
 from rope_bench._runs.track import Task, Track
 from rope_bench._workers.messages import Result
 from rope_bench._workers.worker import Worker

@@ -1,4 +1,4 @@
-"""q and k, which pass through every stage, and the places for their results."""
+"""q, k and v: the inputs that pass through the stages, and the places for their results."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rope_bench._cases.case import MIXED_LAYOUTS, Case, digest
-from rope_bench._devices.cpu import Device
+from rope_bench._cases.case import MIXED_LAYOUTS, Case, digest, stages_of
+from rope_bench._devices.device import Device
 from rope_bench._operands.layouts import Placement, laid_out, place
 from rope_bench._operands.operand import Operand, Piece, Role
-from rope_bench._stages.rotation.stage import Rotation
+from rope_bench._stages.rotation.oracle import Rotation
+from rope_bench._stages.stage import Result
 
 # Prime, so that no stride or wrapped offset lands on the same value again.
 _POOL_SIZE = 1_048_573
@@ -49,24 +50,33 @@ class Activations:
         self._dtype, self._seed = getattr(torch, case.dtype), _seed(case) + draw * _DRAW_STEP
         self._heads = {"q": case.heads, "k": case.k_heads}
         self.scale = _SCALES.get(case.data, {}).get(case.dtype, 1.0)
-        # The operand that gets each one's result.
-        self.results = {name: name if case.inplace else f"{name}_out" for name in self._heads}
+        self._v_width = max(spec.v_width(case) for spec in stages_of(case))
+
+    def results(self) -> Iterator[Result]:
+        case = self._case
+        for name, heads in self._heads.items():
+            holder = name if case.inplace else f"{name}_out"
+            yield Result(name, holder, (case.batch, case.seq, heads, case.head_dim), returned=True)
+        if self._v_width:
+            yield Result("v", "v", (case.batch, case.seq, case.k_heads, self._v_width))
 
     def operands(self) -> Iterator[Operand]:
-        case = self._case
-        width, expanded = case.rotary_dim if case.inplace else case.head_dim, case.layout == "expanded"
+        case, expanded = self._case, self._case.layout == "expanded"
+        width = case.rotary_dim if case.inplace else case.head_dim
         moved = {name: case.batch * case.seq * heads * width for name, heads in self._heads.items()}
         placed = place(case, case.layout)
         for name, (buffer, view) in placed.items():
-            touched = partial(
-                int, 2 * moved[name] if case.inplace else moved[name] // (max(case.seq, 1) if expanded else 1)
-            )
-            role = Role.BOTH if case.inplace else Role.READ
-            yield Operand(name, role, self._dtype, view, self._values, touched, buffer)
-        if case.packed_v or case.store == "kv":
+            if case.inplace:
+                role, touched = Role.BOTH, 2 * moved[name]
+            else:
+                role, touched = Role.READ, moved[name] // (max(case.seq, 1) if expanded else 1)
+            yield Operand(name, role, self._dtype, view, self._values, partial(int, touched), buffer)
+        if case.packed_v or self._v_width:
             yield self._v(*placed["k"])
+        if case.inplace:
+            return
         layout = case.layout if case.out_layout == "same" and not expanded else "contiguous"
-        for name, (buffer, view) in () if case.inplace else place(case, layout).items():
+        for name, (buffer, view) in place(case, layout).items():
             written, label = partial(int, moved[name]), f"the output for {name}"
             yield Operand(
                 f"{name}_out", Role.WRITTEN, self._dtype, view, None, written, f"{buffer}_out", label
@@ -74,27 +84,28 @@ class Activations:
 
     def _v(self, buffer: str, k: Placement) -> Operand:
         """Behind k in a packed buffer, or else laid out like k."""
-        case, packed = self._case, buffer == "qkv" and not self._case.v_dim
-        layout = MIXED_LAYOUTS.get(case.layout, [case.layout])[-1]
-        behind = k._replace(offset=k.offset + case.k_heads * case.head_dim)
-        view = (
-            behind
-            if packed
-            else laid_out((case.batch, case.seq, case.k_heads, case.v_dim or case.head_dim), layout)
-        )
-        read = partial(math.prod, view.shape) if case.store == "kv" else None
-        return Operand("v", Role.READ, self._dtype, view, self._values, read, buffer if packed else "")
+        case, width = self._case, self._v_width or self._case.head_dim
+        if buffer == "qkv" and width == case.head_dim:
+            view = k._replace(offset=k.offset + case.k_heads * case.head_dim)
+        else:
+            layout = MIXED_LAYOUTS.get(case.layout, [case.layout])[-1]
+            view, buffer = laid_out((case.batch, case.seq, case.k_heads, width), layout), ""
+        read = partial(math.prod, view.shape) if self._v_width else None
+        return Operand("v", Role.READ, self._dtype, view, self._values, read, buffer, like_q=True)
 
     def _values(self, piece: Piece) -> torch.Tensor:
         case, rotation, heads = self._case, self._rotation, self._heads.get(piece.tensor, self._case.k_heads)
-        seed, width = self._seed + _STARTS[piece.tensor], case.v_dim * (piece.tensor == "v") or case.head_dim
+        seed = self._seed + _STARTS[piece.tensor]
+        width = self._v_width if piece.tensor == "v" and self._v_width else case.head_dim
         if case.data == "normal" and case.layout != "expanded":
             shape = (*(part.stop - part.start for part in piece.index), width)
             row, token, head = (part.start for part in piece.index)
             start = (((row * case.seq + token) * heads + head) * width + seed) % _POOL_SIZE
             return _normal_pool(self._device, self._dtype)[start : start + math.prod(shape)].view(shape)
         b, s, h = (torch.arange(part.start, part.stop, device=rotation.device) for part in piece.index)
-        vector = (b[:, None, None] * case.seq + s[:, None] * (case.layout != "expanded")) * heads + h
+        if case.layout == "expanded":
+            s = torch.zeros_like(s)
+        vector = (b[:, None, None] * case.seq + s[:, None]) * heads + h
         channels = torch.arange(width, device=rotation.device)
         index = (vector[..., None] * width + seed + channels) % _POOL_SIZE
         x = _normal_pool(self._device, torch.float64)[index]

@@ -1,27 +1,45 @@
-"""A cause with its sentence, and the words for where things lie."""
+"""What a probe answers, and the trace of those answers."""
 
-import re
+import functools
+import logging
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ParamSpec, Self
 
-from rope_bench._results.records import Cause
+from rope_bench._results.records import CAUSES, Cause, Symptom
 
+_P = ParamSpec("_P")
+TRACE = logging.getLogger("rope_bench.trace")
 # Whether the failing case passes once the axes given as keywords are changed.
 PassesWith = Callable[..., bool]
 
-# Not "all": a fault in one head must not shrink to a case of one head, where it would read as the whole.
-_PLACE_WORDS = {"pair", "channel", "head", "token", "batch", "row", "of", "and", "to", "between", "e"}
 
-
-class Explanation(NamedTuple):
+@dataclass(frozen=True)
+class Explanation:
     cause: Cause
+    key: str  # names the mistake without its figures and places, so it is equal for one fault at two sizes
     sentence: str
+    quotes: Symptom | None = None  # the symptom whose own words are in the sentence
 
-    @property
-    def gist(self) -> tuple[str, ...]:
-        """What is said, without its figures and places: equal for one fault at two sizes."""
-        words = (word.removesuffix("s") for word in re.findall("[a-z]+", self.sentence))
-        return self.cause, *(word for word in words if word not in _PLACE_WORDS)
+    def __post_init__(self) -> None:
+        assert self.cause in CAUSES, self.cause
+
+    def qualified(self, key: str, before: str = "", after: str = "", cause: Cause = "") -> Self:
+        sentence = f"{before}{self.sentence}{after}"
+        return type(self)(cause or self.cause, f"{self.key}+{key}", sentence, self.quotes)
+
+
+def probe(function: Callable[_P, Explanation | None]) -> Callable[_P, Explanation | None]:
+    """`-v` shows its name and its answer."""
+
+    @functools.wraps(function)
+    def traced(*arguments: _P.args, **named: _P.kwargs) -> Explanation | None:
+        found = function(*arguments, **named)
+        answer = f"{found.cause} [{found.key}]: {found.sentence}" if found else "no"
+        TRACE.debug("  %s? %s", function.__name__.strip("_").replace("_", " "), answer)
+        return found
+
+    return traced
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:

@@ -1,88 +1,115 @@
-"""What a failing kernel did to one piece of a case, and probes of the same piece with other inputs."""
+"""One piece of a wrong result, as the probes look at it."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import InitVar, dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import InitVar, dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 
 from rope_bench._operands.memory import Guarding
 from rope_bench._operands.operand import Piece
-from rope_bench._results.records import Worst
-from rope_bench._stages.explanation import PassesWith, numbered
-from rope_bench._stages.judge import Judge
-from rope_bench._stages.operation import Operation
-from rope_bench._stages.stage import Bounded, Contract, Stage
+from rope_bench._results.records import Cause, Worst
+from rope_bench._stages.explanation import Explanation, PassesWith, numbered
+from rope_bench._stages.operation import Operation, Outputs
+from rope_bench._stages.specs import OPTIONAL
+from rope_bench._stages.stage import Bounded, Comparison, Contract, Evidence, Stage, Tensors
 
-# The kernel's results with these guards and inputs; none if it fails to give any.
-Rerun = Callable[[Guarding, Callable[[Piece], torch.Tensor] | None], Mapping[str, torch.Tensor]]
+# The kernel's outputs with these guards and inputs; none if it fails to give any.
+Rerun = Callable[[Guarding, Tensors | None], Outputs]
 _AS_USUAL = Guarding()
+_NOUNS = ("batch row", "token", "head", "channel")
+# A guess is tried with as much rounding as any kernel may have in the optional stages.
+_LENIENT: dict[str, Any] = {term: values[-1] for spec in OPTIONAL for term, values in spec.precision.items()}
 
 
 @dataclass
 class Observation:
-    """float64 tensors of shape [batch, seq, heads, head_dim], for the piece that holds the worst element."""
+    """Its tensors are float64, in the shape of the piece that holds the element `at`.
+
+    A recording has no kernel to call again, so it goes without `rerun` and `passes_with`.
+    """
 
     operation: Operation
-    contract: Contract
-    meets: Contract | None  # a looser one, under which the values would pass
-    passes_with: PassesWith
-    spoiled: tuple[str, ...]  # the tensors that have a wrong element
-    _rerun: Rerun
+    evidence: Evidence
     at: InitVar[Worst]
+    wrong_results: tuple[str, ...]
+    meets: Contract | None = None  # a looser contract, under which the values would pass
+    passes_with: PassesWith = lambda **changes: False
+    rerun: Rerun | None = None
 
     def __post_init__(self, at: Worst) -> None:
-        self.case = self.operation.case
-        self.piece = next(
+        self.case, self.contract = self.operation.case, self.evidence.contract
+        self.result = self.operation.results[at.tensor]
+        self.piece = piece = next(
             piece
             for piece in self.operation.pieces(at.tensor)
             if all(part.start <= i < part.stop for part, i in zip(piece.index, at.index, strict=False))
         )
-        self.worst = tuple(i - part.start for part, i in zip(self.piece.index, at.index, strict=False))
-        self.input = self.operation.values(self.piece)
-        self.output = self.run()
-        found = Judge(self.operation, self.contract).compare(self.piece, self.input, self.output)
+        self.worst = tuple(i - part.start for part, i in zip(piece.index, at.index, strict=False))
+        # A kernel that is called again may write to the same memory.
+        outputs, self.output = self.evidence.outputs, self.evidence.outputs(piece).clone()
+        self.evidence = self.evidence._replace(outputs=lambda p: self.output if p == piece else outputs(p))
+        self.lenient = self.evidence._replace(contract=replace(self.contract, **_LENIENT))
+        found = self.compared_under(self.contract)
         # In the units of the rotation's result, whatever scale comes after it.
-        gain = math.prod(stage.gain(self.piece) for stage in self.operation.stages)
+        gains = (stage.gain(piece, self.evidence) for stage in self.result.path)
+        gain = math.prod(gain for gain in gains if gain is not None)
         self.got, self.expected, self.allowed = found.got / gain, found.expected / gain, found.allowed / gain
-        self.x, self.wrong = self.input.double(), found.ratio > 1
-        self.loosest = self.contract._replace(norm_rounding="each")
-        self._judge = Judge(self.operation, self.loosest)
+        self.wrong = found.ratio > 1
+
+    @cached_property
+    def input(self) -> torch.Tensor:
+        """In its own dtype."""
+        return self.evidence.inputs(self.piece)
+
+    @cached_property
+    def x(self) -> torch.Tensor:
+        return self.input.double()
+
+    def compared_under(self, contract: Contract) -> Comparison:
+        return self.result.compare(self.piece, self.evidence._replace(contract=contract))
 
     def given_to(self, stage: Stage) -> Bounded:
-        earlier = self.operation.stages[: self.operation.stages.index(stage)]
-        return self._judge.flow(self.piece, Bounded(self.input.double()), earlier)[-1]
+        return self._through(self.operation.stages[: self.operation.stages.index(stage)], self.piece)
 
     def result_of(self, stage: Stage, piece: Piece) -> Bounded:
         """For the same place in any tensor."""
-        stages = self.operation.stages[: self.operation.stages.index(stage) + 1]
-        return self._judge.flow(piece, Bounded(self.operation.values(piece).double()), stages)[-1]
+        return self._through(self.operation.stages[: self.operation.stages.index(stage) + 1], piece)
 
-    def follows(self, stage: Stage, result: Bounded) -> bool:
-        """Whether the kernel would be right, near enough, if that were the stage's result."""
+    def _through(self, stages: Sequence[Stage], piece: Piece) -> Bounded:
+        result = self.operation.results[piece.tensor]
+        path = tuple(stage for stage in result.path if stage in stages)
+        return replace(result, path=path).expected(piece, self.lenient)
+
+    def after(self, stage: Stage) -> list[Stage]:
         later = self.operation.stages[self.operation.stages.index(stage) + 1 :]
-        widened = Bounded(result.value, None if result.error is None else 2 * result.error)
-        found = self._judge.compare_from(self.piece, widened, later, self.output)
-        fits = (found.ratio <= 1.5) | ~(found.expected.isfinite() | found.got.isfinite())
+        return [stage for stage in self.result.path if stage in later]
+
+    def follows(self, stage: Stage, guess: Bounded) -> bool:
+        """Whether the kernel would be right, near enough, if that were the stage's result."""
+        widened = Bounded(guess.value, None if guess.error is None else 2 * guess.error)
+        found = self.result.compare_from(self.piece, widened, self.after(stage), self.lenient)
+        if not ((found.ratio <= 1.5) | ~(found.expected.isfinite() | found.got.isfinite())).all():
+            return False
         # A guess that cannot be told from the correct result explains nothing.
-        differs = self._judge.compare(self.piece, self.input, self.output).ratio > 1.5
-        return bool(fits.all()) and (
-            bool(differs.any()) or not torch.allclose(result.value, self.result_of(stage, self.piece).value)
-        )
+        clearly_wrong = (self.compared_under(self.lenient.contract).ratio > 1.5).any()
+        return bool(clearly_wrong) or not torch.allclose(guess.value, self.result_of(stage, self.piece).value)
 
     def run(
         self, guarding: Guarding = _AS_USUAL, x: torch.Tensor | None = None, kept: str = ""
     ) -> torch.Tensor:
         """The piece's output. `x` replaces its input; all other inputs but the tensor `kept` are then 0."""
+        assert self.rerun
 
         def values(piece: Piece) -> torch.Tensor:
             assert x is not None
             own = x if piece == self.piece else self.operation.values(piece)
             return own if piece == self.piece or piece.tensor == kept else torch.zeros_like(own)
 
-        if not (outputs := self._rerun(guarding, None if x is None else values)):
-            return torch.full_like(self.input, torch.nan)
+        if not (outputs := self.rerun(guarding, None if x is None else values)):
+            return torch.full_like(self.got, torch.nan)
         return outputs[self.piece.tensor][self.piece.index].to(self.operation.device, copy=True)
 
     def response(self, channels: slice | int) -> torch.Tensor:
@@ -96,9 +123,8 @@ class Observation:
         return self._is_near(candidate, self.gross)
 
     def _is_near(self, candidate: torch.Tensor, compared: torch.Tensor) -> bool:
-        slack = (3 if self.output.element_size() > 1 else 1.5) * self.allowed.amax(
-            -1, keepdim=True
-        ) + 0.05 * (self.got - self.expected).abs()
+        steps = 3 if self.output.element_size() > 1 else 1.5
+        slack = steps * self.allowed.amax(-1, keepdim=True) + 0.05 * (self.got - self.expected).abs()
         close = ((self.got - candidate).abs() <= slack)[compared]
         return len(close) >= 2 and float(close.double().mean()) >= 0.98
 
@@ -110,14 +136,39 @@ class Observation:
 
     def covers(self, axis: int) -> bool:
         """Whether every index along an axis has a wrong element."""
-        return bool(self.wrong.movedim(axis, 0).flatten(1).any(1).all())
+        return bool(self._hit(axis).all())
 
-    def where(self) -> str:
-        """Where the wrong elements lie, such as "heads 4 and 5 of q"."""
+    def _hit(self, axis: int) -> torch.Tensor:
+        return self.wrong.movedim(axis, 0).reshape(self.wrong.shape[axis], -1).any(1)
+
+    def located(self, cause: Cause, key: str, sentence: str) -> Explanation:
+        """`{where}` in the sentence becomes such words as "heads 4 and 5 of q"."""
         starts, parts = (*(part.start for part in self.piece.index), 0), []
-        for axis, noun in ((3, "channel"), (2, "head"), (1, "token"), (0, "batch row")):
-            hit = self.wrong.movedim(axis, 0).flatten(1).any(1)
-            if not hit.all() or len(hit) < self.operation.operands[self.piece.tensor].placement.shape[axis]:
-                parts.append(numbered(noun, (hit.nonzero()[:, 0] + starts[axis]).tolist()))
+        for axis in range(-1, -1 - self.wrong.dim(), -1):
+            if not (hit := self._hit(axis)).all() or len(hit) < self.result.shape[axis]:
+                parts.append(numbered(_NOUNS[axis], (hit.nonzero()[:, 0] + starts[axis]).tolist()))
         name = f"the gradient of {self.piece.tensor}" if self.case.backward else self.piece.tensor
-        return f"{', '.join(parts) or 'all'} of {name}"
+        # A fault in one head must not shrink to a case of one head, where it would read as the whole.
+        key = f"{key}+{'somewhere' if parts else 'everywhere'}"
+        return Explanation(cause, key, sentence.replace("{where}", f"{', '.join(parts) or 'all'} of {name}"))
+
+
+class Remedy(NamedTuple):
+    """If the case passes with these changes, the failure has that cause."""
+
+    cause: Cause
+    words: str
+    changes: dict[str, object]
+
+    @property
+    def key(self) -> str:
+        return f"right-with-other-{'-'.join(self.changes)}"
+
+
+class Probes(NamedTuple):
+    """What a stage's `probes` module offers, as PROBES. Each function is handed the stage first."""
+
+    explain: Callable[[Any, Observation], Explanation | None]  # the mistake in it that gives the wrong values
+    remedies: Callable[[Any, Observation | None], Iterable[Remedy]] = (
+        lambda stage, seen: ()
+    )  # for any failure

@@ -1,4 +1,4 @@
-"""A case's stages in order, and the operands that they need."""
+"""A case's stages in order, with the operands that they need and the results that they make."""
 
 import copy
 import importlib
@@ -8,23 +8,25 @@ from typing import Self
 
 import torch
 
-from rope_bench._cases.case import STAGES, Case, cache_elements, element_count, is_sparse, stages_of
+from rope_bench._cases.case import Case, element_count, is_sparse, stage_elements, stages_of
 from rope_bench._cases.scaling import table_entries
 from rope_bench._devices.choosing import device_named
-from rope_bench._devices.cpu import Device
+from rope_bench._devices.device import Device
 from rope_bench._operands.operand import Operand, Piece
 from rope_bench._operands.workspace import checksum
 from rope_bench._stages.activations import Activations
-from rope_bench._stages.rotation.stage import Rotation
-from rope_bench._stages.stage import Draw, Stage
+from rope_bench._stages.rotation.oracle import Rotation
+from rope_bench._stages.stage import Contract, Draw, Evidence, Stage
 
+Outputs = Mapping[str, torch.Tensor]  # by the name of a result, and in its shape
 _OWN = Draw()
 _SMALL_CASE = 2**18  # elements; below this, a GPU's launch overhead outweighs its speed
 
 
 @cache
-def stage_classes() -> dict[str, type[Stage]]:
-    return {name: importlib.import_module(f"{__package__}.{name}.stage").STAGE for name in STAGES}
+def _stage_class(name: str) -> type[Stage]:
+    found: type[Stage] = importlib.import_module(f"{__package__}.{name}.oracle").STAGE
+    return found
 
 
 class Operation:
@@ -32,42 +34,38 @@ class Operation:
 
     def __init__(self, case: Case, kernel_device: Device, draw: Draw = _OWN, on_device: bool = False) -> None:
         self.case, self.kernel_device = case, kernel_device
-        small = (
-            max(element_count(case), cache_elements(case), table_entries(case) // 16) <= _SMALL_CASE
-            and not is_sparse(case)
-            and not on_device
-        )
-        self._worker = device_named("cpu") if small else kernel_device
-        self.device, self.room = self._worker.tensors, self._worker.piece_elements
-        self._assemble(draw, [stage_classes()[name](case, self._worker, draw) for name in stages_of(case)])
+        size = max(element_count(case), stage_elements(case), table_entries(case) // 16)
+        worth_it = size > _SMALL_CASE or is_sparse(case) or on_device
+        self._oracle = kernel_device if worth_it and kernel_device.has_float64 else device_named("cpu")
+        self.device, self.room = self._oracle.tensors, self._oracle.piece_elements
+        self._assemble(draw, [_stage_class(spec.name)(case, self._oracle, draw) for spec in stages_of(case)])
 
     def _assemble(self, draw: Draw, stages: list[Stage]) -> None:
         self.draw, self.stages = draw, stages
         self.rotation = next(stage for stage in stages if isinstance(stage, Rotation))
-        activations = Activations(self.case, self._worker, self.rotation, draw.data)
-        self.scale, self.results = activations.scale, dict(activations.results)
+        activations = Activations(self.case, self._oracle, self.rotation, draw.data)
+        self.scale = activations.scale
         self.operands: dict[str, Operand] = {operand.name: operand for operand in activations.operands()}
+        self.results = {result.name: result for result in activations.results()}
         for stage in stages:
             self.operands |= {operand.name: operand for operand in stage.operands(self.operands)}
-            self.results |= stage.holders()
-        # The results that a call hands back, or leaves in place; the others stay where a stage has put them.
-        self.returned = [name for name, holder in activations.results.items() if self.results[name] == holder]
+            self.results |= {result.name: result for result in stage.results(self.results)}
+        self.returned = [name for name, result in self.results.items() if result.returned]
 
     def redrawn(self, draw: Draw) -> Self:
-        """The same shapes with other contents. Stages are shared if only q and k differ."""
-        other, same = copy.copy(self), draw[1:] == self.draw[1:]
-        other._assemble(draw, [s if same else s.redrawn(self._worker, draw) for s in self.stages])
+        """The same shapes with other contents. A stage is shared if it reads nothing that changes."""
+        other, changed = copy.copy(self), self.draw.differences(draw)
+        stages = [
+            s.redrawn(self._oracle, draw) if changed.intersection(s.follows) else s for s in self.stages
+        ]
+        other._assemble(draw, stages)
         return other
 
     def pieces(self, name: str, room: int | None = None) -> Iterator[Piece]:
-        token = self.operands[name].placement.shape[2] * self.case.head_dim * (self.case.norm == "token")
-        return self.operands[name].pieces(max(self.room if room is None else room, token))
+        return self.results[name].pieces(self.room if room is None else room)
 
     def gathered(self, holders: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Each result in the shape of its input."""
-        for stage in self.stages:
-            holders = {name: stage.gathered(name, holder) for name, holder in holders.items()}
-        return dict(holders)
+        return {name: self.results[name].gathered(holder) for name, holder in holders.items()}
 
     def values(self, piece: Piece) -> torch.Tensor:
         """Of an operand that is read. They may be shared, so they are never written to."""
@@ -75,7 +73,13 @@ class Operation:
         assert make is not None
         return make(piece)
 
-    def checksums(self, outputs: Mapping[str, torch.Tensor]) -> list[int]:
+    def evidence(self, contract: Contract, outputs: Outputs) -> Evidence:
+        """Of a call that was given this operation's own inputs."""
+        return Evidence(
+            contract, self.values, lambda piece: outputs[piece.tensor][piece.index].to(self.device)
+        )
+
+    def checksums(self, outputs: Outputs) -> list[int]:
         parts = (x[piece.index].to(self.device) for name, x in outputs.items() for piece in self.pieces(name))
         if self.case.data == "nonfinite":
             parts = (x.masked_fill(x.isnan(), torch.nan) for x in parts)  # one NaN is as good as another

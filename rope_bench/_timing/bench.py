@@ -86,7 +86,7 @@ class Bench:
             with case_context(self._operation), kernel_code():
                 yield
         except KernelRaised as raised:
-            raise WrongWhileTimed(f"it raises {self._sets.fault(raised.error)}", raised=True) from None
+            raise WrongWhileTimed(f"it raises {self._sets.words_for(raised.error)}", raised=True) from None
 
     def _set_counts(self, size: int) -> tuple[int, int]:
         """How many sets run before the clock starts, and how many there are in all."""
@@ -98,7 +98,7 @@ class Bench:
         count = min(math.ceil(total / size), _MOST_LAYERS)
         if self._fresh:
             return 1, count + 1  # the first brings in the kernel's code, and what the layers share
-        tables = [o for name, o in self._operation.operands.items() if name in ("cos", "sin", "freqs")]
+        tables = [operand for operand in self._operation.operands.values() if operand.follows == "tables"]
         table_bytes = sum(table.size * table.dtype.itemsize for table in tables if table.needed)
         count = max(1, min(count, _MOST_TABLE_BYTES // (table_bytes + 1)))
         if not on_gpu:

@@ -8,19 +8,18 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch.autograd.graph import increment_version
 
-from rope_bench._checks.outcome import collected
+from rope_bench._checks.outcome import Outcome, collected
 from rope_bench._checks.session import Session
 from rope_bench._checks.subject import Subject
 from rope_bench._devices.runtime import Launch, Layer
 from rope_bench._operands.memory import Guarding, bits, without_overlap
-from rope_bench._stages.judge import Judge
+from rope_bench._operands.operand import Piece
+from rope_bench._results.records import Symptom
 from rope_bench._stages.operation import Operation
-from rope_bench._stages.stage import Draw
+from rope_bench._stages.stage import Draw, Evidence
 
 _SPOT_SHARE = 1 / 8  # of a piece: what one sample has judged, over all sets
 _MIRRORED_SHARE = 1 / 8  # of the sets: those renewed for one sample, where that means a transfer
-_INPUTS = ("q", "k", "v")
-_OF_ONE_LAYER = (*_INPUTS, "q_weight", "k_weight", "q_scale", "k_scale", "v_scale")
 
 
 class WrongWhileTimed(Exception):
@@ -47,16 +46,16 @@ class BufferSets:
         launches: list[Launch] = []
         for session in self._sessions:
             if fresh and launches:
-                session.job._memory.borrow(self._sessions[0].job._memory, but=_OF_ONE_LAYER)
+                session.rig.memory.borrow(self._sessions[0].rig.memory)
             launches.append(self._recording(session))
         producers = (self._producer(inputs) if fresh else None for inputs in self.inputs())
         return list(map(Layer, launches, producers))
 
     def inputs(self) -> Iterator[dict[str, torch.Tensor]]:
         """Each set's q, k and v. Where a kernel has asked for copies to overwrite, those."""
-        for memory in (session.job._memory for session in self._sessions):
+        for memory in (session.rig.memory for session in self._sessions):
             named = {memory.operands[key].name: x for key, x in memory.tensors.items()}
-            yield {name: named[name] for name in _INPUTS if name in named}
+            yield {name: named[name] for name in ("q", "k", "v") if name in named}
 
     def _producer(self, inputs: Mapping[str, torch.Tensor]) -> Launch:
         """It writes them again as they are."""
@@ -73,8 +72,8 @@ class BufferSets:
     def bare_launch(self) -> Launch:
         return self._sessions[0].prepare()
 
-    def fault(self, error: BaseException) -> str:
-        return self._sessions[0].fault(error, len(self._sessions))[1]
+    def words_for(self, error: BaseException) -> str:
+        return self._sessions[0].symptom_of(error, len(self._sessions))[1]
 
     def _recording(self, session: Session) -> Launch:
         launch, changing = session.prepare(), session.changing()
@@ -94,38 +93,50 @@ class BufferSets:
         for session in self._latest:
             session.refill(self._operation.redrawn(Draw(next(self._draws))))
             increment_version(session.changing())
-        for session in () if self.replayed else self._sessions:
-            session.results = None
+        if not self.replayed:
+            for session in self._sessions:
+                session.results = None
 
     def spot_check(self) -> None:
         """One place, chosen now, in every set. The last, which may be unfinished, is read first."""
         piece, latest = self._random.choice(self._spots), self._latest[::-1]
         self._finish(latest)
-        parts = [self._outputs(session)[piece.tensor][piece.index].clone() for session in latest]
-        got = torch.stack([bits(part) for part in parts]).view(parts[0].dtype)
-        x = torch.stack([session.job._operation.values(piece) for session in latest])
-        wrong = Judge(self._operation, self._contract).compare(piece, x, got).ratio > 1
+
+        def inputs(piece: Piece) -> torch.Tensor:
+            return _stacked([session.rig.operation.values(piece) for session in latest])
+
+        def outputs(piece: Piece) -> torch.Tensor:
+            parts = [self._outcome(session).outputs[piece.tensor][piece.index].clone() for session in latest]
+            return _stacked(parts).to(self._operation.device)
+
+        got = outputs(piece)
+        evidence = Evidence(self._contract, inputs, lambda other: got if other == piece else outputs(other))
+        wrong = self._operation.results[piece.tensor].compare(piece, evidence).ratio > 1
         if count := int(wrong.flatten(1).any(1).sum()):
             raise WrongWhileTimed(f"{count} of {len(latest)} calls gave a wrong {piece.tensor} for new data")
 
     def check_whole(self) -> None:
         self._finish([session := self._random.choice(self._latest)])
-        judge = Judge(session.job._operation, self._contract)
-        if worst := judge.errors(self._outputs(session)).worst:
+        outcome = self._outcome(session)
+        if worst := outcome.what_is_wrong(session.rig.operation, self._contract):
             raise WrongWhileTimed(f"it gave a wrong result for new data: {worst}")
-        if stray := session.job._spoiled():
+        if stray := outcome.side_effects(self._contract).get(Symptom.STRAY):
             raise WrongWhileTimed(f"it {stray}")
 
     def _finish(self, sessions: Sequence[Session]) -> None:
         if self._subject.runtime is not self._subject.device:
-            self._subject.runtime.finish([x for session in sessions for x in session.job._written()])
+            self._subject.runtime.finish([x for session in sessions for x in session.rig.written()])
 
-    def _outputs(self, session: Session) -> dict[str, torch.Tensor]:
+    def _outcome(self, session: Session) -> Outcome:
         for result in session.results if isinstance(session.results, tuple) else ():
             if isinstance(result, torch.Tensor) and type(result) is not torch.Tensor:
                 words = "which could put its work off until after the clock has stopped"
                 raise WrongWhileTimed(f"it returns a {type(result).__name__}, {words}")
-        outcome = collected(session.job, session.results)
-        if outcome.fault:
-            raise WrongWhileTimed(f"it {outcome.fault[1]}")
-        return outcome.outputs
+        outcome = collected(session.rig, session.results)
+        if outcome.symptom:
+            raise WrongWhileTimed(f"it {outcome.words}")
+        return outcome
+
+
+def _stacked(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([bits(part) for part in parts]).view(parts[0].dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 from rope_bench._bindings.protocol import Discovery
 from rope_bench._bindings.spec import Spec
+from rope_bench._cases.planning import Planned
 from rope_bench._results.records import Cause, Status, Symptom, Worst
 from rope_reference._bound import Angles, Arithmetic
 
@@ -20,6 +21,7 @@ class Opening:
     threads: int | None = None  # for the harness's own work on the CPU; None leaves torch's default
     timing: bool = False
     keeps_frequencies: bool = False  # a diagnosis stays with the base, scaling and span of the failure
+    traced: bool = False  # each reply brings what the probes have answered
     discovery: Discovery = field(default_factory=Discovery)
 
 
@@ -28,12 +30,20 @@ class Description:
     device: str
     driver: str
     library: str
-    arithmetic: str
-    angles: str
     interpreted: bool
     untested: list[str]
-    norm_rounding: str = ""  # if it takes a norm
+    precision: dict[str, str]  # the terms of its contract, for the stages that it takes
     file: str = ""
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a backend will run, and what it will not."""
+
+    plan: list[Planned] = field(default_factory=list)
+    unmet_needs: list[str] = field(default_factory=list)
+    not_tested: dict[str, list[str]] = field(default_factory=dict)
+    remedy: str = ""  # if it supports no case: the flags under which it would
 
 
 @dataclass
@@ -41,6 +51,7 @@ class Result:
     status: Status
     reason: str = ""
     cause: Cause | None = None
+    key: str = ""  # of its explanation
     worst: Worst | None = None
     symptom: Symptom | None = None
     interpreted: bool = False

@@ -1,13 +1,16 @@
 """What a worker does when the parent asks."""
 
 import gc
+import logging
+import logging.handlers
 import os
 import pickle
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -18,21 +21,21 @@ from rope_bench._bindings.protocol import Discovery
 from rope_bench._bindings.source import Source, python_source
 from rope_bench._bindings.version import version_of
 from rope_bench._cases.case import Case
-from rope_bench._cases.coverage import not_tested, unmet_needs
+from rope_bench._cases.coverage import flags_to_run, not_tested, unmet_needs
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import Planned, plan
 from rope_bench._cases.scaling import context_length
-from rope_bench._checks.allclose import allclose_rejects
+from rope_bench._cases.selection import Selection
 from rope_bench._checks.capacity import refuse_if_too_large
 from rope_bench._checks.discovery import as_discovered, discovered
 from rope_bench._checks.outcome import described
 from rope_bench._checks.serving import never_served
 from rope_bench._checks.subject import USUAL_THREADS, Subject, open_subject
-from rope_bench._checks.trial import run_trial
+from rope_bench._checks.trial import allclose_rejects, run_trial
 from rope_bench._devices.blame import EXHAUSTED, KernelRaised, kernel_code
 from rope_bench._devices.choosing import runs_on_cpu
-from rope_bench._diagnosis.investigator import Investigator
-from rope_bench._diagnosis.redeclaring import (
+from rope_bench._diagnosis.in_worker.investigator import Investigator
+from rope_bench._diagnosis.in_worker.redeclaring import (
     declaration_assuming,
     passes_with_constant_positions,
     right_declaration,
@@ -41,15 +44,17 @@ from rope_bench._errors import HarnessFault, Unavailable, Unsupported, UsageErro
 from rope_bench._interpreter import interpret_triton, launch_count
 from rope_bench._results.records import EXCEPTIONS, Symptom
 from rope_bench._stages.activations import normal_values
-from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.explanation import TRACE
 from rope_bench._stages.operation import Operation
+from rope_bench._stages.specs import ROTATION, SPECS
 from rope_bench._timing.bench import Bench
 from rope_bench._timing.sets import WrongWhileTimed
-from rope_bench._timing.summary import Sample, TimingSetup
+from rope_bench._timing.summary import TimingSetup
 from rope_bench._wording import ITS_OWN_CHOICE
-from rope_bench._workers.messages import Description, Opening, Result, WorkerLost
+from rope_bench._workers.messages import Description, Opening, Result, Survey, WorkerLost
 from rope_bench._workers.segfault import report_overruns
 
+_Answer = TypeVar("_Answer")
 _ERROR_COLUMNS = ("max_abs_error", "max_ulp", "nmse", "bound_ratio", "precision_ratio")
 
 
@@ -80,11 +85,11 @@ class Service:
 
     def _take(self, subject: Subject, found: Discovery) -> None:
         self._subject = as_discovered(subject, found)
-        self._investigator = Investigator(self._subject, self._keeps_frequencies)
+        self.investigator = Investigator(self._subject, self._keeps_frequencies)
 
-    def answer(self, method: str, arguments: Sequence[object]) -> object:
+    def answer(self, request: Callable[["Service"], _Answer]) -> _Answer:
         try:
-            return getattr(self, method)(*arguments)
+            return request(self)
         except (KernelRaised, torch.AcceleratorError) as raised:
             # A device may report a kernel's error late, to the harness.
             error = raised.error if isinstance(raised, KernelRaised) else raised
@@ -92,9 +97,6 @@ class Service:
             raise WorkerLost(
                 Result("crash", reason, self._subject.device.cause_of(error) or "unknown")
             ) from None
-        except WrongWhileTimed as wrong:
-            result = Result("fail", str(wrong), "state", symptom=Symptom.TIMED)
-            return replace(result, status="error", cause="unknown") if wrong.raised else result
         except (Unsupported, *EXHAUSTED) as error:
             raise WorkerLost(Result("unsupported", str(error).partition(". ")[0])) from None
 
@@ -105,16 +107,15 @@ class Service:
 
     def describe(self) -> Description:
         profile, contract, scope = self._subject.profile, self._subject.contract, self._subject.scope
-        takes_a_norm = any("norm" in variant.accepts for variant in (scope, *scope.variants.values()))
+        accepted = {feature for variant in (scope, *scope.variants.values()) for feature in variant.accepts}
+        specs = (spec for spec in SPECS if spec is ROTATION or spec.name in accepted)
         return Description(
             profile.device,
             profile.driver,
             profile.library,
-            contract.arithmetic,
-            contract.angles,
             profile.interpreted,
             list(profile.untested),
-            contract.norm_rounding if takes_a_norm else "",
+            {term: getattr(contract, term) for spec in specs for term in spec.precision},
             Path(self._subject.source.file).name,
         )
 
@@ -124,21 +125,18 @@ class Service:
     def plan(self, grids: Sequence[Grid]) -> list[Planned]:
         return plan(grids, self._subject.scope, every_variant=not self._subject.timing)
 
-    def unmet_needs(self, layers: Mapping[str, Sequence[Grid]], planned: Sequence[Planned]) -> list[str]:
-        return unmet_needs(layers, planned, self._subject.scope)
-
-    def declared_axes(self) -> dict[str, Sequence[object]]:
-        return dict(self._subject.scope.axes)
-
-    def not_tested(self, grids: Sequence[Grid], planned: Sequence[Planned]) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
+    def survey(self, selection: Selection) -> Survey:
+        subject, scope, planned = self._subject, self._subject.scope, self.plan(selection.grids)
+        gaps: dict[str, list[str]] = {}
         for why, what in dict.fromkeys(
-            (*not_tested(grids, planned, self._subject.scope), *never_served(self._subject))
+            (*not_tested(selection.grids, planned, scope), *never_served(subject))
         ):
-            found.setdefault(why, []).append(what)
-        if limits := self._subject.declared_limits():
-            found[ITS_OWN_CHOICE] = limits
-        return found
+            gaps.setdefault(why, []).append(what)
+        if limits := subject.declared_limits():
+            gaps[ITS_OWN_CHOICE] = limits
+        idle = all(case.unsupported for case in planned) and not selection.ids
+        remedy = flags_to_run(selection.grids, planned, scope) if idle else ""
+        return Survey(planned, unmet_needs(selection.layers, planned, scope), gaps, remedy)
 
     def check(self, case: Case, repeat: bool = True) -> Result:
         if reason := self._subject.scope.why_unsupported(case):
@@ -163,7 +161,7 @@ class Service:
         if trial.symptoms:
             result.symptom = next(iter(trial.symptoms))
             result.status = "error" if result.symptom in EXCEPTIONS else "fail"
-            self._investigator.remember(case, trial)
+            self.investigator.remember(case, trial)
         elif context_length(case) > (end := operation.rotation.blind_from(contract)):
             result.status, result.symptom = "unsupported", Symptom.PAST_THE_BOUND
             result.reason = (
@@ -173,18 +171,6 @@ class Service:
             result.columns = {name: getattr(trial.errors, name) for name in _ERROR_COLUMNS}
             result.worst = trial.errors.worst
         return result
-
-    def diagnose(self, case: Case) -> tuple[Case, Explanation | None]:
-        """The plainest case with the same fault, and the fault's cause."""
-        plain = self._investigator.reduce(case)
-        return plain, self._investigator.explain(plain)
-
-    def cause_and_sentence(self, case: Case) -> Explanation | None:
-        """The cause as the plainest case shows it, with a sentence only if it was measured on this one."""
-        return self._investigator.about(case)
-
-    def explain(self, case: Case) -> Explanation | None:
-        return self._investigator.explain(case)
 
     def right_declaration(self, failing: Sequence[Case], causes: set[str], raises: bool) -> str:
         return right_declaration(self._subject, failing, causes, raises)
@@ -203,20 +189,26 @@ class Service:
             self._bench = Bench(self._subject, case, cache)
         except (Unsupported, *EXHAUSTED) as error:
             return Result("unsupported", f"could not be timed: {str(error).partition('. ')[0]}")
+        except WrongWhileTimed as wrong:
+            return _failed(wrong)
         return self._bench.setup
 
-    def sample(self) -> Sample:
+    def on_the_bench(self, step: Callable[[Bench], _Answer]) -> _Answer | Result:
         assert self._bench is not None
-        return self._bench.sample()
-
-    def conclude_timing(self) -> None:
-        assert self._bench is not None
-        self._bench.conclude()
+        try:
+            return step(self._bench)
+        except WrongWhileTimed as wrong:
+            return _failed(wrong)
 
     def release(self) -> None:
         self._bench = None
         self._subject.runtime.release()
         self._subject.device.give_back_memory()
+
+
+def _failed(wrong: WrongWhileTimed) -> Result:
+    result = Result("fail", str(wrong), "state", symptom=Symptom.TIMED)
+    return replace(result, status="error", cause="unknown") if wrong.raised else result
 
 
 def prepare_for_workers() -> None:
@@ -227,19 +219,21 @@ def prepare_for_workers() -> None:
 
 
 def serve_requests(connection: Connection) -> None:
-    """The first request is an Opening; each later one names a method. Each reply is (raised, value)."""
-    service = None
+    """The first request is an Opening; each later one is a function. Each reply is (raised, value, trace)."""
+    service, trace = None, logging.handlers.BufferingHandler(capacity=2**31)
+    TRACE.addHandler(trace)
     # Whatever the fork server imported never dies, so collections need not walk it.
     gc.freeze()
     while True:
         request = connection.recv()
         try:
             if service is None:
+                TRACE.setLevel(logging.DEBUG if request.traced else logging.WARNING)
                 service = Service(request)
                 report_overruns()
                 reply: tuple[bool, object] = (False, None)
             else:
-                reply = (False, service.answer(*request))
+                reply = (False, service.answer(request))
         except (UsageError, Unavailable, WorkerLost, HarnessFault) as error:
             reply = (True, error)
         except Exception:
@@ -247,4 +241,5 @@ def serve_requests(connection: Connection) -> None:
         except BaseException:
             traceback.print_exc()
             os._exit(1)
-        connection.send_bytes(pickle.dumps(reply))
+        connection.send_bytes(pickle.dumps((*reply, [record.getMessage() for record in trace.buffer])))
+        trace.flush()

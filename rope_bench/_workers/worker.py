@@ -1,34 +1,38 @@
 """The parent's handle on a backend: calls that survive a crash or a hang."""
 
 import contextlib
+import logging
 import os
 import signal
 import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import cloudpickle
 import psutil
 
 from rope_bench._bindings.files import Version
-from rope_bench._cases.grid import Grid
-from rope_bench._cases.planning import Planned
+from rope_bench._cases.case import Case
 from rope_bench._errors import HarnessFault, Unavailable, UsageError
 from rope_bench._results.records import Symptom
+from rope_bench._stages.explanation import TRACE
 from rope_bench._workers.forkserver import ForkServer
 from rope_bench._workers.leaks import Gauge
-from rope_bench._workers.log import Log
 from rope_bench._workers.messages import OVERRUN_MARK, Opening, Result, WorkerLost
 
 if TYPE_CHECKING:
     from rope_bench._workers.service import Service
 
+_Answer = TypeVar("_Answer")
 _OPENING_SECONDS = 900.0  # a first build of an extension can take minutes
-_PLANNING_PATIENCE = 100.0
-_WITHOUT_THE_DEVICE = ("describe", "plan", "unmet_needs", "not_tested", "declared_axes")
+PLANNING_PATIENCE = 100.0
+_KEPT_BYTES, _LONGEST_LINE = 2000, 300
+_LAST_WORDS_SECONDS = 1.0
 _LINES_OF_A_HANG = 3
 _WATCH_SECONDS = 0.25
 _SIGNAL_NAMES = {known.value: known.name for known in signal.Signals}  # most real-time signals have none
@@ -36,6 +40,27 @@ _SIGNAL_NAMES = {known.value: known.name for known in signal.Signals}  # most re
 
 class Interrupted(Exception):
     """The run is being stopped, so a lost worker is nobody's fault."""
+
+
+class Log:
+    """Only the end of what a worker prints, so that no disk fills. Hand `entrance` over, then close it."""
+
+    def __init__(self) -> None:
+        outlet, self.entrance = os.pipe()
+        self._tail = b""
+        self._reader = threading.Thread(target=self._read, args=(outlet,), daemon=True)
+        self._reader.start()
+
+    def _read(self, outlet: int) -> None:
+        while chunk := os.read(outlet, 2**16):
+            self._tail = (self._tail + chunk)[-_KEPT_BYTES:]
+        os.close(outlet)
+
+    def last_lines(self, count: int) -> str:
+        """Of a worker that has ended. A process that it set free may still hold the pipe."""
+        self._reader.join(_LAST_WORDS_SECONDS)
+        lines = [line.strip() for line in self._tail.decode(errors="replace").splitlines() if line.strip()]
+        return " | ".join(line[:_LONGEST_LINE] for line in lines[-count:])
 
 
 class Worker:
@@ -56,75 +81,75 @@ class Worker:
 
     def pin_version(self) -> str:
         """The kernel's version. From now on, no process starts with any other."""
-        version: Version = self.call("version", patience=_PLANNING_PATIENCE)
-        self._version = version
-        return version.digest
+        self._version = self.ask(lambda service: service.version(), PLANNING_PATIENCE)
+        return self._version.digest
 
     @property
     def isolated(self) -> bool:
         return self._server is not None
 
-    def call(self, method: str, *arguments: object, patience: float = 1.0) -> Any:
-        """Call a method of `Service`, waiting `patience` times the timeout. Raises WorkerLost."""
-        if self._server is None:
-            return self._call_here(method, arguments)
-        patience *= 1 + self.opening.discovery.tunings / 2  # a case launches twice or more in any event
+    def ask(
+        self, request: "Callable[[Service], _Answer]", patience: float = 1.0, needs_device: bool = True
+    ) -> _Answer:
+        """Send the function to the worker, and wait `patience` times the timeout. Raises WorkerLost."""
+        if self._lost and needs_device:
+            raise self._lost
         try:
-            if not (used := self._process is not None):
-                self._start(self._server)
-            value = self._watched(
-                method, lambda: self._exchange((method, arguments), self._timeout * patience)
+            answer: _Answer = (
+                self._answer_there(request, patience) if self._server else self._answer_here(request)
             )
-        except (WorkerLost, Unavailable, OSError):
-            if self._server.closed:
-                raise Interrupted from None
+        except (UsageError, Unavailable, WorkerLost, HarnessFault):
+            self._end_if_used_up()  # then any trouble is the kernel's
+            self.close()
             raise
-        if used and isinstance(value, Result) and value.no_room:
+        return answer
+
+    def check(self, case: Case, repeat: bool, patience: float) -> Result:
+        used = self._process is not None
+        result = self.ask(lambda service: service.check(case, repeat), patience)
+        self._end_if_used_up()  # only here, as a timing rightly holds memory from one request to the next
+        if used and result.no_room:
             # Earlier calls may hold the device's memory, and would cost every later case its place.
             self.close()
-            return self.call(method, *arguments, patience=patience)
-        return value
+            return self.check(case, repeat, patience)
+        return result
 
     def discover(self) -> None:
         """Calls a function a few times, to learn what its plan must hold."""
         with contextlib.suppress(WorkerLost):  # its cases will say so
-            if found := self.call("discover"):
+            if found := self.ask(lambda service: service.discover()):
                 self.opening = replace(self.opening, discovery=found)
                 self.close()  # so that a fault of the very first call is still to come
-
-    def plan(self, grids: Sequence[Grid]) -> list[Planned]:
-        planned: list[Planned] = self.call("plan", grids, patience=_PLANNING_PATIENCE)
-        return planned
-
-    def _watched(self, method: str, answer: Callable[[], Any]) -> Any:
-        """The answer, unless the kernel is using its process up. Then any trouble is the kernel's."""
-        try:
-            value = answer()
-        except (UsageError, Unavailable, WorkerLost, HarnessFault):
-            self._end_if_used_up()
-            self.close()
-            raise
-        if method == "check":  # a timing rightly holds memory from one call to the next
-            self._end_if_used_up()
-        return value
 
     def _end_if_used_up(self) -> None:
         if (self._process or self._service) and (shortage := self._gauge.shortage()):
             self.close()
             if shortage.leaked:
-                raise WorkerLost(Result("crash", shortage.reason, "state", symptom=Symptom.LEAK)) from None
+                raise self._for_good(
+                    Result("crash", shortage.reason, "state", symptom=Symptom.LEAK)
+                ) from None
 
-    def _call_here(self, method: str, arguments: Sequence[object]) -> Any:
-        if self._lost and method not in _WITHOUT_THE_DEVICE:
-            raise self._lost
+    def _for_good(self, result: Result) -> WorkerLost:
+        """In this process, there is no fresh worker to be had."""
+        if self._server or self._lost:
+            return self._lost or WorkerLost(result)
+        reason = f"{result.reason}; with --no-isolate, nothing more can run on this device"
+        self._lost = WorkerLost(replace(result, reason=reason))
+        return self._lost
+
+    def _answer_there(self, request: object, patience: float) -> Any:
+        assert self._server is not None
+        patience *= 1 + self.opening.discovery.tunings / 2  # a case launches twice or more in any event
         try:
-            return self._watched(method, lambda: self._answer_here(method, arguments))
-        except WorkerLost as lost:
-            reason = f"{lost.result.reason}; with --no-isolate, nothing more can run on this device"
-            self._lost = WorkerLost(replace(lost.result, reason=reason))
-            raise self._lost from None
+            if self._process is None:
+                self._start(self._server)
+            return self._exchange(request, self._timeout * patience)
+        except (WorkerLost, Unavailable, OSError):
+            if self._server.closed:
+                raise Interrupted from None
+            raise
 
-    def _answer_here(self, method: str, arguments: Sequence[object]) -> Any:
+    def _answer_here(self, request: "Callable[[Service], _Answer]") -> _Answer:
         from rope_bench._workers.service import Service
 
         # The kernel has its own folder and streams, as it would in its own process.
@@ -136,7 +161,9 @@ class Worker:
             try:
                 if self._service is None:
                     self._service, self._gauge = Service(self.opening), Gauge(os.getpid())
-                return self._service.answer(method, arguments)
+                return self._service.answer(request)
+            except WorkerLost as lost:
+                raise self._for_good(lost.result) from None
             finally:
                 with contextlib.suppress(FileNotFoundError):
                     self._folder = Path.cwd()
@@ -150,7 +177,7 @@ class Worker:
         finally:
             os.close(self._log.entrance)
         try:
-            self._exchange(self.opening, _OPENING_SECONDS)
+            self._exchange(replace(self.opening, traced=TRACE.isEnabledFor(logging.DEBUG)), _OPENING_SECONDS)
         except WorkerLost as lost:
             raise Unavailable(f"it was lost while opening: {lost.result.reason}") from None
         except Exception:
@@ -162,7 +189,7 @@ class Worker:
         assert self._process is not None
         (pid, connection), deadline = self._process, time.monotonic() + seconds
         try:
-            connection.send(request)
+            connection.send_bytes(cloudpickle.dumps(request))
             while not connection.poll(min(seconds, _WATCH_SECONDS)):
                 # A process that the kernel has forked keeps the connection of a dead worker open.
                 if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
@@ -173,9 +200,11 @@ class Worker:
                         f"no answer within {seconds:.4g} s{_quoted(self._log.last_lines(_LINES_OF_A_HANG))}"
                     )
                     raise WorkerLost(Result("timeout", reason, "unknown"))
-            raised, value = connection.recv()
+            raised, value, trace = connection.recv()
         except (EOFError, ConnectionError, psutil.NoSuchProcess):
             raise WorkerLost(self._post_mortem()) from None
+        for line in trace:
+            TRACE.debug(line)
         if raised:
             raise value
         return value

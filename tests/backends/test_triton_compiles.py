@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rope_backends._jobs import CHAINS, chain_of, operands_of
-from rope_bench._bindings.job import Job
+from rope_bench._bindings.job import Job, Rig
 from rope_bench._cases.planning import plan
 from rope_bench._cases.resolve import resolve
 from rope_bench._cases.scope import Scope
@@ -65,7 +65,7 @@ def compiled(case):
     from rope_backends.triton._fused_tiling import fused_launches
     from rope_backends.triton._tiling import launches
 
-    job = Job(Operation(case, device_named("cpu")), Guarding())
+    job = Job(Rig(Operation(case, device_named("cpu")), Guarding()))
     o, chain = operands_of(job), chain_of(job)
     kernel, grid, arguments = (fused_launches(o, chain) if chain else launches(o))[0]
     return kernel.warmup(grid=grid, **arguments)

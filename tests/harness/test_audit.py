@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from importlib import resources
-from typing import get_args
 
 import msgspec
 import pytest
@@ -13,7 +12,7 @@ from rope_bench._bindings.spec import parse_specs
 from rope_bench._cases.selection import select
 from rope_bench._cli.app import app
 from rope_bench._results.reading import flat_rows, read_run
-from rope_bench._results.records import Cause
+from rope_bench._results.records import CAUSES
 from rope_bench._runs.request import Request
 from rope_bench._runs.run import execute
 from rope_bench._workers.messages import Result
@@ -31,7 +30,7 @@ def test_the_catalogue_covers_every_kind_and_cause():
     faults = planted_faults()
     assert len(faults) >= 50
     assert {fault.kind for fault in faults} >= KINDS
-    assert {fault.cause for fault in faults} == set(get_args(Cause)) - {"unknown"}
+    assert {fault.cause for fault in faults} == set(CAUSES) - {"unknown"}
 
 
 def test_the_catalogue_loads_without_torch():

@@ -22,10 +22,10 @@ BREAKS = """
 @pytest.mark.parametrize(
     ("command", "place"),
     [
-        ("verify", "_stages.judge Judge errors"),
+        ("verify", "_stages.stage Result compare"),
         ("verify", "_stages.rotation.factors FactorSource _at"),  # inside `prepare`
         ("verify", "_bindings.allocations GuardedAllocations _guarded"),  # inside the kernel
-        ("verify", "_devices.cpu Device names"),
+        ("verify", "_devices.device Device names"),
         ("verify", "_cases.scope Scope supports"),
         ("perf", "_devices.runtime Runtime copies"),
     ],
@@ -39,7 +39,7 @@ def test_a_bug_in_the_harness_ends_the_run_with_its_traceback(cli, kernels, comm
 
 
 def test_from_python_it_is_raised(quick_start, kernels):
-    path = kernels(BREAKS.format("_stages.judge", "Judge", "errors"))
+    path = kernels(BREAKS.format("_stages.stage", "Result", "compare"))
     with pytest.raises(rope_bench.HarnessFault, match="planted"):
         rope_bench.verify(f"{path}:right", suite="smoke")
 

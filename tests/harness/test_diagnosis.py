@@ -1,6 +1,7 @@
 """None of these kernels is a planted fault, so they test what `audit` does not."""
 
 import functools
+import logging
 import shlex
 
 import pytest
@@ -9,12 +10,19 @@ import torch
 import rope_bench
 from rope_bench._bindings.spec import parse_specs
 from rope_bench._cases.case import Case
-from rope_bench._cases.resolve import vary
+from rope_bench._cases.resolve import resolve, vary
 from rope_bench._cases.selection import select
-from rope_bench._diagnosis.conditions import condition
+from rope_bench._devices.choosing import device_named
+from rope_bench._devices.device import Device
+from rope_bench._diagnosis.in_parent.conditions import condition
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._runs.request import Request
 from rope_bench._runs.run import execute
+from rope_bench._stages.judge import judge
+from rope_bench._stages.observation import Observation
+from rope_bench._stages.operation import Operation
+from rope_bench._stages.probing import explain_values
+from rope_bench._stages.stage import Contract
 
 SUITE = """
 [[grid]]
@@ -219,3 +227,30 @@ def test_what_the_failures_share_by_accident_is_not_a_condition():
     assert (
         condition(failing, passing, failing[5], lambda case: case.heads % 2 == 1) == "only when heads is odd"
     )
+
+
+def test_a_trace_shows_each_probe_and_its_answer(cli, kernels):
+    ran = cli("verify", "-v", "-b", f"{kernels()}:backwards_at_3", "--case", "seq=3")
+    logging.getLogger("rope_bench.trace").setLevel(logging.NOTSET)
+    assert "missing values? no" in ran.err and "other formula? direction [sine-flipped]" in ran.err
+
+
+def test_the_probes_need_no_kernel():
+    operation = Operation(resolve({"source": "angles", "positions": "scattered"}), device_named("cpu"))
+    conjugated = Operation(
+        resolve({"source": "angles", "positions": "scattered", "conjugate": True}), operation.kernel_device
+    )
+    [piece] = operation.pieces("q")
+    recorded = conjugated.results["q"].expected(piece, operation.evidence(Contract(), {})).value.float()
+    evidence = operation.evidence(Contract(), {"q": recorded})
+    errors = judge(operation, evidence)
+    assert explain_values(Observation(operation, evidence, errors.clearest, ("q",))).key == "sine-flipped"
+
+
+def test_the_oracle_stays_on_the_cpu_for_a_device_without_float64():
+    class Single(Device):
+        has_float64 = False
+
+    case = resolve({"seq": 2**14})
+    assert Operation(case, Device(torch.device("meta"))).device.type == "meta"
+    assert Operation(case, Single(torch.device("meta"))).device.type == "cpu"

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import torch
 
 from rope_bench._devices import cuda
-from rope_bench._devices.cpu import Uncaptured
+from rope_bench._devices.device import Uncaptured
 
 
 def test_a_torch_that_releases_a_failed_graphs_pool_does_not_release_it_twice(monkeypatch):

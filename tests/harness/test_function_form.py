@@ -211,7 +211,7 @@ def test_a_broken_promise_is_a_symptom(function, symptom):
     [
         ({"dtype": "bf16"}, "did you mean 'dtypes'"),
         ({"order": "BHSD"}, "did you mean 'bhsd'"),
-        ({"partial": "false"}, "True or False"),
+        ({"partial": "false"}, "partial cannot be 'false': Expected `bool`"),
         ({"when": True}, "function of the case"),
     ],
 )
@@ -242,3 +242,8 @@ def test_a_workspace_may_grow_although_it_was_allocated_under_guard():
 
     subject = open_subject(FunctionBackend(rope), "cpu", None, None)
     assert [run_trial(subject, resolve({"seq": seq})).symptoms for seq in (2, 900)] == [{}, {}]
+
+
+def test_an_unknown_parameter_gets_no_wild_guess():
+    with pytest.raises(UsageError, match="unknown parameter 'page_map'; ours are x, q, k"):
+        FunctionBackend(lambda x, cos, sin, page_map: None)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import rope_bench
-from rope_bench._runs import losses
+from rope_bench._runs import track
 
 FRAGILE = """
 def rope(x, cos, sin):
@@ -53,7 +53,7 @@ def test_a_segfault_an_exit_and_a_hang_each_cost_one_case(cli, kernels, lengths)
     [("os._exit(1)", 60, "crashing", 5), ("time.sleep(1000)", 0.5, "hanging", 4)],
 )
 def test_a_hopeless_kernel_is_given_up_on(cli, kernels, lengths, body, timeout, words, rows, monkeypatch):
-    monkeypatch.setitem(losses._MOST_IN_A_ROW, "crash", 5)
+    monkeypatch.setitem(track._MOST_IN_A_ROW, "crash", 5)
     path = kernels(f"def rope(x, cos, sin): {body}")
     ran = cli(
         "verify", "-b", f"{path}:rope", "-s", lengths(40), "--timeout", timeout, "-j", 1, "--out", "run"
@@ -63,13 +63,13 @@ def test_a_hopeless_kernel_is_given_up_on(cli, kernels, lengths, body, timeout, 
 
 
 def test_neither_one_long_hang_nor_known_ones_end_a_run():
-    lost = losses.Losses()
+    lost = track.Losses()
     statuses = ["timeout", "pass", *["xfail"] * 50, "timeout", "pass", "timeout"]
     assert [lost.add(status, 600) for status in statuses] == [""] * 54 + ["it keeps hanging"]
 
 
 def test_crashes_do_not_count_towards_the_limit_on_hangs():
-    lost = losses.Losses()
+    lost = track.Losses()
     statuses = ["crash"] * 3 + ["timeout"] * 4
     assert [lost.add(status, 1) for status in statuses] == [""] * 6 + ["it keeps hanging"]
 

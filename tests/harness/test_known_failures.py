@@ -5,7 +5,7 @@ import pytest
 import rope_bench
 from rope_bench._cases.case import all_axes
 from rope_bench._cases.resolve import resolve
-from rope_bench._runs import losses
+from rope_bench._runs import track
 from rope_bench._runs.known_failures import KnownFailures
 
 
@@ -43,7 +43,7 @@ def test_entries_that_cover_every_case_leave_the_run_incomplete(verify, known):
 
 
 def test_known_crashes_do_not_stop_the_run(verify, monkeypatch):
-    monkeypatch.setitem(losses._MOST_IN_A_ROW, "crash", 2)
+    monkeypatch.setitem(track._MOST_IN_A_ROW, "crash", 2)
     source = "def rope(x, cos, sin): return right(x, cos, sin) if x.shape[1] > 3 else os._exit(1)"
     ran, rows = verify(source, "rope", "[[failure]]\nseq = [1, 2, 3]")
     assert ran.status == 0 and list(rows.status) == ["xfail"] * 3 + ["pass"]

@@ -3,11 +3,11 @@
 import pytest
 
 import rope_bench
+from rope_bench._bindings import spec as lineup
 from rope_bench._bindings.spec import parse_specs, registered
 from rope_bench._cases.case import FEATURES
 from rope_bench._cases.planning import Scope, plan
 from rope_bench._cases.selection import select
-from rope_bench._runs import lineup
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "max_position_embeddings": 512}
 QWEN3 = LLAMA | {"model_type": "qwen3", "head_dim": 16, "num_key_value_heads": 2, "rms_norm_eps": 1e-5}
@@ -69,4 +69,4 @@ def test_the_lineup_names_real_backends_and_knows_a_baseline_under_any_label(mon
     monkeypatch.setattr(lineup, "find_spec", lambda name: True)
     assert {spec.text for spec in lineup.installed_libraries()} <= set(registered().names)
     specs = parse_specs(["mine=torch", "torch-compile:static", "opencl", "cuda", "torch=liger"])
-    assert list(map(lineup.is_baseline, specs)) == [True, True, True, False, False]
+    assert [spec.is_baseline for spec in specs] == [True, True, True, False, False]

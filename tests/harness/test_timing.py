@@ -12,6 +12,7 @@ import torch
 
 import rope_bench
 from rope_backends._torch import TorchBackend
+from rope_bench import Job
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.resolve import resolve
 from rope_bench._checks.subject import open_subject
@@ -96,7 +97,7 @@ def test_data_that_is_scaled_in_place_again_and_again_stays_in_range():
     bench = Bench(open_subject(TorchBackend(), "cpu", None, None), case, "model")
     for _ in range(18):
         bench.sample()
-        assert bench._sets._sessions[0].job.q.isfinite().all()
+        assert bench._sets._sessions[0].rig.inputs["q"].isfinite().all()
 
 
 def test_only_right_and_compiled_kernels_are_timed(quick_start, tmp_path):
@@ -182,7 +183,7 @@ def sets_of(backend, cache, **axes):
     subject.runtime.cache_bytes = 24 * needed_bytes(case)
     bench = Bench(subject, case, cache)
     bench.sample()
-    return [session.job for session in bench._sets._sessions]
+    return [Job(session.rig) for session in bench._sets._sessions]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 
 import rope_bench
 from rope_bench._workers import leaks
-from rope_bench._workers.log import Log
+from rope_bench._workers.worker import Log
 
 
 def test_only_the_end_of_what_is_printed_is_kept():

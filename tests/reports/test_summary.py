@@ -112,9 +112,13 @@ def test_a_finding_is_whole_and_its_command_is_never_wrapped(results, summary):
 
 
 def test_findings_of_shards_merge_when_they_have_one_explanation(results, summary):
-    one = results(shard=[1, 2]).row("fail").finding(count=3, summary="4.0 times too fast", condition="only A")
+    one = (
+        results(shard=[1, 2])
+        .row("fail")
+        .finding(count=3, key="fast", summary="4.0 times too fast", condition="only A")
+    )
     two = results(shard=[2, 2]).row("fail").finding(count=2, cause="span")
-    two.finding(count=4, summary="4.1 times too fast", condition="only B", case="other")
+    two.finding(count=4, key="fast", summary="4.1 times too fast", condition="only B", case="other")
     text = summary(one.read(), two.read())
     assert re.findall(r"mine: \w+ \(.*", text) == ["mine: pairing (7 cases)", "mine: span (2 cases)"]
     assert "fails: only A; or only B" in text

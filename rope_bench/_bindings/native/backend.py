@@ -13,9 +13,8 @@ from rope_bench._bindings.native.building import library_of
 from rope_bench._bindings.native.signature import EXAMPLE, parse_signature
 from rope_bench._bindings.protocol import Profile
 from rope_bench._bindings.source import native_source
-from rope_bench._devices import GPU
 from rope_bench._devices.blame import own_code
-from rope_bench._devices.choosing import GPU_CLASS, torch_device
+from rope_bench._devices.choosing import device_named, torch_device
 from rope_bench._errors import Unavailable, UsageError
 
 _STREAM = "stream"
@@ -28,15 +27,15 @@ class NativeBackend(FunctionBackend):
 
     def __init__(self, file: Path, language: str, name: str) -> None:
         if language == "cu":
-            torch_device(GPU)  # raises if there is none to compile for
+            torch_device("cuda")  # raises if there is none to compile for
         self.library = library_of(file, language)
         function = NativeFunction(file, self.library.path, name)
-        self._kind = function.declared.device or (GPU if language == "cu" else "cpu")
+        self._kind = function.declared.device or ("cuda" if language == "cu" else "cpu")
         super().__init__(function, function.declared, native_source(file))
 
     def open(self, device: str | None) -> Profile:
         profile = super().open(device or self._kind)
-        if profile.tensors.partition(":")[0] != self._kind:
+        if self._kind not in (profile.tensors.partition(":")[0], device_named(profile.tensors).kind):
             raise Unavailable(f"it takes {self._kind} tensors, so it cannot run with --device {device}")
         return replace(profile, library=self.library.built_by)
 
@@ -74,11 +73,11 @@ class NativeFunction:
         parameters, function = self.declared.parameters, self._function
         ordered = [stream if name == _STREAM else converted[id(arguments[name])] for name in parameters]
         device = next(value.device for value in arguments.values() if isinstance(value, torch.Tensor))
-        streamed, index = _STREAM in parameters and device.type != "cpu", device.index
+        streamed, current_stream = _STREAM in parameters, device_named(str(device)).current_stream
 
         def call() -> None:
             if streamed:
-                stream.value = GPU_CLASS.current_stream(index)
+                stream.value = current_stream()
             if status := function(*ordered):
                 raise RuntimeError(f"{self.__name__} returned {status}")
 

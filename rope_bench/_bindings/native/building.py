@@ -16,7 +16,6 @@ import torch
 from filelock import FileLock
 
 from rope_bench._bindings.files import LIBRARY
-from rope_bench._devices.choosing import GPU_CLASS
 from rope_bench._errors import Unavailable, UsageError
 
 _DLPACK = Path(torch.__file__).parent / "include" / "ATen" / "dlpack.h"
@@ -124,12 +123,16 @@ def _compiler_for(language: str) -> Compiler:
         command = [*_program(variable, default), "-O3", "-fPIC"]
         linking = ["-x", "none", *_words("LDFLAGS", "LDLIBS"), "-lm"]
         return Compiler(command, _words("CPPFLAGS", flags), linking, _words(variable)[1:])
-    variable, default, flags = GPU_CLASS.compiler()
-    command = [*_program(variable, default), "-O3", "-Xcompiler=-fPIC"]
-    given = _words(flags)
-    implicit = _words(variable)[1:] + _words("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
+    if torch.version.hip:
+        raise Unavailable("a .cu file needs an NVIDIA GPU; build a .so with hipcc, and name that")
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    found = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc") or "nvcc"
+    command = [*_program("CUDACXX", f"{home}/bin/nvcc" if home else found), "-O3", "-Xcompiler=-fPIC"]
+    given = _words("CUDAFLAGS")
+    implicit = _words("CUDACXX")[1:] + _words("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
     if not any(flag.startswith(_OWN_ARCHITECTURE) for flag in given + implicit):
-        command += GPU_CLASS.architecture_flags()
+        cards = {torch.cuda.get_device_capability(n) for n in range(torch.cuda.device_count())}
+        command += [f"-gencode=arch=compute_{a}{b},code=sm_{a}{b}" for a, b in sorted(cards)]
     return Compiler(command, given, [], implicit)
 
 

@@ -11,7 +11,7 @@ from rope_bench._bindings.declaration import Declaration, declaration_of, kernel
 from rope_bench._cases.case import AXES, Case
 from rope_bench._cases.resolve import takes
 from rope_bench._cases.spelling import spelled_axes
-from rope_bench._devices import GPU, KINDS
+from rope_bench._devices import KINDS
 from rope_bench._errors import UsageError
 
 EXAMPLE = "x, out, cos, sin; dtypes = ['float32']"
@@ -52,8 +52,8 @@ def parse_signature(function: str, text: str) -> NativeDeclaration:
     if unknown := [name for name in options if name not in known]:
         raise UsageError.unknown("option", unknown[0], known)
     if (device := options.pop("device", None)) is not None:
-        device = str(device).lower().replace("gpu", GPU)
-    if device not in (None, *KINDS):
+        device = str(device).lower()
+    if device not in (None, "gpu", *KINDS):
         raise UsageError.unknown("device", device, KINDS)
     allowed = spelled_axes({name: options.pop(name) for name in list(options) if name not in _OPTIONS})
 

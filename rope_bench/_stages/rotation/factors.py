@@ -9,7 +9,7 @@ import torch
 from rope_bench._cases import scaling
 from rope_bench._cases.case import ROW_TABLES, Case, table_dtype
 from rope_bench._cases.positions import make_positions
-from rope_bench._devices.cpu import Device
+from rope_bench._devices.device import Device
 from rope_bench._operands.layouts import Placement, dense_strides
 from rope_bench._operands.operand import Operand, Piece, constant
 from rope_bench._stages.stage import Draw
@@ -50,7 +50,7 @@ class FactorSource:
     def _as_passed(self, operand: Operand) -> Operand:
         *outer, width = shape = operand.placement.shape
         if self.case.arguments == "table-halves" and operand.name in ("cos", "sin"):
-            half = Placement(shape, dense_strides((*outer, 2 * width)), width * (operand.name == "sin"))
+            half = Placement(shape, dense_strides((*outer, 2 * width)), width if operand.name == "sin" else 0)
             return replace(operand, placement=half, buffer="cache")
         if self.case.arguments == "sliced-positions" and operand.name == "positions":
             # Zeros around it, so that a kernel that reads them stays inside its table.
@@ -63,18 +63,22 @@ class FactorSource:
         case, pairs, tokens = self.case, self.pairs, (self.case.batch, self.case.seq)
         by_token = {"head-table": (*tokens, case.heads, pairs), "full-table": (*tokens, 2 * pairs)}
         shape = (
-            (self._rows, pairs) if case.source in ROW_TABLES else by_token.get(case.source, (*tokens, pairs))
+            (scaling.table_rows(case), pairs)
+            if case.source in ROW_TABLES
+            else by_token.get(case.source, (*tokens, pairs))
         )
         angles, axes = case.source == "angles", scaling.axis_count(case)
         given = () if angles else ("freqs",) if case.table_of == "angles" else ("cos", "sin")
         for name in dict.fromkeys(("cos", "sin", *given)):
             dtype, used = torch.float32 if name == "freqs" else self.table_dtype, self._used_entries
-            yield constant(name, dtype, shape, partial(self.table, name), used if name in given else None)
+            yield constant(
+                name, dtype, shape, partial(self.table, name), used if name in given else None, "tables"
+            )
         # Positions that only count the tokens need not be read at all.
         read = (angles or case.source == "position-table") and case.positions != "sequence"
         count = (lambda: axes * case.batch * case.seq) if read else None
         ids = getattr(torch, case.position_dtype)
-        yield constant("positions", ids, (axes, *tokens), lambda: self.positions.to(ids), count)
+        yield constant("positions", ids, (axes, *tokens), lambda: self.positions.to(ids), count, "positions")
         yield constant("pair_axis", torch.int64, (pairs,), lambda: self.pair_axis)
         count = (lambda: pairs) if angles else None
         yield constant("inv_freq", torch.float64, (pairs,), lambda: torch.tensor(self.inv_freq), count)
@@ -141,11 +145,6 @@ class FactorSource:
         """The position that row 0 of a [rows, pairs] table stands for."""
         return 0 if self.case.source == "position-table" else _FIRST_TABLE_POSITION
 
-    @property
-    def _rows(self) -> int:
-        rows = scaling.context_length(self.case) if self.case.source == "position-table" else self.case.seq
-        return max(rows, 1) + self.case.spare_rows
-
     def table(self, name: str) -> torch.Tensor:
         return self._angle_table if name == "freqs" else self.tables[name == "sin"]
 
@@ -163,7 +162,7 @@ class FactorSource:
     def _tabulated(self, make: Callable[[torch.Tensor], list[torch.Tensor]]) -> list[torch.Tensor]:
         case = self.case
         if case.source in ROW_TABLES:
-            rows = torch.arange(self._rows, device=self.device)[:, None] + self.first_row
+            rows = torch.arange(scaling.table_rows(case), device=self.device)[:, None] + self.first_row
             parts = map(make, rows.split(max(1, self._room // self.pairs)))
             return [torch.cat(column) for column in zip(*parts, strict=True)]
         positions = self.table_positions(

@@ -1,52 +1,89 @@
 """Rows of a cache that hold nothing, or something other than their token's result."""
 
+from collections.abc import Iterator
+
 import torch
 
-from rope_bench._stages.explanation import Explanation
-from rope_bench._stages.observation import Observation
+from rope_bench._stages.explanation import Explanation, probe
+from rope_bench._stages.observation import Observation, Probes, Remedy
 from rope_bench._stages.stage import Bounded
-from rope_bench._stages.store.stage import FILLERS, Store
+from rope_bench._stages.store.oracle import FILLERS, Store
 
 _MOST_ROWS_MATCHED = 512
 
 
-def explain_store(store: Store, seen: Observation) -> Explanation | None:
-    sentence = _unstored(store, seen) or _other_data(seen) or _other_rows(seen)
-    return Explanation("cache", sentence) if sentence else None
+def _explain(store: Store, seen: Observation) -> Explanation | None:
+    if seen.piece.tensor not in seen.case.store or seen.meets:
+        return None
+    return _unstored(store, seen) or _other_data(seen) or _other_rows(seen)
 
 
-def _unstored(store: Store, seen: Observation) -> str:
+def _remedies(store: Store, seen: Observation | None) -> Iterator[Remedy]:
+    case = store.case
+    # These draw other slots, which may leave slot 0 out by luck.
+    if seen and _skips_slot_0(store, seen):
+        return
+    yield Remedy("cache", "when a slot is -1", {"padding": "none"})
+    yield Remedy("cache", f"when the cache's layout is {case.cache_layout}", {"cache_layout": "dense"})
+    yield Remedy("cache", f"when v is {case.v_dim} wide and k is {case.head_dim}", {"v_dim": 0})
+    yield Remedy("cache", f"when pages hold {case.page} tokens, and not 16", {"page": 16})
+    yield Remedy("cache", "on these slots, scattered from first to last", {"slot_order": "paged"})
+
+
+PROBES = Probes(_explain, _remedies)
+
+
+def _holds_filler(seen: Observation) -> bool:
+    return bool((seen.output.double()[seen.wrong] == FILLERS[seen.piece.tensor]).all())
+
+
+def _skips_slot_0(store: Store, seen: Observation) -> bool:
+    """Some engines keep that slot for padding."""
+    if seen.piece.tensor not in seen.case.store:
+        return False
+    slots = store.slots.view(seen.case.batch, seen.case.seq)[seen.piece.index[:2]]
+    return slots[seen.wrong.flatten(2).any(2)].tolist() == [0] and _holds_filler(seen)
+
+
+@probe
+def _unstored(store: Store, seen: Observation) -> Explanation | None:
     name = seen.piece.tensor
-    if store.holds_filler(seen):
-        return f"it never stores {'the token whose slot is 0' if store.skips_slot_0(seen) else seen.where()}"
-    added = (seen.got - seen.expected - FILLERS[name]).abs() <= 2
-    return f"it adds {name} to what the cache held" if added[seen.wrong].all() else ""
+    if _skips_slot_0(store, seen):
+        return Explanation("cache", "slot-0", "it never stores the token whose slot is 0")
+    if _holds_filler(seen):
+        return seen.located("cache", "unstored", "it never stores {where}")
+    if ((seen.got - seen.expected - FILLERS[name]).abs() <= 2)[seen.wrong].all():
+        return Explanation("cache", "added", f"it adds {name} to what the cache held")
+    return None
 
 
-def _other_data(seen: Observation) -> str:
-    name, operation, case = seen.piece.tensor, seen.operation, seen.case
-    rotation, alike = operation.rotation, "v" in case.store and not case.v_dim
+@probe
+def _other_data(seen: Observation) -> Explanation | None:
+    name, case, rotation = seen.piece.tensor, seen.case, seen.operation.rotation
+    alike = "v" in case.store and not case.v_dim
     other = seen.piece._replace(tensor="v" if name == "k" else "k")
     if alike and seen.follows(rotation, seen.result_of(rotation, other)):
-        return f"{name}_cache gets the rows of {other.tensor}"
+        return Explanation("cache", "swapped", f"{name}_cache gets the rows of {other.tensor}")
     if name == "v":
-        turned = alike and seen.follows(rotation, rotation.step(other, Bounded(seen.x), seen.loosest))
-        return "v is rotated, though it should only be stored" if turned else ""
+        if alike and seen.follows(rotation, rotation.step(other, Bounded(seen.x), seen.lenient)):
+            return Explanation("cache", "v-rotated", "v is rotated, though it should only be stored")
+        return None
     # Unless q is right, the rotation itself may be what is missing.
-    if "q" not in seen.spoiled and seen.follows(rotation, seen.given_to(rotation)):
-        return "k is stored before it is rotated"
-    return "k is stored as it came" if case.norm != "none" and seen.follows(rotation, Bounded(seen.x)) else ""
+    if "q" not in seen.wrong_results and seen.follows(rotation, seen.given_to(rotation)):
+        return Explanation("cache", "unrotated", "k is stored before it is rotated")
+    if seen.result.path[0] is not rotation and seen.follows(rotation, Bounded(seen.x)):
+        return Explanation("cache", "as-it-came", "k is stored as it came")
+    return None
 
 
-def _other_rows(seen: Observation) -> str:
+@probe
+def _other_rows(seen: Observation) -> Explanation | None:
     """Whether each wrong head holds the result of another head or token."""
     got, due, allowed = (
         x.flatten(0, 2)[:_MOST_ROWS_MATCHED] for x in (seen.got, seen.expected, seen.allowed)
     )
     wrong = seen.wrong.flatten(0, 2)[:_MOST_ROWS_MATCHED].any(1)
-    matches = torch.stack(
-        [((row - due).abs() <= allowed).all(1).any() for row in got[wrong]] or [wrong.any()]
-    )
-    if not matches.all():
-        return ""
-    return f"it stores the right rows in the wrong places: {seen.where()}"
+    matches = [((row - due).abs() <= allowed).all(1).any() for row in got[wrong]]
+    if not matches or not torch.stack(matches).all():
+        return None
+    return seen.located("cache", "misplaced", "it stores the right rows in the wrong places: {where}")

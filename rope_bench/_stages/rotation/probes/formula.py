@@ -5,18 +5,19 @@ from collections.abc import Iterator
 
 import torch
 
-from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.explanation import Explanation, probe
 from rope_bench._stages.rotation.probes.pairs import Pairs
 from rope_reference._pairs import Factors, pair_channels
 
 _Candidates = Iterator[tuple[torch.Tensor, Explanation]]
 
 
-def explain_formula(seen: Pairs) -> Explanation | None:
+@probe
+def other_formula(seen: Pairs) -> Explanation | None:
     candidates = itertools.chain(_signs(seen), _halves(seen), _order(seen), _channels(seen))
     found = next((explanation for output, explanation in candidates if seen.explained_by(output)), None)
     if found and not (seen.covers(2) or found.cause == "aliasing"):
-        return Explanation(found.cause, f"in {seen.where()}, {found.sentence}")
+        return seen.located(found.cause, found.key, f"in {{where}}, {found.sentence}")
     return found
 
 
@@ -26,35 +27,40 @@ def _turned(seen: Pairs, *factors: torch.Tensor) -> torch.Tensor:
 
 def _signs(seen: Pairs) -> _Candidates:
     case, (c1, s1, c2, s2) = seen.case, seen.factors
-    why = "the sign of the sine is flipped"
+    key, why = "sine-flipped", "the sign of the sine is flipped"
     if case.backward and seen.passes_with(backward=False):
-        why = "the backward pass must turn the other way"
+        key, why = "not-reversed", "the backward pass must turn the other way"
     elif case.conjugate and seen.passes_with(conjugate=False):
-        why = "conjugate is ignored, or applied twice"
-    yield _turned(seen, c1, -s1, c2, -s2), Explanation("direction", f"pairs turn the wrong way: {why}")
+        key, why = "conjugate", "conjugate is ignored, or applied twice"
+    yield _turned(seen, c1, -s1, c2, -s2), Explanation("direction", key, f"pairs turn the wrong way: {why}")
     for output, factors in (("first", (c1, -s1, c2, s2)), ("second", (c1, s1, c2, -s2))):
         sentence = f"the sine has the wrong sign in each pair's {output} output, so it is not a rotation"
-        yield _turned(seen, *factors), Explanation("direction", sentence)
+        yield _turned(seen, *factors), Explanation("direction", f"{output}-sine", sentence)
     for output, factors in (("first", (-c1, -s1, c2, s2)), ("second", (c1, s1, -c2, -s2))):
-        yield _turned(seen, *factors), Explanation("direction", f"each pair's {output} output is negated")
+        sentence = f"each pair's {output} output is negated"
+        yield _turned(seen, *factors), Explanation("direction", f"{output}-negated", sentence)
     for sign in (1, -1):
         factors = (sign * s1, sign * c1, sign * s2, sign * c2)
-        yield _turned(seen, *factors), Explanation("direction", "cos and sin have changed places")
+        yield (
+            _turned(seen, *factors),
+            Explanation("direction", "cos-for-sin", "cos and sin have changed places"),
+        )
 
 
 def _halves(seen: Pairs) -> _Candidates:
     if seen.case.source != "full-table":
         return
     c1, s1, c2, s2 = seen.factors
-    sentence = "each sine is taken from the partner's column of the full-width table"
+    cause, sentence = "axis", "each sine is taken from the partner's column of the full-width table"
     if seen.case.backward:
+        cause = "direction"
         sentence = "the backward pass is not the transpose: the sine is applied on the wrong side of the swap"
-    yield _turned(seen, c1, s2, c2, s1), Explanation("direction" if seen.case.backward else "axis", sentence)
+    yield _turned(seen, c1, s2, c2, s1), Explanation(cause, "partners-sine", sentence)
     for cos, sin in itertools.product(
         ((c1, c1), (c2, c2), (c1, c2), (c2, c1)), ((s1, s1), (s2, s2), (s1, s2))
     ):
         sentence = "one half of the full-width table is used for both of a pair's outputs"
-        yield _turned(seen, cos[0], sin[0], cos[1], sin[1]), Explanation("axis", sentence)
+        yield _turned(seen, cos[0], sin[0], cos[1], sin[1]), Explanation("axis", "one-half", sentence)
 
 
 def _order(seen: Pairs) -> _Candidates:
@@ -62,16 +68,17 @@ def _order(seen: Pairs) -> _Candidates:
     sentence = "each pair's {} element is overwritten before its partner reads it; load both, then store"
     yield (
         seen.written(first, seen.factors.turn(first, seen.v)[1]),
-        Explanation("aliasing", sentence.format("first")),
+        Explanation("aliasing", "first-overwritten", sentence.format("first")),
     )
     yield (
         seen.written(seen.factors.turn(seen.u, second)[0], second),
-        Explanation("aliasing", sentence.format("second")),
+        Explanation("aliasing", "second-overwritten", sentence.format("second")),
     )
-    yield seen.written(second, first), Explanation("pairing", "each pair's two outputs have changed places")
+    swapped = Explanation("pairing", "outputs-swapped", "each pair's two outputs have changed places")
+    yield seen.written(second, first), swapped
     if seen.case.inplace and not seen.covers(2):
         twice = seen.written(*seen.factors.turn(first, second))
-        yield twice, Explanation("aliasing", f"it rotates {seen.where()} twice")
+        yield twice, seen.located("aliasing", "twice", "it rotates {where} twice")
 
 
 def _channels(seen: Pairs) -> _Candidates:
@@ -90,10 +97,10 @@ def _channels(seen: Pairs) -> _Candidates:
             sentence = (
                 f"it rotates from channel {start} on, but the span starts at channel {case.rotary_start}"
             )
-            yield output, Explanation("span", sentence)
+            yield output, Explanation("span", "other-start", sentence)
         else:
             sentence = f"it {_pairing_words(*pairings)}, where the case {_pairing_words(*wanted)}"
-            yield output, Explanation("pairing", sentence)
+            yield output, Explanation("pairing", "-to-".join(pairings), sentence)
 
 
 def _pairing_words(read: str, written: str) -> str:

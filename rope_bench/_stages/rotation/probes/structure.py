@@ -3,28 +3,30 @@
 import torch
 
 from rope_bench._operands.memory import Guarding
-from rope_bench._stages.explanation import Explanation, numbered
+from rope_bench._stages.explanation import Explanation, numbered, probe
 from rope_bench._stages.rotation.probes.pairs import Pairs
 
 
-def explain_missing(seen: Pairs) -> Explanation | None:
+@probe
+def missing_values(seen: Pairs) -> Explanation | None:
     """Elements that the kernel never wrote, or made from memory that is not its input."""
     stray = seen.wrong & seen.got.isnan()
-    if stray.any():
+    if stray.any() and seen.rerun:
         if not seen.run(Guarding(zero_poison=True)).double()[stray].isnan().all():
-            copy = (
-                "" if seen.wrong[..., seen.in_span].any() else "; channels that do not rotate must be copied"
-            )
-            return Explanation("unwritten", f"it never writes {seen.where()}{copy}")
+            found = seen.located("unwritten", "never-written", "it never writes {where}")
+            if seen.wrong[..., seen.in_span].any():
+                return found
+            return found.qualified("outside", after="; channels that do not rotate must be copied")
         if not seen.run(Guarding(zero_canaries=True)).double()[stray].isnan().all():
-            sentence = f"it computes {seen.where()} from memory outside the tensors that it was given"
-            return Explanation("out-of-bounds", sentence)
+            sentence = "it computes {where} from memory outside the tensors that it was given"
+            return seen.located("out-of-bounds", "reads-outside", sentence)
     if (seen.got[seen.wrong] == 0).all():
-        return Explanation("unwritten", f"it leaves {seen.where()} at zero")
+        return seen.located("unwritten", "zeros", "it leaves {where} at zero")
     return None
 
 
-def explain_unrotated(seen: Pairs) -> Explanation | None:
+@probe
+def unrotated(seen: Pairs) -> Explanation | None:
     """Wrong elements that all keep their input values."""
     kept = seen.got == seen.x if seen.is_linear else (seen.got - seen.x).abs() <= 2 * seen.allowed
     if not (kept[seen.wrong].all() and seen.gross.any()):
@@ -36,32 +38,36 @@ def explain_unrotated(seen: Pairs) -> Explanation | None:
         pairs = numbered("pair", wrong_pairs.nonzero()[:, 0].tolist())
         scaled = seen.case.source == "angles" and seen.case.scaling != "none"
         return Explanation(
-            "frequency" if scaled else "span", f"it does not rotate {pairs} of {len(wrong_pairs)}"
+            "frequency" if scaled else "span",
+            "still-pairs",
+            f"it does not rotate {pairs} of {len(wrong_pairs)}",
         )
-    if not seen.is_linear:
-        return Explanation("unwritten", f"it does not rotate {seen.where()}")
+    if not (seen.is_linear and seen.rerun):
+        return seen.located("unwritten", "unrotated", "it does not rotate {where}")
     # A turn by zero still carries a NaN over to its partner; a skipped pair does not.
     marked = seen.input.clone()
     marked[..., seen.rotation.reads[0]] = torch.nan
     if seen.run(x=marked)[..., seen.rotation.writes[1]][seen.wrong.any(-1)].isnan().all():
-        return Explanation("position", f"it turns {seen.where()} by zero, as if at position 0")
-    return Explanation("unwritten", f"it skips {seen.where()}: the input values stay as they were")
+        return seen.located("position", "by-zero", "it turns {where} by zero, as if at position 0")
+    return seen.located("unwritten", "skipped", "it skips {where}: the input values stay as they were")
 
 
-def explain_pass_through(seen: Pairs) -> Explanation | None:
+@probe
+def changes_outside_the_span(seen: Pairs) -> Explanation | None:
     outside = seen.wrong & ~seen.in_span
     if not outside.any():
         return None
     channels = numbered("channel", outside.flatten(0, 2).any(0).nonzero()[:, 0].tolist())
     gain = (seen.got / seen.x)[outside]
     if ((gain - 1).abs() <= 2.0**-7).all():
-        return Explanation("arithmetic-precision", f"it rounds {channels}, which must be copied bit for bit")
+        sentence = f"it rounds {channels}, which must be copied bit for bit"
+        return Explanation("arithmetic-precision", "rest-rounded", sentence)
     if ((gain / gain.median() - 1).abs() <= 2.0**-6).all():
         sentence = (
             f"it scales {channels} by {float(gain.median()):.4g}; only the rotated span takes the magnitude"
         )
-        return Explanation("magnitude", sentence)
-    return Explanation("span", f"it changes {channels}, outside the rotated span")
+        return Explanation("magnitude", "rest-scaled", sentence)
+    return Explanation("span", "rest-changed", f"it changes {channels}, outside the rotated span")
 
 
 def _keeps_its_result(seen: Pairs, output: torch.Tensor) -> bool:
@@ -70,15 +76,20 @@ def _keeps_its_result(seen: Pairs, output: torch.Tensor) -> bool:
     )
 
 
-def explain_routing(seen: Pairs) -> Explanation | None:
+@probe
+def other_sources(seen: Pairs) -> Explanation | None:
     """Data that reaches an output from another head, or from a channel that is not its partner."""
+    if not seen.rerun:
+        return None
     alone = torch.zeros_like(seen.input)
     alone[seen.worst] = seen.input[seen.worst]
-    if seen.case.norm != "token" and not _keeps_its_result(seen, seen.run(x=alone)):
+    if not seen.result.least_piece and not _keeps_its_result(seen, seen.run(x=alone)):
         name, other = ("q", "k") if seen.piece.tensor == "q" else ("k", "q")
-        crossed = not _keeps_its_result(seen, seen.run(x=seen.input, kept=name))
-        origin = f"the data of {other}" if crossed else "another token's or head's data"
-        return Explanation("layout", f"it fills {seen.where()} from {origin}")
+        if _keeps_its_result(seen, seen.run(x=seen.input, kept=name)):
+            return seen.located(
+                "layout", "other-rows", "it fills {where} from another token's or head's data"
+            )
+        return seen.located("layout", "other-tensor", f"it fills {{where}} from the data of {other}")
     channel = torch.arange(seen.case.head_dim)
     pairs = seen.by_pair(seen.wrong, torch.logical_or).flatten(0, 2).any(0).nonzero()[:, 0].tolist()
     for pair in dict.fromkeys(pairs[:2] + pairs[-1:]):
@@ -89,13 +100,16 @@ def explain_routing(seen: Pairs) -> Explanation | None:
                 target = numbered("output channel", reached) if reached else "no output"
                 sentence = f"input channel {source} reaches {target}, not {numbered('channel', due)}"
                 across = seen.case.partial and not all(seen.in_span[c] for c in reached)
-                return Explanation("span" if across else "pairing", sentence)
+                return Explanation(
+                    "span" if across else "pairing", "misrouted" if reached else "dropped", sentence
+                )
     return None
 
 
-def explain_blocks(seen: Pairs) -> Explanation | None:
+@probe
+def other_matrices(seen: Pairs) -> Explanation | None:
     """Each pair's own 2 × 2 matrix, for a kernel that keeps to its pairs but does not rotate them."""
-    if not seen.is_linear:
+    if not (seen.is_linear and seen.rerun):
         return None
     first, second = seen.rotation.writes
     from_u, from_v = map(seen.response, seen.rotation.reads)
@@ -110,7 +124,7 @@ def explain_blocks(seen: Pairs) -> Explanation | None:
             sentence += (
                 f" in a pair's first output, but {gains[2]:.4g} and {gains[3]:.4g} times in its second"
             )
-        return Explanation("direction" if min(gains) < -0.5 else "magnitude", sentence)
+        return Explanation("direction" if min(gains) < -0.5 else "magnitude", "other-gains", sentence)
     if seen.case.source != "full-table" and ((c1 - c2).abs() + (s1 - s2).abs()).max() > near:
-        return Explanation("pairing", "a pair's two outputs get different angles")
+        return Explanation("pairing", "two-angles", "a pair's two outputs get different angles")
     return None

@@ -2,27 +2,26 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from rope_bench._cases.case import ROW_TABLES, Case, table_dtype
-from rope_bench._devices.cpu import Device
+from rope_bench._devices.device import Device
 from rope_bench._operands.operand import Operand, Piece
-from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.rotation.factors import FactorSource
-from rope_bench._stages.stage import Bounded, Contract, Draw, Stage
+from rope_bench._stages.stage import Bounded, Contract, Draw, Evidence, Stage
 from rope_reference import _bound as bound
 from rope_reference._pairs import pair_channels
-
-if TYPE_CHECKING:
-    from rope_bench._stages.observation import Observation
 
 _BLENDED = ("yarn", "llama3")
 
 
 class Rotation(FactorSource, Stage):
+    name = "rotation"
+    follows = ("positions", "tables")
+
     def __init__(self, case: Case, device: Device, draw: Draw) -> None:
         super().__init__(case, device, draw)
         # A backward case is the transposed rotation of a gradient, so its pairings change places.
@@ -38,9 +37,8 @@ class Rotation(FactorSource, Stage):
     def operands(self, earlier: Mapping[str, Operand]) -> Iterable[Operand]:
         return self.constants
 
-    def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
-        if piece.tensor == "v":
-            return given
+    def step(self, piece: Piece, given: Bounded, evidence: Evidence) -> Bounded:
+        contract = evidence.contract
         (first, second), factors = ((..., channels) for channels in self.writes), self.factors(piece)
         u, v = (given.value[..., channels] for channels in self.reads)
         carried = None if given.error is None else [given.error[..., channels] for channels in self.reads]
@@ -66,19 +64,17 @@ class Rotation(FactorSource, Stage):
             for part in (first, second):
                 ratio[part] = torch.maximum(ratio[part], length_ratio)
         if self.case.data == "nonfinite":
-            # A NaN or an infinity must show in its own pair; which output it spoils is left open.
-            spoiled, vanished = ~(u.isfinite() & v.isfinite()), got[first].isfinite() & got[second].isfinite()
+            # A NaN or an infinity must show in its own pair; in which of the two outputs is left open.
+            finite, vanished = u.isfinite() & v.isfinite(), got[first].isfinite() & got[second].isfinite()
             for part in (first, second):
-                ratio[part] = torch.where(spoiled, torch.where(vanished, math.inf, 0.0), ratio[part])
+                ratio[part] = torch.where(finite, ratio[part], torch.where(vanished, math.inf, 0.0))
         return ratio
 
-    def explain(self, seen: "Observation") -> Explanation:
-        from rope_bench._stages.rotation.probes.pairs import Pairs
-        from rope_bench._stages.rotation.probes.values import explain_values
-
-        if seen.piece.tensor == "v":
-            return Explanation("cache", f"it does not store v as it came: it is wrong in {seen.where()}")
-        return explain_values(Pairs(seen), seen.meets, seen.passes_with)
+    def with_best_angles(self, contract: Contract) -> Contract:
+        """The contract under which an angle may be off by no more than the dtype's own rounding."""
+        dtype = self.case.dtype
+        floor = bound.angle_error(self.inv_freq, dtype=dtype, angles="exact", frequencies="given").floor
+        return replace(contract, angle_limit=max(floor, bound.FORMATS[dtype].roundoff))
 
     def _rounding(self, contract: Contract) -> bound.Rounding:
         case = self.case

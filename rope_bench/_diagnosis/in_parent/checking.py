@@ -9,45 +9,43 @@ from rope_bench._cases.case import (
     CONSTANT_POSITIONS,
     MIXED_LAYOUTS,
     Case,
-    cache_elements,
     element_count,
     is_sparse,
+    stage_elements,
 )
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import table_entries
-from rope_bench._diagnosis.layouts import explain_assumption, layout_trait
+from rope_bench._diagnosis.assumptions import explain_assumption, layout_trait
 from rope_bench._errors import Unavailable
 from rope_bench._results.records import FAILING, MISUSES, RACES, Symptom
-from rope_bench._stages.explanation import Explanation
 from rope_bench._workers.messages import Result, WorkerLost
 from rope_bench._workers.worker import Worker
 
-STATE = "its result depends on earlier calls"
+STATE_KEY, STATE = "not-in-a-fresh-process", "its result depends on earlier calls"
 DIAGNOSIS_PATIENCE = 3.0
 _RERUN_AFRESH = (1, 4, 32, 256)
 _LARGE_ELEMENTS = 2**25
 _ELEMENTS_PER_TIMEOUT = 2**26
+_STRIDED = ("expanded", "heads-first", "padded", "strided", *MIXED_LAYOUTS)
 
 
 def is_large(case: Case) -> bool:
     """Whether it should have the device's memory to itself."""
-    return max(element_count(case), cache_elements(case), table_entries(case)) > _LARGE_ELEMENTS or is_sparse(
-        case
-    )
+    elements = max(element_count(case), stage_elements(case), table_entries(case))
+    return elements > _LARGE_ELEMENTS or is_sparse(case)
 
 
 def patience(case: Case) -> float:
     """A large case gets longer, as the harness's own checks take part of the time."""
-    return 1.0 + (element_count(case) + cache_elements(case) + table_entries(case)) / _ELEMENTS_PER_TIMEOUT
+    return 1.0 + (element_count(case) + stage_elements(case) + table_entries(case)) / _ELEMENTS_PER_TIMEOUT
 
 
 def checked(worker: Worker, case: Case, repeat: bool = True) -> Result:
     """Raises Unavailable if the backend finds that it cannot run here, which says nothing of this case."""
     try:
-        result: Result = worker.call("check", case, repeat, patience=patience(case))
+        return worker.check(case, repeat, patience(case))
     except WorkerLost as lost:
         return lost.result
-    return result
 
 
 def checked_afresh(worker: Worker, case: Case) -> Result:
@@ -81,12 +79,12 @@ class Checker:
             return _with_layout(worker, case, result)
         if result.status not in ("fail", "error"):
             return result
-        result.cause, sentence = _diagnosed(worker, case)
-        if result.cause != "state" and (afresh := self._if_stale(worker, case, result)):
-            result.cause, result.symptom, sentence = "state", afresh, STATE
-        if sentence:
-            result.reason = sentence if result.reason in sentence else f"{sentence} ({result.reason})"
-        return result
+        diagnosed = _diagnosed(worker, case, result)
+        if diagnosed.cause != "state" and (afresh := self._if_stale(worker, case, diagnosed)):
+            return replace(
+                result, cause="state", key=STATE_KEY, symptom=afresh, reason=f"{STATE} ({result.reason})"
+            )
+        return diagnosed
 
     def _if_stale(self, worker: Worker, case: Case, result: Result) -> Symptom | None:
         """Its symptom, if its first call is right in a fresh process. That is costly, so answers are kept."""
@@ -119,39 +117,37 @@ def _assumed(worker: Worker, case: Case, failure: Result) -> Result | None:
         symptom = Symptom.ASSUMED_POSITIONS
     else:
         return None
-    cause, sentence = explain_assumption(assumption_of(case, symptom))
-    return replace(failure, cause=cause, symptom=symptom, reason=f"{sentence} ({failure.reason})")
+    found = explain_assumption(assumption_of(case, symptom))
+    reason = f"{found.sentence} ({failure.reason})"
+    return replace(failure, cause=found.cause, key=found.key, symptom=symptom, reason=reason)
 
 
 def _passes_with_constant_positions(worker: Worker, case: Case) -> bool:
     try:
-        return bool(worker.call("passes_with_constant_positions", case, patience=patience(case)))
+        return worker.ask(lambda service: service.passes_with_constant_positions(case), patience(case))
     except WorkerLost:
         return False
 
 
-def _diagnosed(worker: Worker, case: Case) -> Explanation:
-    found: Explanation | None = None
+def _diagnosed(worker: Worker, case: Case, failure: Result) -> Result:
     try:
-        found = worker.call("cause_and_sentence", case, patience=DIAGNOSIS_PATIENCE * patience(case))
+        if found := worker.ask(
+            lambda service: service.investigator.about(case), DIAGNOSIS_PATIENCE * patience(case)
+        ):
+            return replace(failure, cause=found.cause, key=found.key, reason=found.sentence)
     except WorkerLost as lost:
         # A simpler case crashed, which may itself say what is wrong.
         if lost.result.cause and lost.result.cause != "unknown":
-            found = Explanation(lost.result.cause, f"on a simpler case than this one, {lost.result.reason}")
+            reason = f"on a simpler case than this one, {lost.result.reason} ({failure.reason})"
+            return replace(failure, cause=lost.result.cause, reason=reason)
     except Unavailable:
         pass
-    return found or Explanation("unknown", "")
+    return replace(failure, cause="unknown")
 
 
 def _with_layout(worker: Worker, case: Case, crash: Result) -> Result:
     """Wrong strides can lead outside a buffer, and then they are the cause."""
-    if crash.cause == "out-of-bounds" and case.layout in (
-        "expanded",
-        "heads-first",
-        "padded",
-        "strided",
-        *MIXED_LAYOUTS,
-    ):
+    if crash.cause == "out-of-bounds" and case.layout in _STRIDED:
         plain = vary(case, layout="contiguous")
         if plain and checked(worker, plain).status == "pass":
             return Result("crash", f"when {layout_trait(case)}, {crash.reason}", "layout")

@@ -10,6 +10,7 @@ from rope_bench._cases.case import AXES, Case, element_count
 from rope_bench._operands.layouts import place
 
 NAMED_AXES = [name for name, axis in AXES.items() if axis.choices and isinstance(axis.default, str)]
+WORDED_AXES = {name: axis for name, axis in AXES.items() if axis.words}
 SIZES = ("heads", "k_heads", "seq", "batch", "rotary_dim", "head_dim")
 _Measure = Callable[[Case], Any]
 
@@ -19,6 +20,10 @@ class Clause(NamedTuple):
     holds: Callable[[Case], bool]
     amount: _Measure | None = None  # for "N or more": what is measured, and the axis that changes it
     axis: str = ""
+
+
+def _test(measure: _Measure, compare: Callable[[Any, Any], Any], value: object, case: Case) -> bool:
+    return bool(compare(measure(case), value))
 
 
 def _span(case: Case) -> int:
@@ -42,9 +47,10 @@ _TRAITS = (
     Clause("the magnitude is not 1", lambda case: scaling.frequencies(case)[1] != 1),
     Clause("k has fewer heads than q", lambda case: case.k_heads < case.heads),
     Clause("k_heads differs from heads", lambda case: case.k_heads != case.heads),
-    Clause("v and k differ in width", lambda case: case.v_dim > 0),
-    Clause("pages do not hold 16 tokens", lambda case: case.page != 16),
-    Clause("eps is not 1e-6", lambda case: case.eps != 1e-6),
+    *(
+        Clause(axis.words, partial(_test, attrgetter(name), ne, axis.default))
+        for name, axis in WORDED_AXES.items()
+    ),
     Clause("base is not 10000", lambda case: case.base != 10000),
     Clause("the table has spare rows", lambda case: case.spare_rows > 0),
     Clause("the table has no spare rows", lambda case: not case.spare_rows),
@@ -71,10 +77,6 @@ def clauses_true_of(cases: Sequence[Case]) -> list[Clause]:
     """The plainest first."""
     every = (*_TRAITS, *_by_name(cases), *_by_remainder(), *_by_size(cases))
     return [clause for clause in every if all(map(clause.holds, cases))]
-
-
-def _test(measure: _Measure, compare: Callable[[Any, Any], Any], value: object, case: Case) -> bool:
-    return bool(compare(measure(case), value))
 
 
 def _among(names: str, name: str) -> bool:

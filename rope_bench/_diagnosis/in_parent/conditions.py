@@ -8,7 +8,7 @@ from rope_bench._cases.case import INDEXED_TABLES, Case, element_count, is_spars
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import context_length
 from rope_bench._cases.spelling import CHOICES, axis_value
-from rope_bench._diagnosis.clauses import NAMED_AXES, SIZES, Clause, clauses_true_of
+from rope_bench._diagnosis.in_parent.clauses import NAMED_AXES, SIZES, WORDED_AXES, Clause, clauses_true_of
 
 _MOST_CASES = 5000
 _MOST_CLAUSES = 3
@@ -69,7 +69,9 @@ def condition(failing: Sequence[Case], passing: Sequence[Case], example: Case, p
             if False in answers.values() or not by_chance:
                 words.append(clause.words)
         if not refuting:
-            return f"only when {' and '.join(words)}" if words else "in nearly every case" * nearly_all
+            if words:
+                return f"only when {' and '.join(words)}"
+            return "in nearly every case" if nearly_all else ""
         failing += refuting
     return ""
 
@@ -125,7 +127,7 @@ def _neighbours(case: Case) -> Iterator[Case]:
     ]
     changes += [{"pairing": pairing, "output_pairing": pairing} for pairing in CHOICES["pairing"]]
     changes += [{"sections": "none"}, {"base": 10000.0}, {"spare_rows": 0}, {"spare_rows": 3}]
-    changes += [{"v_dim": 0}, {"page": 16}, {"eps": 1e-6}]
+    changes += [{name: axis.default} for name, axis in WORDED_AXES.items()]
     changes += [{"rotary_start": 0}, {"head_dim": case.rotary_dim, "rotary_start": 0}]
     changes += [{"head_dim": case.head_dim + 8, "rotary_dim": case.rotary_dim}]
     given = json.loads(case.scaling_parameters or "{}")

@@ -1,20 +1,15 @@
-"""The scales, and the step of the oracle. The judge does the last rounding, to the result's own dtype."""
+"""The scales, the step of the oracle, and the rule for a result in fp8."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
 
 import torch
 
 from rope_bench._operands.layouts import dense
 from rope_bench._operands.operand import Operand, Piece, constant
-from rope_bench._stages.explanation import Explanation
-from rope_bench._stages.stage import Bounded, Contract, Stage
-from rope_reference._bound import scaled_error
-
-if TYPE_CHECKING:
-    from rope_bench._stages.observation import Observation
+from rope_bench._stages.stage import Bounded, Comparison, Evidence, Result, Stage
+from rope_reference._bound import FP8, FP8_LARGEST, fp8_gap, scaled_error, stored
 
 # What values of about 1 are multiplied by: fp8 saturates at 448, and is subnormal below 1/64.
 _GAINS = {"middle": 11.0, "saturating": 310.0, "subnormal": 0.013}
@@ -22,17 +17,19 @@ _REWRITTEN = 0.37
 _APART = {"q": 1.0, "k": 0.61, "v": 1.57}
 
 
-class Fp8(Stage):
-    parameters = ("q_scale", "k_scale", "v_scale")
+def rounded_to_fp8(due: Bounded, output: torch.Tensor) -> Comparison:
+    """It passes if some value within the bound rounds to it."""
+    assert due.error is not None
+    got, expected = output.double(), due.value.clamp(-FP8_LARGEST, FP8_LARGEST)
+    allowed = stored(torch, expected.abs(), due.error, FP8)
+    return Comparison(
+        got, expected, allowed, (got - expected).abs_(), fp8_gap(torch, due.value, got) / due.error
+    )
 
-    @classmethod
-    def axes_for(cls, names: Collection[str], options: Mapping[str, Any]) -> dict[str, tuple[object, ...]]:
-        scaled = [name for name in "qkv" if f"{name}_scale" in names]
-        if "v" in scaled and "v_cache" not in names:
-            raise ValueError("v_scale goes with v_cache")
-        if options["inplace"] is True and any(f"{name}_cache" not in names for name in scaled):
-            raise ValueError("an fp8 result cannot be left in place: return it, or store it in a cache")
-        return {"fp8": ("".join(scaled),), "scale": (options["scale"],)}
+
+class Fp8(Stage):
+    name = "fp8"
+    follows = ("weights",)
 
     @cached_property
     def scales(self) -> dict[str, float]:
@@ -47,8 +44,8 @@ class Fp8(Stage):
         power = 1 if case.scale == "multiply" else -1
         return {name: float(torch.tensor(gain**power, dtype=torch.float32)) for name, gain in gains.items()}
 
-    def gain(self, piece: Piece) -> float:
-        return self.scales.get(piece.tensor, 1.0) ** (1 if self.case.scale == "multiply" else -1)
+    def gain(self, piece: Piece, evidence: Evidence) -> float:
+        return self.scales[piece.tensor] ** (1 if self.case.scale == "multiply" else -1)
 
     def operands(self, earlier: Mapping[str, Operand]) -> Iterator[Operand]:
         yield from self._scale_operands
@@ -59,23 +56,22 @@ class Fp8(Stage):
     def _scale_operands(self) -> list[Operand]:
         tensors = {name: torch.tensor([scale], dtype=torch.float32) for name, scale in self.scales.items()}
         return [
-            constant(f"{name}_scale", x.dtype, (1,), partial(x.to, self.device), x.numel)
+            constant(f"{name}_scale", x.dtype, (1,), partial(x.to, self.device), x.numel, "weights")
             for name, x in tensors.items()
         ]
 
-    def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
-        return self.scaled(given, self.gain(piece)) if piece.tensor in self.scales else given
+    def results(self, earlier: Mapping[str, Result]) -> Iterator[Result]:
+        for name in self.scales:
+            yield replace(earlier[name].through(self), rule=rounded_to_fp8)
+
+    def step(self, piece: Piece, given: Bounded, evidence: Evidence) -> Bounded:
+        return self.scaled(given, self.gain(piece, evidence))
 
     def scaled(self, given: Bounded, gain: float) -> Bounded:
         carried = 0.0 if given.error is None else given.error
         return Bounded(
             given.value * gain, scaled_error(torch, given.value.abs(), carried, gain, self.case.dtype)
         )
-
-    def explain(self, seen: "Observation") -> Explanation | None:
-        from rope_bench._stages.fp8.probes import explain_fp8
-
-        return explain_fp8(self, seen) if seen.piece.tensor in self.scales and not seen.meets else None
 
 
 STAGE = Fp8

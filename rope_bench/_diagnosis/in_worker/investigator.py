@@ -1,20 +1,21 @@
 """Finding the cause of one failure, in the worker that holds the kernel."""
 
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 
-from rope_bench._cases.case import ASSUMPTIONS, Case, element_count
+from rope_bench._cases.case import Case, case_text, element_count
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import table_entries
 from rope_bench._checks.session import launch_once
 from rope_bench._checks.subject import Subject
 from rope_bench._checks.trial import Trial, run_trial
 from rope_bench._devices.blame import EXHAUSTED
-from rope_bench._diagnosis.layouts import explain_assumption, explain_layout
-from rope_bench._diagnosis.refusals import explain_refusal
+from rope_bench._diagnosis.assumptions import explain_layout
+from rope_bench._diagnosis.in_worker.refusals import explain_refusal
 from rope_bench._diagnosis.simplify import (
     Test,
     farther,
@@ -24,10 +25,12 @@ from rope_bench._diagnosis.simplify import (
     without_optional_stages,
 )
 from rope_bench._errors import Unsupported
-from rope_bench._results.records import EXCEPTIONS, MISUSES, RACES, Cause, Symptom
-from rope_bench._stages.explanation import Explanation, PassesWith
+from rope_bench._operands.memory import Guarding
+from rope_bench._results.records import EXCEPTIONS, MISUSES, Cause, Symptom
+from rope_bench._stages.explanation import TRACE, Explanation, PassesWith
 from rope_bench._stages.observation import Observation
-from rope_bench._stages.operation import Operation
+from rope_bench._stages.operation import Operation, Outputs
+from rope_bench._stages.probing import explain_values, remedies_for
 
 _REMEMBERED = 4096
 _LARGEST_EXPLAINED = 2**18
@@ -62,7 +65,7 @@ class Investigator:
     def reduce(self, case: Case) -> Case:
         """The plainest case with the same fault."""
         if (trial := self.trial(case)) and trial.tuning:
-            case = replace(case, tuning=trial.tuning)
+            case = structs.replace(case, tuning=trial.tuning)
 
         def keeps(candidate: Case) -> bool:
             return same_frequencies(case, candidate) and self._scope.supports(candidate)
@@ -119,15 +122,23 @@ class Investigator:
         return reduced(wider if wider and supported(wider) and fails(wider) else case, supported, fails)
 
     def about(self, case: Case) -> Explanation | None:
-        found = self.explain(plain := self.reduce(case))
-        if not found or plain == case:
-            return found
-        own = self.explain(case) if element_count(case) + table_entries(case) <= _LARGEST_TOLD else None
-        return own if own and own.cause == found.cause else Explanation(found.cause, "")
+        """The cause and the key as the plainest case shows them. The sentence is about this case alone."""
+        found, trial = self.explain(plain := self.reduce(case)), self.trial(case)
+        if not found or not trial:
+            return None
+        told = plain == case or element_count(case) + table_entries(case) <= _LARGEST_TOLD
+        own = self.explain(case) if told else None
+        if not own or own.cause != found.cause:
+            return replace(found, sentence="; ".join(trial.symptoms.values()))
+        rest = "; ".join(words for symptom, words in trial.symptoms.items() if symptom != own.quotes)
+        return replace(found, sentence=f"{own.sentence} ({rest})" if rest else own.sentence)
 
     def _passes_with(self, case: Case, **changes: Any) -> bool:
-        trial = self.trial(vary(case, **changes))
-        return trial is not None and not trial.symptoms
+        trial = self.trial(other := vary(case, **changes))
+        passes = trial is not None and not trial.symptoms
+        if trial and other != case:
+            TRACE.debug("  passes with %s? %s", changes, "yes" if passes else "no")
+        return passes
 
     def _runs_with(self, case: Case, **changes: Any) -> bool:
         trial = self.trial(vary(case, **changes))
@@ -138,18 +149,22 @@ class Investigator:
         if not (trial := self.trial(case)) or not trial.symptoms:
             return None
         if trial.tuning:
-            return self.explain(replace(case, tuning=trial.tuning))
-        found, spoiled = self._found(case, trial), trial.errors.spoiled if trial.errors else ()
-        found = found._replace(sentence=self._setting(case, trial) + found.sentence)
-        if (
-            len(spoiled) == 1
-            and found.cause not in ("cache", "scale")
-            and case.heads
-            and case.k_heads
-            and self._subject.profile.takes_k
-        ):
-            return Explanation(found.cause, f"{found.sentence}; only {spoiled[0]} is wrong")
+            return self.explain(structs.replace(case, tuning=trial.tuning))
+        TRACE.debug("%s: %s", case_text(case), "; ".join(trial.symptoms.values()))
+        found = self._found(case, trial)
+        if setting := self._setting(case, trial):
+            found = found.qualified("setting", before=setting)
+        wrong = trial.errors.wrong_results if trial.errors else ()
+        if len(wrong) == 1 and self._are_treated_alike(case):
+            found = found.qualified(f"only-{wrong[0]}", after=f"; only {wrong[0]} is wrong")
+        TRACE.debug("  so the cause is %s: %s", found.cause, found.sentence)
         return found
+
+    def _are_treated_alike(self, case: Case) -> bool:
+        """Whether it is news that only one of q and k is wrong."""
+        results = Operation(case, self._subject.device).results
+        both = case.heads and case.k_heads and self._subject.profile.takes_k
+        return bool(both and results["q"].path == results["k"].path and results["k"].returned)
 
     def _setting(self, case: Case, trial: Trial) -> str:
         """Words for how it must be run to fail."""
@@ -160,71 +175,70 @@ class Investigator:
         return ""
 
     def _found(self, case: Case, trial: Trial) -> Explanation:
-        symptoms = trial.symptoms
-        passes_with = partial(self._passes_with, case)
-        if case.arguments != "plain" and symptoms.keys().isdisjoint(RACES) and passes_with(arguments="plain"):
-            return explain_assumption(ASSUMPTIONS[case.arguments])
-        if Symptom.LIVE_KEYS in symptoms:
-            return Explanation("cache", f"it {symptoms[Symptom.LIVE_KEYS]}")
-        if misuse := next((symptoms[symptom] for symptom in MISUSES if symptom in symptoms), None):
-            return Explanation("state", f"it {misuse}")
+        symptoms, passes_with = trial.symptoms, partial(self._passes_with, case)
+
+        def quoting(cause: Cause, *kinds: Symptom, before: str = "it ") -> Explanation | None:
+            shown = (kind for kind in kinds if kind in symptoms)
+            return next((Explanation(cause, kind, before + symptoms[kind], kind) for kind in shown), None)
+
+        if found := quoting("cache", Symptom.LIVE_KEYS) or quoting("state", *MISUSES):
+            return found
         if case.calls == "overtaken" and passes_with(calls="once"):
-            return Explanation("state", "its backward pass is wrong if another forward pass comes before it")
-        if Symptom.OVERWRITTEN in symptoms:
-            return Explanation("state", symptoms[Symptom.OVERWRITTEN])
+            sentence = "its backward pass is wrong if another forward pass comes before it"
+            return Explanation("state", "overtaken", sentence)
+        if found := quoting("state", Symptom.OVERWRITTEN, before=""):
+            return found
         if Symptom.FLAKY in symptoms:
             return _flaky(case, passes_with)
         if case.position_dtype != "int64" and passes_with(position_dtype="int64"):
-            return Explanation(
-                "position", f"it is right with int64 positions, but not with {case.position_dtype}"
-            )
+            sentence = f"it is right with int64 positions, but not with {case.position_dtype}"
+            return Explanation("position", "position-dtype", sentence)
         seen = self._observed(case, trial, passes_with)
-        if found := self._by_a_remedy(case, trial, seen):
+        if found := self._by_a_remedy(case, trial, seen) or quoting("cache", Symptom.STRAY):
             return found
         guards_only = set(symptoms) <= {Symptom.GUARD, Symptom.MODIFIED} or Symptom.WRAPPED_OFFSET in symptoms
         if not guards_only and not trial.meets and passes_with(layout="contiguous"):
-            return explain_layout(case, symptoms, bool(seen and torch.equal(seen.got, seen.x)), passes_with)
-        if outside := symptoms.get(Symptom.GUARD) or symptoms.get(Symptom.WRAPPED_OFFSET):
-            return Explanation("out-of-bounds", f"it {outside}")
-        if Symptom.MODIFIED in symptoms:
-            return Explanation("input-modified", f"it {symptoms[Symptom.MODIFIED]}")
-        if Symptom.NOT_IN_PLACE in symptoms:
-            return Explanation("unwritten", f"in place, it {symptoms[Symptom.NOT_IN_PLACE]}")
-        if seen:
-            return _wrong_values(seen)
-        kind, text = next(iter(symptoms.items()))
-        return explain_refusal(case, kind, text, passes_with, partial(self._runs_with, case))
+            untouched = bool(seen and not seen.result.maker and torch.equal(seen.got, seen.x))
+            return explain_layout(case, symptoms, untouched, passes_with)
+        return (
+            quoting("out-of-bounds", Symptom.GUARD, Symptom.WRAPPED_OFFSET)
+            or quoting("input-modified", Symptom.MODIFIED)
+            or quoting("unwritten", Symptom.NOT_IN_PLACE, before="in place, it ")
+            or (_wrong_values(seen) if seen else None)
+            or explain_refusal(case, trial, passes_with, partial(self._runs_with, case))
+        )
 
     def _by_a_remedy(self, case: Case, trial: Trial, seen: Observation | None) -> Explanation | None:
-        """Blame a stage if changing one of its axes makes the case pass, or if a cache has a stray write."""
-        symptom, text = list(trial.symptoms.items())[-1]
-        stray = trial.symptoms.get(Symptom.STRAY)
-        does = stray or (
-            f"raises {text}" if symptom in EXCEPTIONS else "is wrong" if symptom == Symptom.VALUES else text
-        )
-        stages = Operation(case, self._subject.device).stages if not trial.meets else ()
-        for cause, words, changes in (remedy for stage in stages for remedy in stage.remedies(seen)):
-            if self._passes_with(case, **changes):
-                return Explanation(cause, f"{words}, it {does}")
-        return Explanation("cache", f"it {stray}") if stray else None
+        """Blame a stage if changing one of its axes makes the case pass."""
+        if trial.meets:
+            return None
+        symptom = Symptom.STRAY if Symptom.STRAY in trial.symptoms else list(trial.symptoms)[-1]
+        text, quoted = trial.symptoms[symptom], None if symptom == Symptom.VALUES else symptom
+        does = f"raises {text}" if symptom in EXCEPTIONS else text if quoted else "is wrong"
+        for remedy in remedies_for(Operation(case, self._subject.device), seen):
+            if self._passes_with(case, **remedy.changes):
+                return Explanation(
+                    remedy.cause, f"{symptom}+{remedy.key}", f"{remedy.words}, it {does}", quoted
+                )
+        return None
 
     def _observed(self, case: Case, trial: Trial, passes_with: PassesWith) -> Observation | None:
-        if not trial.errors or not trial.errors.clearest:
+        if not (errors := trial.errors) or not errors.clearest:
             return None
         subject, operation = self._subject, Operation(case, self._subject.device)
 
-        def rerun(*arguments: Any) -> dict[str, torch.Tensor]:
+        def rerun(*arguments: Any) -> Outputs:
             outcome = launch_once(subject, operation, *arguments)
-            return {} if outcome.fault else outcome.outputs | outcome.returned
+            return outcome.outputs | outcome.returned
 
+        # A kernel that gave wrong values a moment ago may give none now.
+        outputs = rerun(Guarding()) or {
+            name: torch.tensor(torch.nan).to(operation.operands[result.holder].dtype).expand(result.shape)
+            for name, result in operation.results.items()
+        }
+        evidence = operation.evidence(subject.contract_for(case), outputs)
         return Observation(
-            operation,
-            subject.contract_for(case),
-            trial.meets,
-            passes_with,
-            trial.errors.spoiled,
-            rerun,
-            trial.errors.clearest,
+            operation, evidence, errors.clearest, errors.wrong_results, trial.meets, passes_with, rerun
         )
 
 
@@ -240,21 +254,18 @@ def _manner(trial: Trial) -> str | None:
 def _wrong_values(seen: Observation) -> Explanation:
     case, passes_with = seen.case, seen.passes_with
     if case.calls != "once" and not seen.wrong.any():
-        return Explanation("state", "its result depends on the calls that came before")
+        return Explanation("state", "earlier-calls", "its result depends on the calls that came before")
     if not seen.wrong.any() or not torch.allclose(
         seen.run().double(), seen.output.double(), 0, 0, equal_nan=True
     ):
         return _flaky(case, passes_with)
-    # From the result backwards, but the rotation last, as it always has an answer.
-    rotation = seen.operation.rotation
-    stages = [*(stage for stage in reversed(seen.operation.stages) if stage is not rotation), rotation]
-    found = next(filter(None, (stage.explain(seen) for stage in stages)))
-    if passes_with(context="plain"):
-        sentence = f"under {_CONTEXTS.get(case.context, case.context)}, {found.sentence}"
-        if case.context in ("autograd", *_CONTEXTS):
-            return Explanation(found.cause, sentence)
-        return Explanation("angle-precision" if case.source == "angles" else "arithmetic-precision", sentence)
-    return found
+    found = explain_values(seen)
+    if not passes_with(context="plain"):
+        return found
+    found = found.qualified(case.context, before=f"under {_CONTEXTS.get(case.context, case.context)}, ")
+    if case.context in ("autograd", *_CONTEXTS):
+        return found
+    return replace(found, cause="angle-precision" if case.source == "angles" else "arithmetic-precision")
 
 
 def _flaky(case: Case, passes_with: PassesWith) -> Explanation:
@@ -262,5 +273,7 @@ def _flaky(case: Case, passes_with: PassesWith) -> Explanation:
     lengths = range(case.seq + 1, case.seq + 5)
     recurs = case.inplace and sum(not passes_with(seq=seq) for seq in lengths) > 1
     if recurs and all(passes_with(seq=seq, inplace=False) for seq in lengths):
-        return Explanation("aliasing", f"in place, {_FLAKY}, and out of place it does not")
-    return Explanation("state", _FLAKY)
+        return Explanation(
+            "aliasing", "flaky", f"in place, {_FLAKY}, and out of place it does not", Symptom.FLAKY
+        )
+    return Explanation("state", "flaky", _FLAKY, Symptom.FLAKY)

@@ -4,7 +4,6 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from rope_bench._bindings.declaration import Declaration
 from rope_bench._bindings.function import FunctionBackend
@@ -18,9 +17,10 @@ from rope_bench._checks.trial import run_trial
 from rope_bench._diagnosis.simplify import farther
 from rope_bench._errors import Unsupported
 from rope_bench._results.records import Symptom
+from rope_bench._stages.spec import Changes
+from rope_bench._stages.specs import terms_of
 
 _MOST_FAILURES_RERUN, _MOST_FAR_CASES = 24, 8
-_Changes = dict[str, Any]
 
 
 def right_declaration(subject: Subject, failing: Sequence[Case], causes: set[str], raises: bool) -> str:
@@ -31,7 +31,7 @@ def right_declaration(subject: Subject, failing: Sequence[Case], causes: set[str
     rerun = [
         vary(case, arguments="plain") or case for case in failing[:: 1 + len(failing) // _MOST_FAILURES_RERUN]
     ]
-    options = [options for options in _options(subject, backend, failing, causes, raises) if options]
+    options = list(_options(subject, backend, failing, causes, raises))
     for changes in _combinations(options):
         if found := _passing(subject, backend, replace(backend.declared, **changes), rerun):
             return str(found) if found != backend.declared else ""
@@ -58,7 +58,7 @@ def passes_with_constant_positions(subject: Subject, case: Case) -> bool:
 
 def _options(
     subject: Subject, backend: FunctionBackend, failing: Sequence[Case], causes: set[str], raises: bool
-) -> Iterator[list[_Changes]]:
+) -> Iterator[list[Changes]]:
     """The other values of each option. Other shapes are tried only on a function that rejects these."""
     declared, names = backend.declared, backend.signature.names
     if (raises or "pairing" in causes) and "interleaved" not in names:
@@ -69,28 +69,21 @@ def _options(
         yield [{"order": order} for order in orders if order != declared.order]
     if raises and "cos" in names and len(names & TABLES) == 1:
         yield [{"tables": tables} for tables in ("pairs", "full", "broadcast") if tables != declared.tables]
-        yield [{"table_dtype": "float32"}] * (declared.table_dtype == "same")
+        if declared.table_dtype == "same":
+            yield [{"table_dtype": "float32"}]
     if "input-modified" in causes and not names & {"out", "inplace"} and declared.arrays != "jax":
         yield [{"inplace": True}, {"inplace": "may"}]
-    if "norm" in causes:
-        yield [
-            {"norm_offset": 1 - declared.norm_offset},
-            {"norm": "token" if declared.norm == "head" else "head"},
-        ]
-    if "scale" in causes:
-        yield [{"scale": "multiply" if declared.scale == "divide" else "divide"}]
-    if "cache" in causes and declared.inplace is True:
-        yield [{"keys": "cache"}] * (declared.keys == "both")
-    if "slots" in names and any(case.padding != "none" for case in failing):
-        yield [{"padding": "token"}] * (declared.padding == "store")
-    if raises and all(case.backward for case in failing):
-        yield [{"backward": False}] * (declared.backward is None)
+    for spec in backend.stages:
+        yield from spec.redeclared(declared, causes, failing)
+    if raises and declared.backward is None and all(case.backward for case in failing):
+        yield [{"backward": False}]
     # A function that names the span, or ever gets it right, means to support it.
-    if any(case.partial for case in failing) and not names & {"rotary_dim", "rotary_start"}:
-        yield [{"partial": False}] * (not _rotates_a_part(subject))
+    names_the_span = names & {"rotary_dim", "rotary_start"}
+    if any(case.partial for case in failing) and not names_the_span and not _rotates_a_part(subject):
+        yield [{"partial": False}]
 
 
-def _combinations(options: Sequence[list[_Changes]]) -> Iterator[_Changes]:
+def _combinations(options: Sequence[list[Changes]]) -> Iterator[Changes]:
     """The fewest changes first."""
     for count in range(len(options) + 1):
         for chosen in itertools.combinations(options, count):
@@ -117,7 +110,9 @@ def _passing(
     other.arrays = backend.arrays
     has_backward = True in subject.scope.axes["backward"]
     subject = replace(subject.with_profile(other.profile(subject.profile, has_backward)), backend=other)
-    for case in _evidence(subject, failing):
+    changed = {term: v for term, v in terms_of(declared).items() if v != getattr(backend.declared, term)}
+    subject = replace(subject, contract=replace(subject.contract, **changed))
+    for case in _checks(subject, failing):
         if case is None or not subject.scope.supports(case):
             continue
         try:
@@ -128,11 +123,10 @@ def _passing(
             subject = replace(subject, contract=trial.meets)
         elif trial.symptoms:
             return None
-    arithmetic, angles, _, norm_rounding, *_ = subject.contract
-    return replace(declared, arithmetic=arithmetic, angles=angles, norm_rounding=norm_rounding)
+    return replace(declared, **terms_of(subject.contract))
 
 
-def _evidence(subject: Subject, failing: Sequence[Case]) -> Iterator[Case | None]:
+def _checks(subject: Subject, failing: Sequence[Case]) -> Iterator[Case | None]:
     """The failures, fitted to the new declaration, which rule most out at once; then `smoke` and far out."""
     axes = subject.scope.axes.items()
     for case in failing:

@@ -1,32 +1,32 @@
 """A backend's failures, grouped into findings, each with a shrunk case and its command."""
 
 import contextlib
-import shlex
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from rope_bench._cases.case import Case, case_id, case_text, element_count
+from rope_bench._cases.case import Case, case_id, element_count
 from rope_bench._cases.resolve import vary
-from rope_bench._devices import DEFAULT_CACHE
-from rope_bench._diagnosis.conditions import condition
-from rope_bench._diagnosis.layouts import explain_assumption
-from rope_bench._diagnosis.simplify import plainest, reduced, same_frequencies, shrunk
-from rope_bench._errors import Unavailable
-from rope_bench._results.records import FAILING, WRONG_FORMS, FindingRecord, Symptom
-from rope_bench._runs.checking import (
+from rope_bench._diagnosis.assumptions import explain_assumption
+from rope_bench._diagnosis.in_parent.checking import (
     DIAGNOSIS_PATIENCE,
     STATE,
+    STATE_KEY,
     assumption_of,
     checked,
     checked_afresh,
     patience,
 )
-from rope_bench._runs.track import Failure, Track
+from rope_bench._diagnosis.in_parent.conditions import condition
+from rope_bench._diagnosis.simplify import plainest, reduced, same_frequencies, shrunk
+from rope_bench._errors import Unavailable
+from rope_bench._results.records import FAILING, WRONG_FORMS, Cause, FindingRecord, Status, Symptom
 from rope_bench._stages.explanation import Explanation
 from rope_bench._workers.messages import WorkerLost
+from rope_bench._workers.worker import Worker
 
 _SECONDS_PER_SEARCH = 20.0
 _DECLARATION_PATIENCE = 2.0
@@ -43,18 +43,39 @@ _EARLIER_CALLS = {
 }
 
 
+class Failure(NamedTuple):
+    case: Case
+    status: Status
+    cause: Cause
+    key: str
+    reason: str
+    symptom: Symptom | None
+
+
+class Tested(Protocol):
+    """One backend at the end of a run."""
+
+    label: str
+    worker: Worker
+    passes: list[Case]
+    failures: list[Failure]
+
+    def command(self, case: Case, verb: str = "verify") -> str: ...
+
+
 def grouped(failures: Sequence[Failure]) -> list[list[Failure]]:
     """The failures of each finding, the main one first."""
-    groups: dict[tuple[str, str], list[Failure]] = {}
+    groups: dict[tuple[str, ...], list[Failure]] = {}
     for failure in sorted(failures, key=lambda failure: case_id(failure.case)):
-        # Without a cause, only the way in which cases failed can tell their faults apart.
-        manner = failure.status + failure.reason.partition(":")[0] * (failure.status == "error")
-        kind = manner if failure.cause == "unknown" else assumption_of(failure.case, failure.symptom)
-        groups.setdefault((failure.cause, kind), []).append(failure)
+        kind: tuple[str, ...] = (assumption_of(failure.case, failure.symptom),)
+        if failure.cause == "unknown":
+            # Only the way in which they failed can tell their faults apart.
+            kind = (failure.status, failure.key if failure.status == "error" else "")
+        groups.setdefault((failure.cause, *kind), []).append(failure)
     return sorted(groups.values(), key=lambda group: (group[0].cause == "unknown", -len(group)))
 
 
-def findings(track: Track) -> list[FindingRecord]:
+def findings(track: Tested) -> list[FindingRecord]:
     assumed = [failure for failure in track.failures if assumption_of(failure.case, failure.symptom)]
     others = [failure for failure in track.failures if not assumption_of(failure.case, failure.symptom)]
     groups = grouped(others)
@@ -68,31 +89,35 @@ def findings(track: Track) -> list[FindingRecord]:
 
 def _without_repeats(found: Sequence[FindingRecord]) -> list[FindingRecord]:
     """Failures that began apart, as one exception may, can shrink to the same thing."""
-    kept: dict[str, FindingRecord] = {}
+    kept: dict[tuple[str, str], FindingRecord] = {}
     for finding in found:
-        if first := kept.get(finding.summary):
+        same = finding.cause, finding.key or finding.case
+        if first := kept.get(same):
             when = first.condition if first.condition == finding.condition else ""
             finding = replace(first, count=first.count + finding.count, condition=when)
-        kept[finding.summary] = finding
+        kept[same] = finding
     return list(kept.values())
 
 
-def _assumption_findings(track: Track, groups: Sequence[Sequence[Failure]]) -> list[FindingRecord]:
+def _assumption_findings(track: Tested, groups: Sequence[Sequence[Failure]]) -> list[FindingRecord]:
     """Each with the one line that declares them all."""
     examples = [min(group, key=lambda failure: element_count(failure.case)) for group in groups]
     assumptions = [assumption_of(example.case, example.symptom) for example in examples]
     declaration = ""
     with contextlib.suppress(WorkerLost, Unavailable):
-        declaration = track.worker.call("declaration_assuming", assumptions) if groups else ""
+        declaration = (
+            track.worker.ask(lambda service: service.declaration_assuming(assumptions)) if groups else ""
+        )
     return [
         FindingRecord(
-            backend=track.spec.label,
+            backend=track.label,
             status=example.status,
             cause=example.cause,
+            key=assumption,
             summary=explain_assumption(assumption).sentence,
             count=len(group),
             case=case_id(example.case),
-            command=command(track, example.case),
+            command=track.command(example.case),
             declaration=declaration,
         )
         for group, example, assumption in zip(groups, examples, assumptions, strict=True)
@@ -100,7 +125,7 @@ def _assumption_findings(track: Track, groups: Sequence[Sequence[Failure]]) -> l
 
 
 def _finding(
-    track: Track, group: Sequence[Failure], covered: Sequence[Failure], declaration: str = ""
+    track: Tested, group: Sequence[Failure], covered: Sequence[Failure], declaration: str = ""
 ) -> FindingRecord:
     # An ordinary case reads better than an empty or a vast one.
     example = min(
@@ -108,7 +133,7 @@ def _finding(
         key=lambda f: (
             f.symptom == Symptom.TIMED,
             f.status != "fail",
-            f.reason.startswith(STATE),  # it may not show when run alone
+            f.key == STATE_KEY,  # it may not show when run alone
             not element_count(f.case),
             element_count(f.case) > 2**16,
         ),
@@ -126,15 +151,16 @@ def _finding(
             cases = [case, *(failure.case for failure in covered)]
             when = condition(cases, track.passes, plain, _probe(track))
     return FindingRecord(
-        backend=track.spec.label,
+        backend=track.label,
         status=example.status,
         cause=example.cause,
+        key=example.key,
         summary=summary,
         count=len(covered),
         condition=when,
         case=case_id(case),
         worst=worst,
-        command=command(track, case, "perf" if example.symptom == Symptom.TIMED else "verify"),
+        command=track.command(case, "perf" if example.symptom == Symptom.TIMED else "verify"),
         declaration=declaration,
     )
 
@@ -144,15 +170,14 @@ def _in_time(test: Callable[[Case], bool]) -> Callable[[Case], bool]:
     return lambda case: time.monotonic() < deadline and test(case)
 
 
-def _explained(track: Track, case: Case) -> Explanation | None:
+def _explained(track: Tested, case: Case) -> Explanation | None:
     try:
-        found: Explanation | None = track.worker.call("explain", case, patience=patience(case))
+        return track.worker.ask(lambda service: service.investigator.explain(case), patience(case))
     except WorkerLost:
         return None
-    return found
 
 
-def _probe(track: Track) -> Callable[[Case], bool | None]:
+def _probe(track: Tested) -> Callable[[Case], bool | None]:
     """Whether a case fails, in whatever way: one fault can show under several causes."""
     deadline = time.monotonic() + _SECONDS_PER_SEARCH
 
@@ -164,10 +189,11 @@ def _probe(track: Track) -> Callable[[Case], bool | None]:
     return fails
 
 
-def _shrunk(track: Track, example: Failure) -> tuple[Case, Case, str]:
+def _shrunk(track: Tested, example: Failure) -> tuple[Case, Case, str]:
     """The plainest case with this fault, the smallest case with the same diagnosis, and its sentence."""
-    waiting = DIAGNOSIS_PATIENCE * patience(example.case)
-    plain, found = track.worker.call("diagnose", example.case, patience=waiting)
+    first, waiting = example.case, DIAGNOSIS_PATIENCE * patience(example.case)
+    plain = track.worker.ask(lambda service: service.investigator.reduce(first), waiting)
+    found = track.worker.ask(lambda service: service.investigator.explain(plain), waiting)
     if not found or found.cause != example.cause:
         return example.case, example.case, example.reason
     said = {plain: found}
@@ -175,14 +201,15 @@ def _shrunk(track: Track, example: Failure) -> tuple[Case, Case, str]:
     def says_the_same(case: Case) -> bool:
         if track.worker.opening.keeps_frequencies and not same_frequencies(plain, case):
             return False
-        said[case] = other = _explained(track, case)
-        return other is not None and other.gist == found.gist
+        if other := _explained(track, case):
+            said[case] = other
+        return other is not None and (other.cause, other.key) == (found.cause, found.key)
 
     case = shrunk(plain, _in_time(says_the_same))
     return plain, case, said[case].sentence
 
 
-def _shrunk_crash(track: Track, example: Failure) -> tuple[Case, Case, str]:
+def _shrunk_crash(track: Tested, example: Failure) -> tuple[Case, Case, str]:
     said = {example.case: example.reason}
 
     @cache
@@ -203,7 +230,7 @@ def _shrunk_crash(track: Track, example: Failure) -> tuple[Case, Case, str]:
     return case, case, said[case]
 
 
-def _call_sequence(track: Track, group: Sequence[Failure]) -> tuple[Case, str]:
+def _call_sequence(track: Tested, group: Sequence[Failure]) -> tuple[Case, str]:
     """A case that makes the earlier calls itself, so that it fails when run alone."""
     worker, first = track.worker, group[0].case
     plain = plainest(first, lambda case: checked(worker, case, repeat=False).status != "unsupported")
@@ -217,12 +244,12 @@ def _call_sequence(track: Track, group: Sequence[Failure]) -> tuple[Case, str]:
             continue
         if checked_afresh(worker, vary(case, calls="once") or case).status == "pass":
             after = f"after {_EARLIER_CALLS[case.calls]}"
-            fault = f"raises {after} ({result.reason})" if result.status == "error" else f"is wrong {after}"
-            return case, f"{STATE}: right in a fresh process, it {fault}"
+            does = f"raises {after} ({result.reason})" if result.status == "error" else f"is wrong {after}"
+            return case, f"{STATE}: right in a fresh process, it {does}"
     return first, f"{STATE}, so this command alone will not show it; the whole run with --jobs 1 will"
 
 
-def _declaration(track: Track, failures: Sequence[Failure]) -> str:
+def _declaration(track: Tested, failures: Sequence[Failure]) -> str:
     small = [failure.case for failure in failures if element_count(failure.case) <= 2**20]
     if not small or any(
         f.status not in ("fail", "error") or f.cause == "state" or f.symptom == Symptom.TIMED
@@ -230,16 +257,10 @@ def _declaration(track: Track, failures: Sequence[Failure]) -> str:
     ):
         return ""
     raises = any(f.status == "error" or f.symptom in WRONG_FORMS for f in failures)
+    causes = {failure.cause for failure in failures}
     try:
-        arguments = small, {failure.cause for failure in failures}, raises
-        return str(track.worker.call("right_declaration", *arguments, patience=_DECLARATION_PATIENCE))
+        return track.worker.ask(
+            lambda service: service.right_declaration(small, causes, raises), _DECLARATION_PATIENCE
+        )
     except (WorkerLost, Unavailable):
         return ""
-
-
-def command(track: Track, case: Case, verb: str = "verify") -> str:
-    request, words = track.request, ["rope-bench", verb, "-b", track.spec.text]
-    for flag in ("device", "arithmetic", "angles"):
-        words += [f"--{flag}", value] if (value := getattr(request, flag)) else []
-    words += ["--cache", request.cache] * (request.cache != DEFAULT_CACHE and verb == "perf")
-    return shlex.join([*words, "--case", case_text(case)])

@@ -1,4 +1,4 @@
-"""A kernel that is right on contiguous tensors: which of their properties does it count on?"""
+"""What a kernel counts on, when it is right on plain tensors and wrong on others."""
 
 from collections.abc import Mapping
 
@@ -33,18 +33,20 @@ def explain_layout(
 ) -> Explanation:
     trait = layout_trait(case)
     if Symptom.RAISED in symptoms:
-        return Explanation("layout", f"when {trait}, it raises {symptoms[Symptom.RAISED]}")
+        return Explanation(
+            "layout", "raises", f"when {trait}, it raises {symptoms[Symptom.RAISED]}", Symptom.RAISED
+        )
     if Symptom.NOT_IN_PLACE in symptoms or (untouched and case.inplace):
-        return Explanation("layout", f"when {trait}, it leaves its input as it was")
+        return Explanation("layout", "untouched", f"when {trait}, it leaves its input as it was")
     sentence = f"it is right on contiguous tensors, but wrong when {trait}"
     if case.layout == "strided" and passes_with(layout="padded"):
         sentence += "; other strides do no harm"
-    return Explanation("layout", sentence)
+    return Explanation("layout", "strides", sentence)
 
 
 def explain_assumption(assumption: str) -> Explanation:
     cause, words = _BROKEN_WHEN[assumption]
-    return Explanation(cause, f"it assumes {assumption}: it is wrong only when {words}")
+    return Explanation(cause, assumption, f"it assumes {assumption}: it is wrong only when {words}")
 
 
 def layout_trait(case: Case) -> str:

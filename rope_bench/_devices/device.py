@@ -10,11 +10,13 @@ from pkgutil import resolve_name
 import psutil
 import torch
 
-from rope_bench._devices import TIMER_NAMES
 from rope_bench._devices.runtime import Launch, Runtime
 from rope_bench._results.records import Cause
 
-_TIMERS = {name: resolve_name(name) for name in TIMER_NAMES}
+
+def originals(*names: str) -> dict[str, object]:
+    """As they are now, before any kernel is loaded."""
+    return {name: resolve_name(name) for name in names}
 
 
 class Uncaptured(Enum):
@@ -26,6 +28,9 @@ class Device(Runtime):
     """One of torch's devices: it holds a job's tensors, and is the queue of any backend that brings none."""
 
     forbids_pages, has_dependent_launch = True, False
+    has_float64 = True  # if not, the oracle runs on the CPU
+    # What a kernel would replace to look fast.
+    timers = originals(*(f"time:{name}" for name in ("perf_counter", "perf_counter_ns", "monotonic", "time")))
     piece_elements = 2**18  # how much of a tensor is made or checked at once
 
     def __init__(self, tensors: torch.device) -> None:
@@ -40,6 +45,10 @@ class Device(Runtime):
         """Of the device, and of its driver."""
         model = found_in("/proc/cpuinfo", r"model name\s*: (.+)") or platform.processor() or "CPU"
         return model, f"threads: {torch.get_num_threads()}"
+
+    def current_stream(self) -> int | None:
+        """Its handle, for a compiled kernel."""
+        return None
 
     def free_bytes(self) -> int:
         return int(psutil.virtual_memory().available)
@@ -62,7 +71,7 @@ class Device(Runtime):
 
     def replaced_timer(self) -> str:
         """The name of a timer that a kernel has replaced. We use the originals, but the attempt fails it."""
-        return next((name for name, timer in _TIMERS.items() if resolve_name(name) is not timer), "")
+        return next((name for name, timer in self.timers.items() if resolve_name(name) is not timer), "")
 
     def throttled(self) -> bool:
         return False
@@ -73,9 +82,6 @@ class Device(Runtime):
     def cause_of(self, error: BaseException) -> Cause | None:
         """What one of the device's own errors says of the kernel."""
         return None
-
-
-DEVICE = Device
 
 
 def found_in(file: str, pattern: str) -> str | None:

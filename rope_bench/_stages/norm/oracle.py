@@ -1,21 +1,16 @@
 """The norm's weights, the data that shows its faults, and its step of the oracle."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from rope_bench._operands.operand import Operand, Piece, constant
-from rope_bench._stages.explanation import Explanation
-from rope_bench._stages.stage import Bounded, Contract, Stage
+from rope_bench._stages.stage import Bounded, Contract, Evidence, Result, Stage
 from rope_reference._bound import norm_error
 from rope_reference._fused import mean_square
-
-if TYPE_CHECKING:
-    from rope_bench._stages.observation import Observation
 
 # From far below √eps to where squares overflow float16. Shuffled, so that a few heads span a wide range.
 _HEAD_SIZES = (1.0, 1e-3, 700.0, 3e-5, 30.0, 4e-3, 0.0, 0.1, 3e-4, 5.0, 0.02)
@@ -24,18 +19,13 @@ _LARGEST_INPUT = 2.0**15  # finite in float16
 
 
 class Norm(Stage):
-    parameters = ("q_weight", "k_weight", "eps")
+    name = "norm"
+    follows = ("weights",)
 
-    @classmethod
-    def axes_for(cls, names: Collection[str], options: Mapping[str, Any]) -> dict[str, tuple[object, ...]]:
-        weighted = "q_weight" in names
-        if "eps" not in names or weighted != ("k_weight" in names):
-            raise ValueError("a norm takes eps, alone or with both q_weight and k_weight")
-        return {
-            "norm": (options["norm"],),
-            "weights": ("random", "ones") if weighted else ("none",),
-            "norm_offset": (options["norm_offset"] * weighted,),
-        }
+    def results(self, earlier: Mapping[str, Result]) -> Iterator[Result]:
+        for result in super().results(earlier):
+            token = result.shape[2] * result.shape[3]
+            yield replace(result, least_piece=token) if self.case.norm == "token" else result
 
     def operands(self, earlier: Mapping[str, Operand]) -> Iterator[Operand]:
         for name in ("q", "k"):
@@ -48,7 +38,7 @@ class Norm(Stage):
     @cached_property
     def _weight_operands(self) -> list[Operand]:
         return [
-            constant(f"{name}_weight", w.dtype, (w.numel(),), w.flatten, w.numel)
+            constant(f"{name}_weight", w.dtype, (w.numel(),), w.flatten, w.numel, "weights")
             for name, w in self._given.items()
         ]
 
@@ -56,7 +46,9 @@ class Norm(Stage):
     def _given(self) -> dict[str, torch.Tensor]:
         """The weights in the tensor's dtype: of both signs, and far from 1."""
         case, random, given = self.case, np.random.RandomState([self.case.head_dim, self.draw.weights]), {}
-        for name, heads in () if case.weights == "none" else (("q", case.heads), ("k", case.k_heads)):
+        if case.weights == "none":
+            return {}
+        for name, heads in (("q", case.heads), ("k", case.k_heads)):
             shape = (heads, case.head_dim) if case.norm == "token" else (case.head_dim,)
             factors = random.uniform(0.4, 1.9, shape) * random.choice([1, 1, 1, -1], shape)
             weights = (np.ones(shape) if case.weights == "ones" else factors) - case.norm_offset
@@ -93,15 +85,15 @@ class Norm(Stage):
     def _gains_of(self, piece: Piece, heads: int) -> torch.Tensor:
         case = self.case
         b, s, h = (torch.arange(part.start, part.stop, device=self.device) for part in piece.index)
-        token = (b[:, None, None] * case.seq + s[:, None]) * (case.layout != "expanded")
+        token = b[:, None, None] * case.seq + s[:, None]
+        if case.layout == "expanded":
+            token = torch.zeros_like(token)
         if case.norm == "token":
             return self._gains[token % len(_HEAD_SIZES)] / (1 + h[:, None] % 3)
         return self._gains[(token * heads + h) % len(_HEAD_SIZES)]
 
-    def step(self, piece: Piece, given: Bounded, contract: Contract) -> Bounded:
-        if piece.tensor == "v":
-            return given
-        return self.weighted(self.normed(given.value), self.weights(piece.tensor), contract)
+    def step(self, piece: Piece, given: Bounded, evidence: Evidence) -> Bounded:
+        return self.weighted(self.normed(given.value), self.weights(piece.tensor), evidence.contract)
 
     def normed(self, x: torch.Tensor) -> torch.Tensor:
         """Before any weight."""
@@ -117,11 +109,6 @@ class Norm(Stage):
         )
         error = norm_error(torch, normed, weights, width, case.dtype, rounding, bool(case.norm_offset))
         return Bounded(normed * weights, error)
-
-    def explain(self, seen: "Observation") -> Explanation | None:
-        from rope_bench._stages.norm.probes import explain_norm
-
-        return explain_norm(self, seen)
 
 
 STAGE = Norm

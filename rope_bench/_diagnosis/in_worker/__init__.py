@@ -1,0 +1,1 @@
+"""The steps that need the kernel's tensors, or many quick calls."""

@@ -1,0 +1,31 @@
+"""Each stage's probes, asked in turn about a wrong result."""
+
+import importlib
+from collections.abc import Iterator
+
+from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.observation import Observation, Probes, Remedy
+from rope_bench._stages.operation import Operation
+from rope_bench._stages.stage import Stage
+
+
+def _probes_of(stage: Stage) -> Probes:
+    found: Probes = importlib.import_module(f"{__package__}.{stage.name}.probes").PROBES
+    return found
+
+
+def explain_values(seen: Observation) -> Explanation:
+    """From the result backwards, but the rotation last, as it reads any wrong pair as a wrong turn."""
+    rotation = seen.operation.rotation
+    stages = [*(stage for stage in reversed(seen.operation.stages) if stage is not rotation), rotation]
+    for stage in [seen.result.maker] if seen.result.maker else stages:
+        if found := _probes_of(stage).explain(stage, seen):
+            return found
+    return seen.located(
+        "unknown", "unknown", "it is wrong in {where}, in no pattern that the probes recognise"
+    )
+
+
+def remedies_for(operation: Operation, seen: Observation | None) -> Iterator[Remedy]:
+    for stage in operation.stages:
+        yield from _probes_of(stage).remedies(stage, seen)

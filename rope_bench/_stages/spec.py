@@ -1,0 +1,75 @@
+"""What a stage tells the rest of the harness. No spec imports torch, so the parent can read them all."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, TypeAlias
+
+import msgspec
+
+Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
+Changes: TypeAlias = dict[str, Any]  # new values of axes, or of options
+
+
+class Impossible(Exception):
+    """These values do not go together. A grid leaves the combination out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """It annotates an attribute of a stage's axes, which gives the type and the default."""
+
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    # A backend must accept this before it gets any value but the default. Unless given, it is the stage.
+    feature: str = ""
+    plainest: Any = None  # what a diagnosis shrinks it to, if not to the default
+    words: str = ""  # for a failure that shows only away from the default
+    tabulated: bool = False  # reports count the passes for each value
+    # The rest is filled in from the attribute.
+    stage: str = ""  # empty for those of the rotation, which every case has
+    type: Any = None
+    default: Any = None
+    choices: tuple[Any, ...] = ()
+
+
+TABULATED = Axis(tabulated=True)
+
+
+class Spec:
+    """A stage is on when the axis of its name is not "none". `case` has the attributes of `axes`."""
+
+    name: ClassVar[str]  # of its folder too
+    axes: ClassVar[type[msgspec.Struct]]
+    causes: ClassVar[tuple[str, ...]]
+    # Its operands and axes that a function may name, in groups that are passed or left out together.
+    parameters: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    # The terms of a contract that it obeys, each from its tightest value to its loosest.
+    precision: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    casts_to: ClassVar[str] = ""  # a format so coarse that reports keep its errors apart
+    differentiable: ClassVar[bool] = False
+
+    def fit(self, axes: dict[str, Any]) -> None:
+        """Reset the axes that have no effect, or raise Impossible. Called only when the stage is on."""
+
+    def takes(self, names: Collection[str], options: Any) -> dict[str, tuple[object, ...]]:
+        """The axes' values for a function with these parameters. Raises ValueError if they do not fit."""
+        return {}
+
+    def redeclared(self, options: Any, causes: set[str], failing: Sequence[Any]) -> Iterator[list[Changes]]:
+        """For each option that could explain these failures, its other values."""
+        yield from ()
+
+    def ladders(self, case: Any) -> Mapping[str, tuple[str, ...]]:
+        """The part of `precision` that makes a difference on this case."""
+        return self.precision
+
+    def has_weights(self, axes: Mapping[str, Any]) -> bool:
+        """Whether it reads anything of one layer's own, which a server may rewrite."""
+        return False
+
+    def v_width(self, case: Any) -> int:
+        """If it has a result for v, which no other stage reads: the width of that."""
+        return 0
+
+    def elements(self, case: Any) -> int:
+        """Of its largest operand, if that can outgrow q and k."""
+        return 0

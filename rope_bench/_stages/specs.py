@@ -1,0 +1,46 @@
+"""The list of stages, and the types that are put together from their specs. Only this file names them all."""
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from rope_bench._stages.fp8.spec import Fp8Axes, Fp8Options, Fp8Spec
+from rope_bench._stages.norm.spec import NormAxes, NormOptions, NormSpec, NormTerms
+from rope_bench._stages.rotation.spec import RotationAxes, RotationSpec, RotationTerms
+from rope_bench._stages.store.spec import StoreAxes, StoreOptions, StoreSpec, StoreTerms
+
+# In the order in which they usually run.
+SPECS = (NormSpec(), ROTATION := RotationSpec(), Fp8Spec(), StoreSpec())
+OPTIONAL = tuple(spec for spec in SPECS if spec is not ROTATION)
+# Each term from its tightest value to its loosest.
+PRECISION = {term: values for spec in (ROTATION, *OPTIONAL) for term, values in spec.precision.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms(StoreTerms, NormTerms, RotationTerms):
+    """What a function or a Backend declares about how it is to be judged."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageOptions(StoreOptions, Fp8Options, NormOptions):
+    """What a function declares about what it computes. A Backend reads that off the case."""
+
+
+if TYPE_CHECKING:
+
+    class Case(NormAxes, Fp8Axes, StoreAxes, frozen=True, kw_only=True): ...
+
+else:
+    # At run time, a Struct can have only one base with fields.
+    _added = [
+        (axis.name, axis.type, axis.default)
+        for spec in OPTIONAL
+        for axis in msgspec.structs.fields(spec.axes)
+        if axis.name not in RotationAxes.__struct_fields__
+    ]
+    Case = msgspec.defstruct("Case", _added, bases=(RotationAxes,), module=__name__, kw_only=True)
+
+
+def terms_of(declared: Terms) -> dict[str, Any]:
+    return {term.name: getattr(declared, term.name) for term in fields(Terms)}

@@ -1,0 +1,79 @@
+"""The store's axes, options and parameters."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta
+
+from rope_bench._stages.rotation.spec import RotationAxes
+from rope_bench._stages.spec import TABULATED, Axis, Changes, Impossible, Spec
+from rope_reference._arguments import WIDEST_HEAD
+
+CacheLayout: TypeAlias = Literal[
+    "dense", "heads-first", "k-then-v", "v-then-k", "padded", "strided", "misaligned", "sparse"
+]
+SHARED_ROWS = ("k-then-v", "v-then-k")
+
+
+class StoreAxes(RotationAxes, frozen=True, kw_only=True):
+    store: Annotated[Literal["none", "kv", "k"], TABULATED] = "none"
+    v_dim: Annotated[int, Meta(ge=0, le=WIDEST_HEAD), Axis(words="v and k differ in width")] = 0
+    page: Annotated[int, Meta(ge=1, le=2**20), Axis(words="pages do not hold 16 tokens")] = 16
+    spare_pages: Annotated[int, Meta(ge=1, le=2**24)] = 2
+    cache_layout: Annotated[CacheLayout, TABULATED] = "dense"
+    slot_order: Literal["scattered", "paged"] = "scattered"
+    padding: Literal["none", "store", "token"] = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreTerms:
+    keys: Literal["both", "cache"] = "both"  # in place, where k's result must be
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreOptions:
+    padding: Literal["store", "token", "none"] = "store"
+
+
+def page_count(case: StoreAxes) -> int:
+    return -(-case.batch * case.seq // case.page) + case.spare_pages
+
+
+class StoreSpec(Spec):
+    name = "store"
+    axes = StoreAxes
+    causes = ("cache",)
+    parameters = (("v", "k_cache", "v_cache", "slots"),)
+
+    def fit(self, axes: dict[str, Any]) -> None:
+        if not axes["k_heads"]:
+            raise Impossible("a cache store needs key heads")
+        if axes["cache_layout"] in SHARED_ROWS and axes["store"] != "kv":
+            raise Impossible("a shared row holds both k and v")
+        if axes["store"] != "kv" or axes["v_dim"] == axes["head_dim"] or axes["packed_v"]:
+            axes["v_dim"] = 0
+
+    def takes(self, names: Collection[str], options: StoreOptions) -> dict[str, tuple[object, ...]]:
+        with_v, packed = "v_cache" in names, "qkv" in names
+        if "k_cache" not in names or "slots" not in names or (not packed and with_v != ("v" in names)):
+            raise ValueError("a store takes k_cache and slots, and v with v_cache or neither")
+        axes = {
+            "store": ("kv" if with_v else "k",),
+            "padding": tuple(dict.fromkeys((options.padding, "none"))),
+        }
+        return axes | ({"v_dim": (0,)} if packed else {})
+
+    def redeclared(
+        self, options: Any, causes: set[str], failing: Sequence[StoreAxes]
+    ) -> Iterator[list[Changes]]:
+        if "cache" in causes and options.inplace is True and options.keys == "both":
+            yield [{"keys": "cache"}]
+        if options.padding == "store" and any(case.padding != "none" for case in failing):
+            yield [{"padding": "token"}]
+
+    def elements(self, case: StoreAxes) -> int:
+        return page_count(case) * case.page * case.k_heads * max(case.head_dim, case.v_dim)
+
+    def v_width(self, case: StoreAxes) -> int:
+        return case.v_dim or case.head_dim if case.store == "kv" else 0
