@@ -9,24 +9,21 @@ from typing import Any
 
 import pandas as pd
 
-from rope_bench._bindings.spec import installed_libraries, loading_kernel, parse_specs
-from rope_bench._cases.selection import Command, select
+from rope_bench._bindings.spec import loading_kernel
+from rope_bench._cases.selection import Command
 from rope_bench._cases.spelling import spelled_axes
 from rope_bench._devices import DEFAULT_CACHE
 from rope_bench._errors import Unavailable, UsageError
 from rope_bench._reports.verdict import missing_rows, verdict_of
 from rope_bench._results.reading import flat_rows, read_run
-from rope_bench._runs.known_failures import KnownFailures
-from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, parse_shard
+from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, AnyPath, request_for
 from rope_bench._runs.run import execute
-
-_Path = str | PathLike[str]
 
 
 def verify(
     *backends: object,
-    suite: _Path | Sequence[_Path] = (),
-    model: _Path | Mapping[str, Any] | None = None,
+    suite: AnyPath | Sequence[AnyPath] = (),
+    model: AnyPath | Mapping[str, Any] | None = None,
     axes: Mapping[str, object] | None = None,
     device: str | None = None,
     arithmetic: str | None = None,
@@ -35,8 +32,8 @@ def verify(
     max_failures: int | None = None,
     isolate: bool = True,
     shard: str | None = None,
-    known_failures: _Path | None = None,
-    out: _Path | None = None,
+    known_failures: AnyPath | None = None,
+    out: AnyPath | None = None,
 ) -> pd.DataFrame:
     """Check functions, Backends or `-b` texts, and return one row for each case.
 
@@ -47,8 +44,8 @@ def verify(
 
 def perf(
     *backends: object,
-    suite: _Path | Sequence[_Path] = (),
-    model: _Path | Mapping[str, Any] | None = None,
+    suite: AnyPath | Sequence[AnyPath] = (),
+    model: AnyPath | Mapping[str, Any] | None = None,
     axes: Mapping[str, object] | None = None,
     device: str | None = None,
     arithmetic: str | None = None,
@@ -57,13 +54,13 @@ def perf(
     isolate: bool = True,
     cache: str = DEFAULT_CACHE,
     seconds: float = DEFAULT_SECONDS,
-    out: _Path | None = None,
+    out: AnyPath | None = None,
 ) -> pd.DataFrame:
     """Check and time each workload, and return one row for each. The arguments are those of `verify`."""
     return _run("perf", **locals())
 
 
-def load_results(*paths: _Path, partial: bool = False) -> pd.DataFrame:
+def load_results(*paths: AnyPath, partial: bool = False) -> pd.DataFrame:
     """The rows of stored runs as one flat DataFrame. The shards of a run come back in that run's order.
 
     Raises UsageError if the files are not whole runs, unless `partial` asks for whatever rows they hold.
@@ -80,15 +77,7 @@ def load_results(*paths: _Path, partial: bool = False) -> pd.DataFrame:
 
 
 def _run(
-    command: Command,
-    backends: Sequence[object],
-    suite: Any,
-    model: Any,
-    axes: Mapping[str, object] | None,
-    out: _Path | None,
-    shard: str | None = None,
-    known_failures: _Path | None = None,
-    **options: Any,
+    command: Command, backends: Any, suite: Any, model: Any, axes: Any, out: AnyPath | None, **options: Any
 ) -> pd.DataFrame:
     if loading_kernel.get():
         raise UsageError(
@@ -99,17 +88,8 @@ def _run(
     flat = [one for given in backends for one in (given if isinstance(given, list | tuple) else [given])]
     if backends and not flat:
         raise UsageError("the list of backends is empty")
-    specs = parse_specs(flat, options["isolate"])
-    if command == "perf" and model is not None and not flat:
-        specs += installed_libraries()
-    request = Request(
-        command=command,
-        specs=specs,
-        selection=select(command, suites, [] if model is None else [model], spelled_axes(axes or {})),
-        shard=parse_shard(shard),
-        known_failures=KnownFailures.load(Path(known_failures) if known_failures else None),
-        **options,
-    )
+    models = [] if model is None else [model]
+    request = request_for(command, flat, suites, models, spelled_axes(axes or {}), **options)
     with tempfile.TemporaryDirectory() as folder:
         execute(request, path := Path(out) if out else Path(folder, "run.jsonl"))
         run = read_run(path)

@@ -6,23 +6,19 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import pytest
 
-from rope_bench._bindings.spec import loading_kernel, parse_specs
+from rope_bench._bindings.spec import loading_kernel
 from rope_bench._cases.case import all_axes, case_id, element_count
 from rope_bench._cases.planning import Planned
-from rope_bench._cases.selection import select
 from rope_bench._cases.spelling import spelled_axes
 from rope_bench._diagnosis.in_parent.checking import Checker
 from rope_bench._reports.verdict import has_telling_pass
 from rope_bench._results.records import EXCUSED, FAILING
-from rope_bench._runs.known_failures import KnownFailures
-from rope_bench._runs.request import DEFAULT_TIMEOUT, Request
+from rope_bench._runs.request import DEFAULT_TIMEOUT, AnyPath, request_for
 from rope_bench._runs.track import Losses, Track
 from rope_bench._workers.forkserver import ForkServer
 
@@ -37,26 +33,20 @@ def _server() -> ForkServer:
 
 def as_tests(
     backend: object,
-    suite: str | PathLike[str] = "standard",
+    suite: AnyPath = "standard",
     *,
     axes: Mapping[str, object] | None = None,
     device: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     isolate: bool = True,
-    known_failures: str | PathLike[str] | None = None,
+    known_failures: AnyPath | None = None,
 ) -> Callable[..., None]:
     """A test function with one test for each case. Assign it to a name that starts with `test_`."""
     if loading_kernel.get():
         return lambda: None  # a worker is importing the test file for the kernel that it holds
-    request = Request(
-        command="verify",
-        specs=parse_specs([backend], isolate),
-        selection=select("verify", [suite], settings=spelled_axes(axes or {})),
-        device=device,
-        timeout=timeout,
-        isolate=isolate,
-        known_failures=KnownFailures.load(Path(known_failures) if known_failures else None),
-    )
+    options: dict[str, Any] = {"device": device, "timeout": timeout, "isolate": isolate}
+    options |= {"settings": spelled_axes(axes or {}), "known_failures": known_failures}
+    request = request_for("verify", [backend], [suite], **options)
     track = Track(request, request.specs[0], _server() if isolate else None, 1 if isolate else None)
     # It starts again with the first test, so that collecting many kernels holds no device memory.
     track.worker.close()

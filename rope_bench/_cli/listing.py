@@ -72,16 +72,10 @@ def suites(name: _Suite = None) -> None:
     _describe(console, suite := load_suite(name))
     for grid in suite.grids:
         sampled = f"{grid.sample} sampled" if grid.sample else ""
-        say(
-            console,
-            joined(grid.name, sampled, f"{grid.device} only" if grid.device else ""),
-            "bold",
-            indent=2,
-        )
-        axes = (
-            f"{axis} = {', '.join(map(str, dict.fromkeys(values)))}" for axis, values in grid.axes.items()
-        )
-        say(console, "; ".join(axes), indent=4)
+        device = f"{grid.device} only" if grid.device else ""
+        say(console, joined(grid.name, sampled, device), "bold", indent=2)
+        values = {axis: ", ".join(map(str, dict.fromkeys(own))) for axis, own in grid.axes.items()}
+        say(console, "; ".join(f"{axis} = {text}" for axis, text in values.items()), indent=4)
 
 
 def _describe(console: Console, suite: Suite) -> None:

@@ -11,7 +11,6 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from rope_bench._audit.catalogue import planted_faults
-from rope_bench._bindings.spec import installed_libraries, parse_specs
 from rope_bench._cases.selection import Command, Selection, parse_settings, select
 from rope_bench._cli import options
 from rope_bench._cli.reporting import present
@@ -21,8 +20,7 @@ from rope_bench._paths import typed_path
 from rope_bench._reports.console import Terminal, say, say_unwrapped
 from rope_bench._reports.saving import new_results_path, refuse_bad_exports
 from rope_bench._reports.text import one_line
-from rope_bench._runs.known_failures import KnownFailures
-from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, parse_shard
+from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, request_for
 from rope_bench._stages.explanation import TRACE
 from rope_bench._wording import counted
 from rope_bench._workers.forkserver import fork_server
@@ -89,36 +87,20 @@ def perf(
 
 def _run(command: Command, out: Path | None, resume: bool, verbose: bool, **given: Any) -> None:
     if verbose:
-        show_trace()
+        TRACE.setLevel(logging.DEBUG)
+        TRACE.handlers = [logging.StreamHandler()]
     if resume and not out:
         raise UsageError("--resume needs --out, the results file to finish")
     exports = {name: given.pop(name) for name in ("csv", "html", "markdown", "junit")}
-    backends, suites, models, settings, cases = (
-        given.pop(name) or () for name in ("backends", "suites", "models", "settings", "cases")
-    )
-    known_failures, specs = given.pop("known_failures"), parse_specs(backends)
-    if command == "perf" and models and not backends:
-        specs += installed_libraries()
-    request = Request(
-        command=command,
-        specs=specs,
-        selection=select(command, suites, models, parse_settings(settings), cases),
-        shard=parse_shard(given.pop("shard")),
-        known_failures=KnownFailures.load(known_failures),
-        isolate=not given.pop("no_isolate"),
-        **given,
-    )
-    named = (typed_path(str(name)) for name in (*suites, *models, known_failures) if name)
-    inputs = [*named, *(spec.file for spec in specs if spec.file)]
+    given |= {name: given[name] or () for name in ("backends", "suites", "models", "settings", "cases")}
+    given |= {"settings": parse_settings(given["settings"]), "isolate": not given.pop("no_isolate")}
+    request = request_for(command, **given)
+    named = filter(None, (*given["suites"], *given["models"], given["known_failures"]))
+    inputs = [*(typed_path(str(name)) for name in named), *(spec.file for spec in request.specs if spec.file)]
     with nullcontext(out) if out else new_results_path(command, request.shard) as path:
         refuse_bad_exports([path, *inputs], exports)
         _execute(request, path, resume)
     present([path], exports, whole=False)
-
-
-def show_trace() -> None:
-    TRACE.setLevel(logging.DEBUG)
-    TRACE.handlers = [logging.StreamHandler()]
 
 
 def _execute(request: Request, path: Path, resume: bool) -> None:

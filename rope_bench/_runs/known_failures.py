@@ -55,9 +55,7 @@ class KnownFailures:
     entries: list[_Entry] = field(default_factory=list)
 
     @classmethod
-    def load(cls, path: Path | None) -> "KnownFailures":
-        if path is None:
-            return cls()
+    def load(cls, path: Path) -> "KnownFailures":
         try:
             document = read_toml(path)
             if stray := set(document) - {"failure"}:

@@ -3,18 +3,21 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, get_args
 
-from rope_bench._bindings.spec import Spec
-from rope_bench._cases.selection import Command, Selection
+from rope_bench._bindings.spec import Spec, installed_libraries, parse_specs
+from rope_bench._cases.grid import Axes
+from rope_bench._cases.selection import Command, Selection, select
 from rope_bench._devices import CACHES, DEFAULT_CACHE
 from rope_bench._errors import UsageError
 from rope_bench._results.records import METHOD
 from rope_bench._runs.known_failures import KnownFailures
 from rope_reference._bound import Angles, Arithmetic
 
+AnyPath = str | os.PathLike[str]
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_SECONDS = 0.5
 _MOST_DEFAULT_JOBS = 8
@@ -64,7 +67,29 @@ class Request:
         return hashlib.sha256(repr(asked).encode()).hexdigest()[:16]
 
 
-def parse_shard(text: str | None) -> tuple[int, int]:
+def request_for(
+    command: Command,
+    backends: Sequence[object],
+    suites: Sequence[AnyPath],
+    models: Sequence[AnyPath | Mapping[str, Any]] = (),
+    settings: Axes | None = None,
+    cases: Sequence[str] = (),
+    shard: str | None = None,
+    known_failures: AnyPath | None = None,
+    **options: Any,
+) -> Request:
+    """From arguments as a user gives them."""
+    specs = parse_specs(backends, options.get("isolate", True))
+    if command == "perf" and models and not backends:
+        specs += installed_libraries()
+    selection = select(command, suites, models, settings, cases)
+    options["shard"] = _parse_shard(shard)
+    if known_failures:
+        options["known_failures"] = KnownFailures.load(Path(known_failures))
+    return Request(command=command, specs=specs, selection=selection, **options)
+
+
+def _parse_shard(text: str | None) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text or "1/1")
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise UsageError(f"a shard is I/N with I from 1 to N, such as 2/4, not {text!r}")
