@@ -5,21 +5,20 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import pandas as pd
 import pytest
 
 from rope_bench._bindings.spec import loading_kernel
-from rope_bench._cases.case import all_axes, case_id, element_count
+from rope_bench._cases.case import case_id, element_count
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.spelling import spelled_axes
-from rope_bench._diagnosis.in_parent.checking import Checker
 from rope_bench._reports.verdict import has_telling_pass
 from rope_bench._results.records import EXCUSED, FAILING
 from rope_bench._runs.request import DEFAULT_TIMEOUT, AnyPath, request_for
-from rope_bench._runs.track import Losses, Track
+from rope_bench._runs.track import Task, Track
 from rope_bench._workers.forkserver import ForkServer
 
 _UNMEASURED: dict[str, Any] = {"max_abs_error": math.nan, EXCUSED: False}
@@ -70,20 +69,19 @@ def as_tests(
 
 class _Tests:
     def __init__(self, track: Track) -> None:
-        self._track, self._checker, self._losses = track, Checker(), Losses()
+        self._track = track
         self.plan = [planned for planned in track.plan if not planned.unsupported]
         if not any(element_count(planned.case) for planned in self.plan):
             self.plan = []  # empty tensors alone test nothing
         self._waiting = set(self.plan)
         self._rows: dict[Planned, Mapping[str, Any]] = {}
-        self._tells: bool | None = None
 
     def run(self, planned: Planned) -> None:
         track = self._track
         if track.stopped and planned not in self._rows:
             pytest.fail(f"not run: {track.label} was given up on, as {track.stopped}", pytrace=False)
         row = self._row(planned)
-        tests_nothing = row["status"] in ("unsupported", "xfail") and not self._tests_something()
+        tests_nothing = row["status"] in ("unsupported", "xfail") and not self._tests_something
         self._waiting.discard(planned)
         if not self._waiting:
             self._finish()
@@ -101,24 +99,20 @@ class _Tests:
     def _row(self, planned: Planned) -> Mapping[str, Any]:
         if planned not in self._rows:
             track, start = self._track, time.monotonic()
-            result = self._checker.result(track.worker, planned.case)
-            row = {"backend": track.label, "case": case_id(planned.case), "grid": planned.grid}
-            row |= all_axes(planned.case) | vars(result) | _UNMEASURED | result.columns
-            self._rows[planned] = known = track.request.known_failures.applied(row)
-            track.stopped = track.stopped or self._losses.add(known["status"], time.monotonic() - start)
+            result = track.checker.result(track.worker, planned.case)
+            row = track.row(Task(0, planned), result, time.monotonic() - start)
+            self._rows[planned] = {**_UNMEASURED, **row}
         return self._rows[planned]
 
+    @cached_property
     def _tests_something(self) -> bool:
         """Runs cases ahead until one tells, as this process may be given only those that do not."""
-        for planned in (*self._rows, *self.plan) if self._tells is None else ():
-            if self._row(planned)["status"] in ("unsupported", "xfail"):
-                continue
-            rows = pd.DataFrame(list(self._rows.values()))
-            if rows["status"].isin(FAILING).any() or has_telling_pass(rows):
-                self._tells = True
-                break
-        self._tells = bool(self._tells)
-        return self._tells
+        for planned in (*self._rows, *self.plan):
+            if self._row(planned)["status"] not in ("unsupported", "xfail"):
+                rows = pd.DataFrame(list(self._rows.values()))
+                if rows["status"].isin(FAILING).any() or has_telling_pass(rows):
+                    return True
+        return False
 
     def _finish(self) -> None:
         """Only a process that ran every case can tell that an entry no longer fails."""

@@ -5,29 +5,52 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Literal
 
-from rope_bench._audit.catalogue import Fault
+import msgspec
+
 from rope_bench._bindings.spec import Spec
 from rope_bench._cases.case import Case, element_count
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.suite import load_suite
 from rope_bench._diagnosis.in_parent.checking import Checker, is_large, patience
 from rope_bench._diagnosis.in_parent.findings import Failure, grouped
-from rope_bench._errors import Unavailable, UnknownDevice
+from rope_bench._errors import Unavailable, UnknownDevice, UsageError
 from rope_bench._results.records import FAILING, Cause, Symptom
 from rope_bench._runs.request import Request
 from rope_bench._timing.summary import FEWEST_SAMPLES
 from rope_bench._workers.forkserver import ForkServer, fork_server
-from rope_bench._workers.messages import Opening, Result, WorkerLost
-from rope_bench._workers.worker import PLANNING_PATIENCE, Worker
+from rope_bench._workers.messages import Failed, Opening, Result
+from rope_bench._workers.worker import PLANNING_PATIENCE, Worker, waiting_threads
 
 _CASES_AFTER_A_FAILURE = 40
 _CASES_FOR_A_TWIN = 60
 _SLOW_ELEMENTS = 2**20
 _TIMED = Grid("timed", {"batch": (1,), "seq": (512,), "heads": (8,), "k_heads": (2,), "head_dim": (64,)})
 _device_memory = threading.Lock()
+
+
+class Fault(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str  # as in `-b fault:NAME`
+    kind: str
+    cause: Cause  # what a diagnosis should name
+    description: str
+    device: Literal["cpu", "gpu"] | None = None  # the only kind on which it can run
+    limits: bool = False  # it shows only on cases like those of the `limits` suite
+    timed: bool = False  # it shows only while it is timed
+    twin: str = ""  # a kernel that does the same thing rightly, and must pass
+
+
+def planted_faults(names: Sequence[str] = ()) -> list[Fault]:
+    """Those named, or all that installed packages offer."""
+    listed = [fault for entry in entry_points(group="rope_bench.faults") for fault in entry.load()]
+    known = {fault.name: fault for fault in msgspec.convert(listed, list[Fault])}
+    for name in names:
+        if name not in known:
+            raise UsageError.unknown("fault", name, known)
+    return [known[name] for name in dict.fromkeys(names) or known]
 
 
 @dataclass(frozen=True)
@@ -43,7 +66,7 @@ def audit(
     request: Request, faults: Sequence[Fault], allclose: bool, on_each: Callable[[Audited], None]
 ) -> list[Audited]:
     """With no suite in the request, each fault gets `standard`; one of size gets only its `limits`."""
-    pool, unknown = ThreadPoolExecutor(request.worker_count), list[UnknownDevice]()
+    unknown: list[UnknownDevice] = []
 
     def one(fault: Fault) -> Audited:
         grids = request.selection.grids or load_suite("limits" if fault.limits else "standard").grids
@@ -51,22 +74,19 @@ def audit(
             audited = _audited(request, fault, [_TIMED] if fault.timed else grids, server, allclose)
         except Unavailable as error:
             audited = Audited(fault, not_run=str(error))
-            unknown.extend([error] if isinstance(error, UnknownDevice) else [])
+            if isinstance(error, UnknownDevice):
+                unknown.append(error)
         on_each(audited)
         return audited
 
-    try:
-        with fork_server() as server:
-            # While one of these fills the device, no other worker can open it.
-            alone = [fault for fault in faults if fault.limits or fault.timed]
-            found = {a.fault: a for a in pool.map(one, [f for f in faults if f not in alone])}
-            found |= {fault: one(fault) for fault in alone}
-            if unknown and all(found[fault].not_run for fault in faults if fault.device != "cpu"):
-                raise unknown[0]
-            return [found[fault] for fault in faults]
-    finally:
-        # On Ctrl-C the threads end as their workers are killed.
-        pool.shutdown(wait=False, cancel_futures=True)
+    # While one of these fills the device, no other worker can open it.
+    alone = [fault for fault in faults if fault.limits or fault.timed]
+    with waiting_threads(request.worker_count) as pool, fork_server() as server:
+        found = {a.fault: a for a in pool.map(one, [f for f in faults if f not in alone])}
+        found |= {fault: one(fault) for fault in alone}
+    if unknown and all(found[fault].not_run for fault in faults if fault.device != "cpu"):
+        raise unknown[0]
+    return [found[fault] for fault in faults]
 
 
 def _audited(
@@ -90,10 +110,8 @@ def _audited(
         for case, result in _results(worker, fault, waiting):
             since_first += bool(failures)
             if result.status in FAILING:
-                cause = result.cause or "unknown"
-                failures.append(
-                    Failure(case, result.status, cause, result.key, result.reason, result.symptom)
-                )
+                cause, key = result.cause or "unknown", result.key
+                failures.append(Failure(case, result.status, cause, key, result.reason, result.symptom))
             no_room = result.reason if result.status == "unsupported" else no_room
             if len(failures) == request.max_failures or since_first == _CASES_AFTER_A_FAILURE:
                 break
@@ -121,6 +139,7 @@ def _results(worker: Worker, fault: Fault, cases: Iterable[Case]) -> Iterator[tu
             result = checker.result(worker, case)
             if fault.timed and result.status == "pass":
                 result = _timed(worker, case) or result
+                worker.try_asking(lambda service: service.release())
         if result.symptom != Symptom.PAST_THE_BOUND:
             yield case, result
 
@@ -135,19 +154,14 @@ def _is_slow(case: Case) -> bool:
 
 def _timed(worker: Worker, case: Case) -> Result | None:
     """The failure, if there is one."""
-
-    def replies() -> Iterator[object]:
-        yield worker.ask(lambda service: service.start_timing(case, "cold"))
-        for _ in range(FEWEST_SAMPLES):
-            yield worker.ask(lambda service: service.on_the_bench(lambda bench: bench.sample()))
-        yield worker.ask(lambda service: service.on_the_bench(lambda bench: bench.conclude()))
-
     try:
-        failure = next((reply for reply in replies() if isinstance(reply, Result)), None)
-        worker.ask(lambda service: service.release())
-    except WorkerLost as lost:
-        return lost.result
-    return failure
+        worker.ask(lambda service: service.start_timing(case, "cold"))
+        for _ in range(FEWEST_SAMPLES):
+            worker.ask(lambda service: service.bench.sample())
+        worker.ask(lambda service: service.bench.conclude())
+    except Failed as failed:
+        return failed.result
+    return None
 
 
 def _in_turns(worker: Worker, grids: Sequence[Grid]) -> list[Case]:
@@ -166,13 +180,10 @@ def _room_for(worker: Worker, case: Case) -> Iterator[None]:
     with _device_memory if is_large(case) else contextlib.nullcontext():
         yield
         if element_count(case) > _SLOW_ELEMENTS:
-            with contextlib.suppress(WorkerLost):
-                worker.ask(lambda service: service.release())
+            worker.try_asking(lambda service: service.release())
 
 
 def _allclose_rejects(worker: Worker, case: Case) -> bool:
-    try:
-        with _room_for(worker, case):
-            return worker.ask(lambda service: service.allclose_rejects(case), patience(case))
-    except WorkerLost:
-        return True
+    """A crash or a hang counts for it."""
+    with _room_for(worker, case):
+        return worker.try_asking(lambda service: service.allclose_rejects(case), patience(case)) is not False

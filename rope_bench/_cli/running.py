@@ -10,7 +10,6 @@ from typing import Annotated, Any
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from rope_bench._audit.catalogue import planted_faults
 from rope_bench._cases.selection import Command, Selection, parse_settings, select
 from rope_bench._cli import options
 from rope_bench._cli.reporting import present
@@ -133,7 +132,7 @@ def audit(
     """Run a suite against the planted faults. The default is `standard`, and `limits` for faults of size."""
     from rope_bench._audit import running, summary
 
-    faults = planted_faults(names or ())
+    faults = running.planted_faults(names or ())
     request = Request(
         command="verify",
         specs=(),

@@ -4,23 +4,27 @@ import contextlib
 import platform
 import time
 import warnings
+from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from rope_bench._cases.case import case_id
+from rope_bench._diagnosis.in_parent.checking import is_large
 from rope_bench._diagnosis.in_parent.findings import findings
-from rope_bench._errors import UnknownDevice, UsageError
+from rope_bench._errors import Unavailable, UnknownDevice, UsageError
 from rope_bench._results.records import BackendRecord, EndRecord, NoteRecord, RunRecord
 from rope_bench._results.writing import ResultsFile
 from rope_bench._runs.request import Request
 from rope_bench._runs.timing import time_tracks
-from rope_bench._runs.track import Progress, Track
-from rope_bench._runs.verifying import verify_track
+from rope_bench._runs.track import Progress, Task, Track
 from rope_bench._version import __version__
 from rope_bench._workers.forkserver import ForkServer, fork_server
+from rope_bench._workers.messages import Result
+from rope_bench._workers.worker import Worker, waiting_threads
+
+_CASES_PER_WORKER = 24
 
 
 def execute(
@@ -41,8 +45,7 @@ def execute(
         with fork_server(request.isolate, server) as server:
             try:
                 _open(request, server, tracks)
-                _refuse_unknown_device(tracks)
-                _refuse_unknown_ids(request, tracks)
+                _refuse_unknown_names(request, tracks)
             except UsageError:
                 if not file.earlier:
                     file.discard()
@@ -54,9 +57,8 @@ def execute(
                     return
             _run(request, tracks, file, progress)
         stale = request.known_failures.stale(sharded=request.shard[1] > 1)
-        file.write(
-            *(NoteRecord(text=text) for text in stale), EndRecord(seconds=round(time.monotonic() - start, 1))
-        )
+        file.write(*(NoteRecord(text=text) for text in stale))
+        file.write(EndRecord(seconds=round(time.monotonic() - start, 1)))
     finally:
         for track in tracks:
             track.worker.close()
@@ -70,15 +72,11 @@ def _open(request: Request, server: ForkServer | None, tracks: list[Track]) -> N
     if server is None:
         tracks += (Track(request, spec, server, threads) for spec in request.specs)
         return
-    pool = ThreadPoolExecutor(request.worker_count)
-    try:
+    with waiting_threads(request.worker_count) as pool:
         opening = [pool.submit(Track, request, spec, server, threads) for spec in request.specs]
         tracks += (track.result() for track in opening if not track.exception())
         for track in opening:
             track.result()
-    finally:
-        # On Ctrl-C the threads end as their workers are killed.
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _run(request: Request, tracks: Sequence[Track], file: ResultsFile, progress: Progress | None) -> None:
@@ -89,11 +87,51 @@ def _run(request: Request, tracks: Sequence[Track], file: ResultsFile, progress:
     explained = {finding.backend for finding in file.earlier.findings} if file.earlier else set()
     for track in tracks:
         if request.command == "verify":
-            verify_track(track)
+            _verify(track)
         track.conclude()
         if track.label not in explained:
             file.write(*findings(track))
         track.worker.close()
+
+
+def _verify(track: Track) -> None:
+    """One backend's cases, shared among several workers."""
+    shared = deque(task for task in track.tasks if not is_large(task.planned.case))
+    count = min(track.request.worker_count, 1 + len(shared) // _CASES_PER_WORKER)
+
+    def help_out(worker: Worker) -> None:
+        _drain(track, worker, shared)
+        worker.close()
+
+    with waiting_threads(count) as pool:
+        try:
+            helping = [pool.submit(help_out, track.worker.fresh()) for _ in range(count - 1)]
+            _drain(track, track.worker, shared)
+            for future in helping:
+                future.result()
+            # Large cases run alone, so that each has the device's whole memory.
+            shared.extend(task for task in track.tasks if is_large(task.planned.case))
+            if error := _drain(track, track.worker, shared):
+                track.give_up_for(error)
+        finally:
+            shared.clear()
+
+
+def _drain(track: Track, worker: Worker, tasks: deque[Task]) -> Unavailable | None:
+    """Run tasks until none is left. If this worker cannot run, as on a full device, put the task back."""
+    while not track.stopped:
+        try:
+            task = tasks.popleft()
+        except IndexError:
+            break
+        start, (case, _, unsupported, _) = time.monotonic(), task.planned
+        try:
+            result = Result("unsupported", unsupported) if unsupported else track.checker.result(worker, case)
+        except Unavailable as error:
+            tasks.appendleft(task)
+            return error
+        track.record(task, result, time.monotonic() - start)
+    return None
 
 
 def _header(request: Request) -> RunRecord:
@@ -132,13 +170,12 @@ def _refuse_other_kernels(path: Path, earlier: Sequence[BackendRecord], tracks: 
             raise UsageError(f"{path}: {name} had other cases when this run was started; begin a new run")
 
 
-def _refuse_unknown_device(tracks: Sequence[Track]) -> None:
-    if all(track.unavailable for track in tracks) and any(track.unknown_device for track in tracks):
-        raise UnknownDevice(". ".join(dict.fromkeys(track.unavailable for track in tracks)))
-
-
-def _refuse_unknown_ids(request: Request, tracks: Sequence[Track]) -> None:
-    if request.selection.ids and not all(track.unavailable for track in tracks):
+def _refuse_unknown_names(request: Request, tracks: Sequence[Track]) -> None:
+    """Of the device, or of a case."""
+    if all(track.unavailable for track in tracks):
+        if any(track.unknown_device for track in tracks):
+            raise UnknownDevice(". ".join(dict.fromkeys(track.unavailable for track in tracks)))
+    elif request.selection.ids:
         found = {case_id(planned.case) for track in tracks for planned in track.plan}
         if missing := sorted(request.selection.ids - found):
             raise UsageError(

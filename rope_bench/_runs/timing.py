@@ -4,18 +4,18 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
 from rope_bench._cases.case import element_count
-from rope_bench._diagnosis.in_parent.checking import Checker, is_large, patience
+from rope_bench._diagnosis.in_parent.checking import is_large, patience
 from rope_bench._errors import Unavailable
 from rope_bench._results.records import METHOD, Symptom
 from rope_bench._runs.request import Request
 from rope_bench._runs.track import Task, Track
 from rope_bench._timing.summary import FEWEST_SAMPLES, Sample, TimingSetup, is_settled, timing_columns
-from rope_bench._workers.messages import Result, WorkerLost
+from rope_bench._workers.messages import Failed, Result
+from rope_bench._workers.worker import waiting_threads
 
 if TYPE_CHECKING:
     from rope_bench._workers.service import Service
@@ -32,7 +32,6 @@ class _Entrant:
 
     track: Track
     task: Task
-    checker: Checker
     result: Result | None = None  # None if the backend turns out not to run here
     setup: TimingSetup | None = None
     samples: list[Sample] = field(default_factory=list)
@@ -40,9 +39,12 @@ class _Entrant:
 
     @contextlib.contextmanager
     def _own_turn(self) -> Iterator[None]:
+        """If a step of the timing fails, that is its result, and it has no time."""
         start = time.monotonic()
         try:
             yield
+        except Failed as failed:
+            self.result, self.setup = failed.result, None
         except Unavailable as error:
             self.result = self.setup = None
             self.track.give_up_for(error)
@@ -56,7 +58,7 @@ class _Entrant:
             self.result = Result("unsupported", reason or "an empty tensor has nothing to time")
             return
         with self._own_turn():
-            self.result = self.checker.result(self.track.worker, case)
+            self.result = self.track.checker.result(self.track.worker, case)
             if self.result.status == "pass" and self.result.interpreted:
                 self.result = Result("unsupported", INTERPRETED, interpreted=True)
         if self.result and self.result.status == "pass":
@@ -64,19 +66,11 @@ class _Entrant:
             self.setup = self.ask(lambda service: service.start_timing(case, cache))
 
     def sample(self) -> Sample | None:
-        return self.ask(lambda service: service.on_the_bench(lambda bench: bench.sample()))
+        return self.ask(lambda service: service.bench.sample())
 
-    def ask(self, step: "Callable[[Service], _Answer | Result]") -> _Answer | None:
-        """A step of the timing. If that fails, the failure is its result, and it has no time."""
+    def ask(self, step: "Callable[[Service], _Answer]") -> _Answer | None:
         with self._own_turn():
-            try:
-                waiting = _TIMING_PATIENCE * patience(self.task.planned.case)
-                reply = self.track.worker.ask(step, waiting)
-            except WorkerLost as lost:
-                reply = lost.result
-            if not isinstance(reply, Result):
-                return reply
-            self.result, self.setup = reply, None
+            return self.track.worker.ask(step, _TIMING_PATIENCE * patience(self.task.planned.case))
         return None
 
     def finish(self) -> None:
@@ -89,14 +83,12 @@ class _Entrant:
 
     def release(self) -> None:
         if self.result and (self.result.status == "pass" or self.result.symptom == Symptom.TIMED):
-            with contextlib.suppress(WorkerLost):
-                self.track.worker.ask(lambda service: service.release())
+            self.track.worker.try_asking(lambda service: service.release())
 
 
 def time_tracks(request: Request, tracks: Sequence[Track]) -> None:
-    checkers = {track: Checker() for track in tracks}
     for workload in _workloads(tracks):
-        entrants = [_Entrant(track, task, checkers[track]) for track, task in workload if not track.stopped]
+        entrants = [_Entrant(track, task) for track, task in workload if not track.stopped]
         large = any(is_large(task.planned.case) for _, task in workload)
         _side_by_side(_Entrant.enter, entrants, 1 if large else request.worker_count)
         _sample_in_turn([entrant for entrant in entrants if entrant.setup], request.seconds)
@@ -110,13 +102,9 @@ def _side_by_side(step: Callable[[_Entrant], None], entrants: Sequence[_Entrant]
     if threads == 1:
         for entrant in entrants:
             step(entrant)
-        return
-    pool = ThreadPoolExecutor(threads)
-    try:
-        list(pool.map(step, entrants))
-    finally:
-        # On Ctrl-C the threads end as their workers are killed.
-        pool.shutdown(wait=False, cancel_futures=True)
+    else:
+        with waiting_threads(threads) as pool:
+            list(pool.map(step, entrants))
 
 
 def _workloads(tracks: Sequence[Track]) -> list[list[tuple[Track, Task]]]:
@@ -146,4 +134,4 @@ def _sample_in_turn(entrants: list[_Entrant], seconds: float) -> None:
                 entrant.samples.append(sample)
         entrants, rounds = [entrant for entrant in entrants if entrant.setup], rounds + 1
     for entrant in entrants:
-        entrant.ask(lambda service: service.on_the_bench(lambda bench: bench.conclude()))
+        entrant.ask(lambda service: service.bench.conclude())

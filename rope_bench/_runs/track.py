@@ -15,6 +15,7 @@ from rope_bench._cases.coverage import untested_values
 from rope_bench._cases.planning import Planned
 from rope_bench._cases.scaling import context_length
 from rope_bench._devices import DEFAULT_CACHE
+from rope_bench._diagnosis.in_parent.checking import Checker
 from rope_bench._diagnosis.in_parent.findings import Failure
 from rope_bench._errors import Unavailable, UnknownDevice
 from rope_bench._results.records import FAILING, KEY, SYMPTOM, BackendRecord, NoteRecord, Symptom
@@ -22,7 +23,7 @@ from rope_bench._results.writing import ResultsFile
 from rope_bench._runs.request import Request
 from rope_bench._wording import counted
 from rope_bench._workers.forkserver import ForkServer
-from rope_bench._workers.messages import Description, Opening, Result, Survey, WorkerLost
+from rope_bench._workers.messages import Opening, Result, Survey, WorkerLost
 from rope_bench._workers.worker import PLANNING_PATIENCE, Worker
 
 _MOST_IN_A_ROW = {"crash": 32, "timeout": 4}
@@ -71,9 +72,9 @@ class Track:
         timing = request.command == "perf"
         how = request.device, request.arithmetic, request.angles, threads, timing
         opening = Opening(spec, *how, keeps_frequencies=bool(selection.layers))
-        self.worker = Worker(server, opening, request.timeout)
+        self.worker, self.checker = Worker(server, opening, request.timeout), Checker()
         self.unavailable, self.stopped, self.unknown_device = "", "", False
-        self.description, self.survey = Description("", "", "", False, [], {}), Survey()
+        self.description, self.survey = BackendRecord(backend=spec.label, named=spec.named), Survey()
         self.tasks: list[Task] = []
         self.passes: list[Case] = []
         self.failures: list[Failure] = []
@@ -117,14 +118,10 @@ class Track:
         ids = " ".join(case_id(planned.case) for planned in self.plan)
         supported = Counter(planned.grid for planned in self.plan if not planned.unsupported)
         steered = [grid.name for grid in self.request.selection.grids if grid.steer]
-        described = dict(vars(self.description))
-        described |= described.pop("precision")
-        return BackendRecord(
-            backend=self.label,
-            named=self.spec.named,
+        return replace(
+            self.description,
             baseline=self.spec.is_baseline,
             unavailable=self.unavailable,
-            **described,
             planned=len(self.share),
             supported=supported.total(),
             steered={name: supported[name] for name in steered},
@@ -157,7 +154,8 @@ class Track:
         if progress and self.tasks:
             progress.start(label, len(self.tasks))
 
-    def record(self, task: Task, result: Result, seconds: float = 0.0) -> None:
+    def row(self, task: Task, result: Result, seconds: float) -> Mapping[str, Any]:
+        """With the known failures applied. A crash or a hang is charged those seconds."""
         case = task.planned.case
         row: Mapping[str, Any] = {
             "backend": self.label,
@@ -174,16 +172,19 @@ class Track:
             KEY: result.key or None,
             **result.columns,
         }
+        row = self.request.known_failures.applied(row)
+        self.stopped = self.stopped or self._losses.add(row["status"], seconds)
+        return row
+
+    def record(self, task: Task, result: Result, seconds: float) -> None:
         with self._lock:
-            row = self.request.known_failures.applied(row)
-            self._file.write_row(row)
-            self._count(case, row)
+            self._file.write_row(row := self.row(task, result, seconds))
+            self._count(task.planned.case, row)
             if result.uncaptured and not self._uncaptured:
                 self._uncaptured = True
                 self._note(_UNCAPTURED)
             if not task.planned.unsupported:
                 self._unseen_lines.append(result.unseen_lines)
-            self.stopped = self.stopped or self._losses.add(row["status"], seconds)
             if self._progress:
                 self._progress.advance(self.label, row["status"] in FAILING)
 
@@ -193,9 +194,8 @@ class Track:
         elif row[SYMPTOM] == Symptom.PAST_THE_BOUND:
             self._past_the_bound += 1
         elif row["status"] in FAILING:
-            self.failures.append(
-                Failure(case, row["status"], row["cause"], row[KEY] or "", row["reason"], row[SYMPTOM])
-            )
+            failure = Failure(case, row["status"], row["cause"], row[KEY] or "", row["reason"], row[SYMPTOM])
+            self.failures.append(failure)
             if (limit := self.request.max_failures) and len(self.failures) >= limit:
                 self.stopped = f"it reached --max-failures {limit}"
 
@@ -217,13 +217,11 @@ class Track:
         if self.stopped:
             self._note(f"given up on, as {self.stopped}")
         if self._past_the_bound:
-            held = max(
-                (context_length(case) - 1 for case in self.passes if case.source == "angles"), default=0
-            )
+            held = max((context_length(c) - 1 for c in self.passes if c.source == "angles"), default=0)
             self._note(
                 f"its angles were held to their bound up to position {held:,}, and no further. "
                 f"{counted(self._past_the_bound, 'case')} reached further, where "
-                f"angles={self.description.precision['angles']} would let a wrong position pass. "
+                f"angles={self.description.angles} would let a wrong position pass. "
                 'To have those judged, declare angles="exact"'
             )
         known = [lines for lines in self._unseen_lines if lines is not None]

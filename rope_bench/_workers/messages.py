@@ -26,17 +26,6 @@ class Opening:
 
 
 @dataclass(frozen=True)
-class Description:
-    device: str
-    driver: str
-    library: str
-    interpreted: bool
-    untested: list[str]
-    precision: dict[str, str]  # the terms of its contract, for the stages that it takes
-    file: str = ""
-
-
-@dataclass(frozen=True)
 class Survey:
     """What a backend will run, and what it will not."""
 
@@ -61,9 +50,13 @@ class Result:
     columns: dict[str, Any] = field(default_factory=dict)
 
 
-class WorkerLost(Exception):
-    """The worker crashed or hung. The next call gets a fresh one."""
+class Failed(Exception):
+    """A request has no answer, and its case has this result."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)
         self.result = result
+
+
+class WorkerLost(Failed):
+    """The worker crashed or hung. The next call gets a fresh one."""

@@ -7,7 +7,6 @@ import os
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TypeVar
@@ -42,7 +41,7 @@ from rope_bench._diagnosis.in_worker.redeclaring import (
 )
 from rope_bench._errors import HarnessFault, Unavailable, Unsupported, UsageError
 from rope_bench._interpreter import interpret_triton, launch_count
-from rope_bench._results.records import EXCEPTIONS, Symptom
+from rope_bench._results.records import EXCEPTIONS, BackendRecord, Symptom
 from rope_bench._stages.activations import normal_values
 from rope_bench._stages.explanation import TRACE
 from rope_bench._stages.operation import Operation
@@ -51,7 +50,7 @@ from rope_bench._timing.bench import Bench
 from rope_bench._timing.sets import WrongWhileTimed
 from rope_bench._timing.summary import TimingSetup
 from rope_bench._wording import ITS_OWN_CHOICE
-from rope_bench._workers.messages import Description, Opening, Result, Survey, WorkerLost
+from rope_bench._workers.messages import Failed, Opening, Result, Survey, WorkerLost
 from rope_bench._workers.segfault import report_overruns
 
 _Answer = TypeVar("_Answer")
@@ -79,24 +78,27 @@ class Service:
         except (KernelRaised, Unsupported) as raised:
             error = raised.error if isinstance(raised, KernelRaised) else raised
             raise Unavailable(f"it failed to open:\n{user_traceback(error)}") from None
-        self._keeps_frequencies = opening.keeps_frequencies
+        self._opening = opening
         self._take(subject, opening.discovery)
         self._bench: Bench | None = None
 
     def _take(self, subject: Subject, found: Discovery) -> None:
         self._subject = as_discovered(subject, found)
-        self.investigator = Investigator(self._subject, self._keeps_frequencies)
+        self.investigator = Investigator(self._subject, self._opening.keeps_frequencies)
 
     def answer(self, request: Callable[["Service"], _Answer]) -> _Answer:
         try:
             return request(self)
+        except WrongWhileTimed as wrong:
+            if wrong.raised:
+                raise Failed(Result("error", str(wrong), "unknown", symptom=Symptom.TIMED)) from None
+            raise Failed(Result("fail", str(wrong), "state", symptom=Symptom.TIMED)) from None
         except (KernelRaised, torch.AcceleratorError) as raised:
             # A device may report a kernel's error late, to the harness.
             error = raised.error if isinstance(raised, KernelRaised) else raised
             reason = described(error) if type(raised) is KernelRaised else str(error).partition("\n")[0]
-            raise WorkerLost(
-                Result("crash", reason, self._subject.device.cause_of(error) or "unknown")
-            ) from None
+            cause = self._subject.device.cause_of(error) or "unknown"
+            raise WorkerLost(Result("crash", reason, cause)) from None
         except (Unsupported, *EXHAUSTED) as error:
             raise WorkerLost(Result("unsupported", str(error).partition(". ")[0])) from None
 
@@ -105,18 +107,20 @@ class Service:
             self._take(self._subject, found)
         return found
 
-    def describe(self) -> Description:
+    def describe(self) -> BackendRecord:
         profile, contract, scope = self._subject.profile, self._subject.contract, self._subject.scope
         accepted = {feature for variant in (scope, *scope.variants.values()) for feature in variant.accepts}
         specs = (spec for spec in SPECS if spec is ROTATION or spec.name in accepted)
-        return Description(
-            profile.device,
-            profile.driver,
-            profile.library,
-            profile.interpreted,
-            list(profile.untested),
-            {term: getattr(contract, term) for spec in specs for term in spec.precision},
-            Path(self._subject.source.file).name,
+        return BackendRecord(
+            backend=self._opening.spec.label,
+            named=self._opening.spec.named,
+            device=profile.device,
+            driver=profile.driver,
+            library=profile.library,
+            interpreted=profile.interpreted,
+            untested=list(profile.untested),
+            file=Path(self._subject.source.file).name,
+            **{term: getattr(contract, term) for spec in specs for term in spec.precision},
         )
 
     def version(self) -> Version:
@@ -184,31 +188,23 @@ class Service:
     def allclose_rejects(self, case: Case) -> bool:
         return allclose_rejects(self._subject, case)
 
-    def start_timing(self, case: Case, cache: str) -> TimingSetup | Result:
+    def start_timing(self, case: Case, cache: str) -> TimingSetup:
         try:
             self._bench = Bench(self._subject, case, cache)
         except (Unsupported, *EXHAUSTED) as error:
-            return Result("unsupported", f"could not be timed: {str(error).partition('. ')[0]}")
-        except WrongWhileTimed as wrong:
-            return _failed(wrong)
+            reason = f"could not be timed: {str(error).partition('. ')[0]}"
+            raise Failed(Result("unsupported", reason)) from None
         return self._bench.setup
 
-    def on_the_bench(self, step: Callable[[Bench], _Answer]) -> _Answer | Result:
+    @property
+    def bench(self) -> Bench:
         assert self._bench is not None
-        try:
-            return step(self._bench)
-        except WrongWhileTimed as wrong:
-            return _failed(wrong)
+        return self._bench
 
     def release(self) -> None:
         self._bench = None
         self._subject.runtime.release()
         self._subject.device.give_back_memory()
-
-
-def _failed(wrong: WrongWhileTimed) -> Result:
-    result = Result("fail", str(wrong), "state", symptom=Symptom.TIMED)
-    return replace(result, status="error", cause="unknown") if wrong.raised else result
 
 
 def prepare_for_workers() -> None:
@@ -234,7 +230,7 @@ def serve_requests(connection: Connection) -> None:
                 reply: tuple[bool, object] = (False, None)
             else:
                 reply = (False, service.answer(request))
-        except (UsageError, Unavailable, WorkerLost, HarnessFault) as error:
+        except (UsageError, Unavailable, Failed, HarnessFault) as error:
             reply = (True, error)
         except Exception:
             reply = (True, HarnessFault(traceback.format_exc()))

@@ -7,11 +7,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import cloudpickle
 import psutil
@@ -91,18 +92,22 @@ class Worker:
     def ask(
         self, request: "Callable[[Service], _Answer]", patience: float = 1.0, needs_device: bool = True
     ) -> _Answer:
-        """Send the function to the worker, and wait `patience` times the timeout. Raises WorkerLost."""
+        """Send the function to the worker, and wait `patience` times the timeout. Raises Failed."""
         if self._lost and needs_device:
             raise self._lost
         try:
-            answer: _Answer = (
-                self._answer_there(request, patience) if self._server else self._answer_here(request)
-            )
+            return self._answer_there(request, patience) if self._server else self._answer_here(request)
         except (UsageError, Unavailable, WorkerLost, HarnessFault):
             self._end_if_used_up()  # then any trouble is the kernel's
             self.close()
             raise
-        return answer
+
+    def try_asking(self, request: "Callable[[Service], _Answer]", patience: float = 1.0) -> _Answer | None:
+        """None if the worker is lost over it."""
+        try:
+            return self.ask(request, patience)
+        except WorkerLost:
+            return None
 
     def check(self, case: Case, repeat: bool, patience: float) -> Result:
         used = self._process is not None
@@ -115,19 +120,17 @@ class Worker:
         return result
 
     def discover(self) -> None:
-        """Calls a function a few times, to learn what its plan must hold."""
-        with contextlib.suppress(WorkerLost):  # its cases will say so
-            if found := self.ask(lambda service: service.discover()):
-                self.opening = replace(self.opening, discovery=found)
-                self.close()  # so that a fault of the very first call is still to come
+        """Calls a function a few times, to learn what its plan must hold. Its cases will show any crash."""
+        if found := self.try_asking(lambda service: service.discover()):
+            self.opening = replace(self.opening, discovery=found)
+            self.close()  # so that a fault of the very first call is still to come
 
     def _end_if_used_up(self) -> None:
         if (self._process or self._service) and (shortage := self._gauge.shortage()):
             self.close()
             if shortage.leaked:
-                raise self._for_good(
-                    Result("crash", shortage.reason, "state", symptom=Symptom.LEAK)
-                ) from None
+                leak = Result("crash", shortage.reason, "state", symptom=Symptom.LEAK)
+                raise self._for_good(leak) from None
 
     def _for_good(self, result: Result) -> WorkerLost:
         """In this process, there is no fresh worker to be had."""
@@ -137,13 +140,13 @@ class Worker:
         self._lost = WorkerLost(replace(result, reason=reason))
         return self._lost
 
-    def _answer_there(self, request: object, patience: float) -> Any:
+    def _answer_there(self, request: "Callable[[Service], _Answer]", patience: float) -> _Answer:
         assert self._server is not None
         patience *= 1 + self.opening.discovery.tunings / 2  # a case launches twice or more in any event
         try:
             if self._process is None:
                 self._start(self._server)
-            return self._exchange(request, self._timeout * patience)
+            return cast(_Answer, self._exchange(request, self._timeout * patience))
         except (WorkerLost, Unavailable, OSError):
             if self._server.closed:
                 raise Interrupted from None
@@ -185,7 +188,7 @@ class Worker:
             raise
         self._gauge = Gauge(pid)
 
-    def _exchange(self, request: object, seconds: float) -> Any:
+    def _exchange(self, request: object, seconds: float) -> object:
         assert self._process is not None
         (pid, connection), deadline = self._process, time.monotonic() + seconds
         try:
@@ -196,9 +199,8 @@ class Worker:
                     raise EOFError
                 if time.monotonic() >= deadline:
                     self.close()
-                    reason = (
-                        f"no answer within {seconds:.4g} s{_quoted(self._log.last_lines(_LINES_OF_A_HANG))}"
-                    )
+                    output = _quoted(self._log.last_lines(_LINES_OF_A_HANG))
+                    reason = f"no answer within {seconds:.4g} s{output}"
                     raise WorkerLost(Result("timeout", reason, "unknown"))
             raised, value, trace = connection.recv()
         except (EOFError, ConnectionError, psutil.NoSuchProcess):
@@ -229,6 +231,16 @@ class Worker:
         code = None if self._server.closed else self._server.reap(pid)
         connection.close()
         return code
+
+
+@contextlib.contextmanager
+def waiting_threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """To wait on several workers. On Ctrl-C they end as those are killed, which joining would put off."""
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _quoted(output: str) -> str:

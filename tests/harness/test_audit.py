@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import rope_bench
-from rope_bench._audit.catalogue import planted_faults
+from rope_bench._audit.running import planted_faults
 from rope_bench._bindings.spec import parse_specs
 from rope_bench._cases.selection import select
 from rope_bench._cli.app import app
@@ -35,8 +35,7 @@ def test_the_catalogue_covers_every_kind_and_cause():
 
 def test_the_catalogue_loads_without_torch():
     code = (
-        "import sys, rope_bench._audit.running, rope_bench._audit.catalogue as c; "
-        "assert c.planted_faults() and 'torch' not in sys.modules"
+        "import sys, rope_bench._audit.running as c; assert c.planted_faults() and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
@@ -78,7 +77,7 @@ def test_an_audit_of_a_users_suite(tmp_path, monkeypatch):
 
 def test_a_wrong_cause_fails_the_audit(monkeypatch):
     mislabelled = msgspec.structs.replace(planted_faults(["sine-flipped"])[0], cause="span")
-    monkeypatch.setattr("rope_bench._cli.running.planted_faults", lambda _: [mislabelled])
+    monkeypatch.setattr("rope_bench._audit.running.planted_faults", lambda _: [mislabelled])
     result = CliRunner().invoke(app, ["audit", "-s", "smoke", "--device", "cpu"])
     assert result.exit_code == 1 and "caught 1 of 1, 0 with the right cause" in result.stdout
 

@@ -226,13 +226,12 @@ def test_a_crash_is_charged_its_own_time_and_not_that_of_the_other_backends(monk
 
     def track(seconds, result):
         def check(worker, case):
-            clock[0] += worker.seconds
-            return worker.result
+            clock[0] += seconds
+            return result
 
-        monkeypatch.setattr(timing.Checker, "result", lambda _, *arguments: check(*arguments))
         planned = Planned(resolve({}), "grid", None)
         own = Mock(stopped="", plan=[planned], tasks=[Task(0, planned)], description=Mock(interpreted=False))
-        own.worker.seconds, own.worker.result = seconds, result
+        own.checker.result = check
         return own
 
     monkeypatch.setattr(timing, "time", Mock(monotonic=lambda: clock[0]))

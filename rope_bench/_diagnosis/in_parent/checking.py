@@ -69,11 +69,8 @@ class Checker:
 
     def _result(self, worker: Worker, case: Case) -> Result:
         result = checked(worker, case)
-        if (
-            result.status in FAILING
-            and result.symptom not in RACES
-            and (assumed := _assumed(worker, case, result))
-        ):
+        may_assume = result.status in FAILING and result.symptom not in RACES
+        if may_assume and (assumed := _assumed(worker, case, result)):
             return assumed
         if result.status == "crash":
             return _with_layout(worker, case, result)
@@ -81,9 +78,8 @@ class Checker:
             return result
         diagnosed = _diagnosed(worker, case, result)
         if diagnosed.cause != "state" and (afresh := self._if_stale(worker, case, diagnosed)):
-            return replace(
-                result, cause="state", key=STATE_KEY, symptom=afresh, reason=f"{STATE} ({result.reason})"
-            )
+            reason = f"{STATE} ({result.reason})"
+            return replace(result, cause="state", key=STATE_KEY, symptom=afresh, reason=reason)
         return diagnosed
 
     def _if_stale(self, worker: Worker, case: Case, result: Result) -> Symptom | None:
@@ -113,7 +109,9 @@ def _assumed(worker: Worker, case: Case, failure: Result) -> Result | None:
     plain = vary(case, arguments="plain") if case.arguments != "plain" else None
     if plain and checked(worker, plain).status == "pass":
         symptom = Symptom.ASSUMED_ARGUMENTS
-    elif failure.symptom in MISUSES and _passes_with_constant_positions(worker, case):
+    elif failure.symptom in MISUSES and worker.try_asking(
+        lambda service: service.passes_with_constant_positions(case), patience(case)
+    ):
         symptom = Symptom.ASSUMED_POSITIONS
     else:
         return None
@@ -122,18 +120,10 @@ def _assumed(worker: Worker, case: Case, failure: Result) -> Result | None:
     return replace(failure, cause=found.cause, key=found.key, symptom=symptom, reason=reason)
 
 
-def _passes_with_constant_positions(worker: Worker, case: Case) -> bool:
-    try:
-        return worker.ask(lambda service: service.passes_with_constant_positions(case), patience(case))
-    except WorkerLost:
-        return False
-
-
 def _diagnosed(worker: Worker, case: Case, failure: Result) -> Result:
+    waiting = DIAGNOSIS_PATIENCE * patience(case)
     try:
-        if found := worker.ask(
-            lambda service: service.investigator.about(case), DIAGNOSIS_PATIENCE * patience(case)
-        ):
+        if found := worker.ask(lambda service: service.investigator.about(case), waiting):
             return replace(failure, cause=found.cause, key=found.key, reason=found.sentence)
     except WorkerLost as lost:
         # A simpler case crashed, which may itself say what is wrong.

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from rope_bench._cases.case import INDEXED_TABLES, Case, element_count, is_sparse
 from rope_bench._cases.resolve import vary
@@ -26,11 +25,6 @@ _TRIVIAL: tuple[Callable[[Case], bool], ...] = (
 
 # Whether a case fails as the group does; None if it cannot be run.
 Probe = Callable[[Case], bool | None]
-
-
-class _Choice(NamedTuple):
-    clause: Clause
-    by_chance: bool  # so few failures could share it by accident
 
 
 def condition(failing: Sequence[Case], passing: Sequence[Case], example: Case, probe: Probe) -> str:
@@ -58,11 +52,8 @@ def condition(failing: Sequence[Case], passing: Sequence[Case], example: Case, p
             for around in farther:
                 breaking += [case for case in around if not clause.holds(case)][:2]
             # One that passes may only have moved a threshold, so it is tried further out too.
-            breaking += [
-                far
-                for far in map(_further_out, breaking[:_PROBES_PER_CLAUSE])
-                if far and not clause.holds(far)
-            ]
+            further = filter(None, map(_further_out, breaking[:_PROBES_PER_CLAUSE]))
+            breaking += [case for case in further if not clause.holds(case)]
             answers = {case: probe(case) for case in breaking}
             refuting += [case for case, fails in answers.items() if fails]
             refuting += _lower_threshold(clause, failing, probe)
@@ -82,7 +73,8 @@ def _further_out(case: Case) -> Case | None:
     return vary(case, max_position=min(max(8 * case.max_position, _FAR_POSITION), 2**31 - 1))
 
 
-def _chosen(failing: Sequence[Case], passing: Sequence[Case]) -> Iterator[_Choice]:
+def _chosen(failing: Sequence[Case], passing: Sequence[Case]) -> Iterator[tuple[Clause, bool]]:
+    """Each with whether so few failures could share it by accident."""
     clauses = clauses_true_of(failing)
     for _ in range(_MOST_CLAUSES):
         if not passing or not clauses:
@@ -93,7 +85,7 @@ def _chosen(failing: Sequence[Case], passing: Sequence[Case]) -> Iterator[_Choic
         if ruled_out < 0.4 * len(passing) or ruled_out < len(failing) / 20:
             return
         share = (len(kept) + len(failing)) / (len(passing) + len(failing))
-        yield _Choice(best, share ** len(failing) > _BY_CHANCE)
+        yield best, share ** len(failing) > _BY_CHANCE
         passing = kept
 
 

@@ -24,7 +24,6 @@ from rope_bench._diagnosis.in_parent.conditions import condition
 from rope_bench._diagnosis.simplify import plainest, reduced, same_frequencies, shrunk
 from rope_bench._errors import Unavailable
 from rope_bench._results.records import FAILING, WRONG_FORMS, Cause, FindingRecord, Status, Symptom
-from rope_bench._stages.explanation import Explanation
 from rope_bench._workers.messages import WorkerLost
 from rope_bench._workers.worker import Worker
 
@@ -105,9 +104,8 @@ def _assumption_findings(track: Tested, groups: Sequence[Sequence[Failure]]) -> 
     assumptions = [assumption_of(example.case, example.symptom) for example in examples]
     declaration = ""
     with contextlib.suppress(WorkerLost, Unavailable):
-        declaration = (
-            track.worker.ask(lambda service: service.declaration_assuming(assumptions)) if groups else ""
-        )
+        if groups:
+            declaration = track.worker.ask(lambda service: service.declaration_assuming(assumptions))
     return [
         FindingRecord(
             backend=track.label,
@@ -170,13 +168,6 @@ def _in_time(test: Callable[[Case], bool]) -> Callable[[Case], bool]:
     return lambda case: time.monotonic() < deadline and test(case)
 
 
-def _explained(track: Tested, case: Case) -> Explanation | None:
-    try:
-        return track.worker.ask(lambda service: service.investigator.explain(case), patience(case))
-    except WorkerLost:
-        return None
-
-
 def _probe(track: Tested) -> Callable[[Case], bool | None]:
     """Whether a case fails, in whatever way: one fault can show under several causes."""
     deadline = time.monotonic() + _SECONDS_PER_SEARCH
@@ -201,7 +192,9 @@ def _shrunk(track: Tested, example: Failure) -> tuple[Case, Case, str]:
     def says_the_same(case: Case) -> bool:
         if track.worker.opening.keeps_frequencies and not same_frequencies(plain, case):
             return False
-        if other := _explained(track, case):
+        if other := track.worker.try_asking(
+            lambda service: service.investigator.explain(case), patience(case)
+        ):
             said[case] = other
         return other is not None and (other.cause, other.key) == (found.cause, found.key)
 
@@ -235,9 +228,8 @@ def _call_sequence(track: Tested, group: Sequence[Failure]) -> tuple[Case, str]:
     worker, first = track.worker, group[0].case
     plain = plainest(first, lambda case: checked(worker, case, repeat=False).status != "unsupported")
     tried = [vary(plain, calls=calls) for calls in _EARLIER_CALLS]
-    tried += [failure.case for failure in group if failure.case.calls in _EARLIER_CALLS][
-        :_MOST_SEQUENCES_TRIED
-    ]
+    in_sequence = [failure.case for failure in group if failure.case.calls in _EARLIER_CALLS]
+    tried += in_sequence[:_MOST_SEQUENCES_TRIED]
     tried += [vary(first, calls=calls) for calls in _EARLIER_CALLS]
     for case in filter(None, tried):
         if (result := checked_afresh(worker, case)).status not in FAILING:
