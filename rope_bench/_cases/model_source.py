@@ -20,9 +20,11 @@ def understood(name: str, config: Mapping[str, Any]) -> Reading:
         return read_config(config)
 
 
-def fetch_model(source: str) -> tuple[str, Reading]:
+def fetch_model(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[str, Reading]:
     """A short name, and what was read."""
-    path = typed_path(source)
+    if isinstance(source, Mapping):
+        return "model", understood("model", source)
+    path = typed_path(source := str(source))
     with _refusing(source):
         if path.exists() or path.suffix.lower() in (".json", ".gguf") or source.startswith((".", "/", "~")):
             folder = path if path.is_dir() else path.parent if path.name in _NAMED_BY_FOLDER else None

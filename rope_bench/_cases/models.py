@@ -1,11 +1,10 @@
 """Grids made from what was read of a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.model_checks import checks_of
-from rope_bench._cases.model_workloads import workloads_of
 from rope_bench._cases.scaling import PARAMETER_TYPES
 from rope_bench._cases.spelling import axis_value
 from rope_reference._formats.reading import MAIN_PARTS, Reading
@@ -16,6 +15,23 @@ _SCALING_WORDS = {
     "default": "no scaling",
     "per-axis": "a ladder of frequencies for each axis",
     "factors": "a factor for each frequency",
+}
+_TIMED_SIZES = (
+    ("decode", 1, 1, None),
+    ("decode", 64, 1, None),
+    ("prefill", 1, 512, "cpu"),
+    ("prefill", 4, 4096, "gpu"),
+)
+_LONGEST_TIMED_CONTEXT = 4096
+# The form in which serving engines call a kernel. A backend that takes another gets its own.
+_AS_SERVED = {
+    "inplace": True,
+    "source": "position-table",
+    "table_dtype": "float32",
+    "positions": "offset",
+    "fp8": "none",
+    "padding": "none",
+    "slot_order": "paged",
 }
 
 
@@ -55,32 +71,29 @@ def _norm_axes(norm: QkNorm | None) -> Axes:
     return axes | {"weights": ("random" if norm.weighted else "none",)}
 
 
-def _with_norm(layer: Layer, grids: Sequence[Grid]) -> list[Grid]:
-    """Sampled, so that a kernel without the norm is judged on the rest."""
-    if not (axes := _norm_axes(layer.qk_norm)):
-        return []
-    return [
-        replace(grid.with_axes(axes), name=f"{grid.name}, with its norm", sample=min(grid.sample or 1, 12))
-        for grid in grids
+def _checks(name: str, layer: Layer) -> list[Grid]:
+    plain = checks_of(name, layer, _axes(layer), _sections(layer), _context(layer))
+    if not (norm := _norm_axes(layer.qk_norm)):
+        return plain
+    # These are sampled, so that a kernel without the norm is judged on the rest.
+    return plain + [
+        replace(grid.with_axes(norm), name=f"{grid.name}, with its norm", sample=min(grid.sample or 1, 12))
+        for grid in plain
     ]
 
 
 def model_gaps(name: str, model: Reading, *, pairing_is_set: bool = False) -> list[str]:
     """Why a run on this model is incomplete, however many cases pass."""
-    guess = (
-        [f"{model.guess} State it, as in --set pairing=half."] if model.guess and not pairing_is_set else []
-    )
-    return [f"model {name}: {sentence}" for sentence in (*model.unread, *guess)]
+    gaps = list(model.unread)
+    if model.guess and not pairing_is_set:
+        gaps.append(f"{model.guess} State it, as in --set pairing=half.")
+    return [f"model {name}: {sentence}" for sentence in gaps]
 
 
 def model_grids(name: str, model: Reading, command: str) -> dict[str, list[Grid]]:
     """The grids of each part and layer type, by its title."""
-    if command == "perf":
-        return {title: _workloads(title, layer) for title, layer in _titled(name, model).items()}
-    plain = {title: _checks(title, layer) for title, layer in _titled(name, model).items()}
-    return {
-        title: plain[title] + _with_norm(layer, plain[title]) for title, layer in _titled(name, model).items()
-    }
+    grids_of = _workloads if command == "perf" else _checks
+    return {title: grids_of(title, layer) for title, layer in _titled(name, model).items()}
 
 
 def _titled(name: str, model: Reading) -> dict[str, Layer]:
@@ -104,12 +117,8 @@ def _axes(layer: Layer) -> Axes:
     if parameters["rope_type"] != "proportional":
         kept.pop("partial_rotary_factor", None)
     same = layer.output_pairing == layer.pairing
-    values = {
-        **{
-            axis: getattr(layer, axis)
-            for axis in ("heads", "k_heads", "head_dim", "rotary_dim", "rotary_start")
-        },
-        "pairing": layer.pairing,
+    as_read = ("heads", "k_heads", "head_dim", "rotary_dim", "rotary_start", "pairing")
+    values = {axis: getattr(layer, axis) for axis in as_read} | {
         "output_pairing": "same" if same else layer.output_pairing,
         "conjugate": layer.conjugate,
         "base": parameters["rope_theta"],
@@ -130,10 +139,21 @@ def _sections(layer: Layer) -> tuple[str, ...]:
     return (f"{layer.section_layout}:{sizes}", "none") if layer.sections else ("none",)
 
 
-def _checks(name: str, layer: Layer) -> list[Grid]:
-    return checks_of(name, layer, _axes(layer), _sections(layer), _context(layer))
-
-
 def _workloads(name: str, layer: Layer) -> list[Grid]:
-    rotation = {**_axes(layer), "sections": _sections(layer)[:1]}
-    return workloads_of(name, layer, rotation, _norm_axes(layer.qk_norm))
+    """The rotation alone, as many libraries do no more, and then with each further stage of the chain."""
+    rotation, norm = {**_axes(layer), "sections": _sections(layer)[:1]}, _norm_axes(layer.qk_norm)
+    decodes = layer.rope_parameters["rope_type"] != "per-axis"  # an image's tokens all come at once
+    plain = {**rotation, "dtype": ("bfloat16",), "norm": ("none",), "store": ("none",)}
+    chains = {name: plain}
+    if norm:
+        chains[f"{name}, with its norm"] = {**plain, **norm}
+    # Where the end of a head rotates, as in MLA, the cache holds a latent whose width is not read.
+    if decodes and layer.k_heads and not layer.rotary_start:
+        chains[f"{name}, with its {'norm and ' if norm else ''}store"] = {**plain, **norm, "store": ("kv",)}
+    prefer = _AS_SERVED | {"max_position": min(layer.max_position_embeddings, _LONGEST_TIMED_CONTEXT) - 1}
+    return [
+        Grid(f"{phase} {title}", {**axes, "batch": (batch,), "seq": (seq,)}, device=device, prefer=prefer)
+        for title, axes in chains.items()
+        for phase, batch, seq, device in _TIMED_SIZES
+        if decodes or phase != "decode"
+    ]

@@ -127,11 +127,8 @@ def _why_none_resolves(trials: Iterable[Mapping[str, Any]]) -> str | None:
 
 def _all_axes(grid: Grid, scope: Scope) -> Axes:
     """The grid's `prefer` is dropped if the backend then supports some of its cases, and else none."""
-    omitted = (
-        (scope.omitted,)
-        if scope.omitted in grid.axes.get("omitted", [scope.omitted])
-        else grid.axes["omitted"]
-    )
+    listed = grid.axes.get("omitted", (scope.omitted,))
+    omitted = (scope.omitted,) if scope.omitted in listed else listed
     preferred, plain = (
         {**_open_axes(g, scope), **grid.axes, "omitted": omitted} for g in (grid, replace(grid, prefer={}))
     )
@@ -142,18 +139,10 @@ def _all_axes(grid: Grid, scope: Scope) -> Axes:
 
 def _open_axes(grid: Grid, scope: Scope) -> Axes:
     """An axis that a grid leaves open takes the grid's preference, or else the backend's first choice."""
-    listed = grid.axes
-    chosen: dict[str, tuple[object, ...]] = {
-        axis: (allowed[0],) for axis, allowed in scope.axes.items() if allowed
-    }
+    chosen: dict[str, tuple[object, ...]] = {axis: (own[0],) for axis, own in scope.axes.items() if own}
     if len(scope.axes.get("output_pairing", ())) != 1:
         chosen.pop("output_pairing", None)
-    wants_positions = any(
-        value not in ("sequence", "none")
-        for axis in ("positions", "sections")
-        for value in listed.get(axis, ())
-    )
-    if wants_positions:
+    if {*grid.axes.get("positions", ()), *grid.axes.get("sections", ())} - {"sequence", "none"}:
         sources = scope.axes.get("source", CHOICES["source"])
         by_position = [source for source in sources if source not in INDEXED_TABLES]
         chosen["source"] = tuple(by_position[:1] or sources[:1])

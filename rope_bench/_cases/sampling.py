@@ -43,9 +43,8 @@ def with_distinct_axes(case: Case, scope: Scope) -> Case:
     if case.batch * case.seq > _MOST_TOKENS_LOOKED_AT or not axes_agree(case):
         return case
     others = (vary(case, positions="scattered", seq=case.seq + more) for more in range(4))
-    return next(
-        (other for other in others if other and scope.supports(other) and not axes_agree(other)), case
-    )
+    distinct = (other for other in others if other and scope.supports(other) and not axes_agree(other))
+    return next(distinct, case)
 
 
 def sampled(seed: str, listed: Axes, limit: int, scope: Scope) -> list[Case]:
@@ -73,6 +72,5 @@ def sampled(seed: str, listed: Axes, limit: int, scope: Scope) -> list[Case]:
     sizes = [count for values in listed.values() if (count := len(set(values))) > 1]
     all_pairs = sum(a * b for a, b in itertools.combinations(sizes, 2))
     share = len(covered) / all_pairs if all_pairs else 1.0
-    return list(chosen | dict.fromkeys(candidates))[
-        : min(limit, max(1, len(chosen), math.ceil(limit * share)))
-    ]
+    count = min(limit, max(1, len(chosen), math.ceil(limit * share)))
+    return list(chosen | dict.fromkeys(candidates))[:count]

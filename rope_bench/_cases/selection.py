@@ -1,6 +1,5 @@
 """The cases that a run asks for: suites, models, settings and single cases."""
 
-import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ from typing import Any, Literal
 from rope_bench._cases import models
 from rope_bench._cases.case import Case, all_axes
 from rope_bench._cases.grid import Axes, Grid
-from rope_bench._cases.model_source import fetch_model, understood
+from rope_bench._cases.model_source import fetch_model
 from rope_bench._cases.planning import refuse_impossible
 from rope_bench._cases.spelling import parse_setting
 from rope_bench._cases.suite import builtin_suites, load_suite, refuse_oversized
@@ -73,12 +72,7 @@ def select(
         names.append(suite.name)
         grids += suite.grids
         unread += suite.unread
-    for source in model_sources:
-        name, model = (
-            ("model", understood("model", source))
-            if isinstance(source, Mapping)
-            else fetch_model(str(source))
-        )
+    for name, model in map(fetch_model, model_sources):
         name = _unused_name(name, names)
         unread += models.model_gaps(name, model, pairing_is_set="pairing" in settings)
         names.append(name)
@@ -93,7 +87,10 @@ def select(
     trusted = {"", *(f"suite {name}" for name in builtin_suites())}
     for grid, with_settings in zip(grids, changed, strict=True):
         if grid.origin.lower() not in trusted:
-            _refuse_unless_either_is_possible(grid, with_settings)
+            try:
+                refuse_impossible([grid])
+            except UsageError:  # settings may rule out some of a grid's values, or make them possible
+                refuse_impossible([with_settings])
     if settings:
         refuse_impossible(changed, settings)
     return Selection(names, changed, ids, remarks, list(dict.fromkeys(values)), layers, unread)
@@ -103,10 +100,3 @@ def _unused_name(name: str, taken: Sequence[str]) -> str:
     """Checkpoints often share a name, and coverage is counted by name."""
     numbered = (f"{name} ({number})" for number in count(2))
     return next(candidate for candidate in chain([name], numbered) if candidate not in taken)
-
-
-def _refuse_unless_either_is_possible(grid: Grid, with_settings: Grid) -> None:
-    """Settings may rule out some of a grid's values, or make them possible."""
-    with contextlib.suppress(UsageError):
-        return refuse_impossible([grid])
-    return refuse_impossible([with_settings])

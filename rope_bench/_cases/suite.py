@@ -1,6 +1,8 @@
 """Suites: TOML files of grids. docs/suites.md describes the format."""
 
+import io
 import os.path
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -16,11 +18,12 @@ from rope_bench._cases.model_source import understood
 from rope_bench._cases.models import model_gaps, model_grids
 from rope_bench._cases.spelling import axis_name, axis_value
 from rope_bench._cases.steering import ELEMENTS, ROLES
-from rope_bench._cases.toml import listed, read_toml
 from rope_bench._errors import UsageError
 from rope_bench._paths import is_file, typed_path
+from rope_reference._documents import parsed, small_file
 
 _DEEPEST_INCLUDE = 64
+_TAKEN_AS_GIVEN = ("sample", "budget", "steer", "each", "device", "compiled")  # of a grid's options
 _Place = tuple[str, str]  # a file's real folder, on which its includes depend, and its name
 
 
@@ -112,6 +115,26 @@ def _locate(name: str, folder: Path) -> Path:
     raise UsageError.unknown("suite", name, known)
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    """Raises UsageError with the cause; the caller adds the file's name."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(small_file(path)), encoding="utf-8-sig").read()
+        return dict(parsed(tomllib.loads, text))
+    except OSError as error:
+        raise UsageError(error.strerror) from None
+    except UnicodeDecodeError:
+        raise UsageError("not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"not valid TOML: {error}") from None
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def listed(value: Any) -> list[Any]:
+    """A single value may stand for a list."""
+    return value if isinstance(value, list) else [value]
+
+
 def _read(path: Path) -> _SuiteFile:
     document = read_toml(path)
     for key in document:
@@ -145,16 +168,5 @@ def _grid(table: dict[str, Any], defaults: dict[str, Any], suite: str, number: i
             raise UsageError.unknown("axis to steer", axis, ROLES)
         if axis not in (*axes, ELEMENTS):
             raise UsageError(f"grid {name!r}: to steer {axis}, list some values of it too")
-    return Grid(
-        name,
-        axes,
-        options.sample,
-        budget=options.budget,
-        steer=options.steer,
-        each=options.each,
-        device=options.device,
-        compiled=options.compiled,
-        prefer=prefer,
-        origin=origin,
-        seed=options.name or str(number),
-    )
+    as_given = {key: getattr(options, key) for key in _TAKEN_AS_GIVEN}
+    return Grid(name, axes, prefer=prefer, origin=origin, seed=options.name or str(number), **as_given)

@@ -23,21 +23,21 @@ def report(
     junit: options.Junit = None,
 ) -> None:
     """Merge stored runs into tables and exports. Timings from several devices give a hardware comparison."""
-    exports = {"csv": csv, "html": html, "markdown": markdown, "junit": junit}
+    exports = {"csv": csv, "markdown": markdown, "junit": junit, "html": html}
     refuse_bad_exports(files, exports)
     present(files, exports, whole=True)
 
 
 def present(files: Sequence[Path], exports: Mapping[str, Path | None], whole: bool) -> None:
     from rope_bench._reports.exports import write_exports
+    from rope_bench._reports.merged import Merged
     from rope_bench._reports.terminal import print_summary
-    from rope_bench._reports.verdict import verdict_of
     from rope_bench._results.reading import read_run
 
-    runs = [read_run(file) for file in files]
-    write_exports(runs, whole=whole, **exports)
-    print_summary(Terminal(), runs, whole=whole)
-    raise typer.Exit(verdict_of(runs, whole=whole).exit_status)
+    merged = Merged([read_run(file) for file in files], whole=whole)
+    write_exports(merged, **exports)
+    print_summary(Terminal(), merged)
+    raise typer.Exit(merged.verdict.exit_status)
 
 
 def compare(
@@ -46,11 +46,11 @@ def compare(
     threshold: Annotated[float | None, typer.Option(metavar="SHARE", help=_THRESHOLD)] = None,
 ) -> None:
     """Say what got slower or began to fail, and exit with 1 if anything did. Two devices get no verdict."""
-    from rope_bench._reports.compare import DEFAULT_THRESHOLD, compare_runs
+    from rope_bench._reports.compare import DEFAULT_THRESHOLD, Comparison
     from rope_bench._reports.compare_terminal import print_comparison
     from rope_bench._results.reading import read_run
 
     share = DEFAULT_THRESHOLD if threshold is None else threshold
-    comparison = compare_runs(read_run(old), read_run(new), threshold=share)
+    comparison = Comparison(read_run(old), read_run(new), threshold=share)
     print_comparison(Terminal(), comparison)
     raise typer.Exit(comparison.exit_status)

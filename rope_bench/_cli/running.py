@@ -90,7 +90,7 @@ def _run(command: Command, out: Path | None, resume: bool, verbose: bool, **give
         TRACE.handlers = [logging.StreamHandler()]
     if resume and not out:
         raise UsageError("--resume needs --out, the results file to finish")
-    exports = {name: given.pop(name) for name in ("csv", "html", "markdown", "junit")}
+    exports = {name: given.pop(name) for name in ("csv", "markdown", "junit", "html")}
     given |= {name: given[name] or () for name in ("backends", "suites", "models", "settings", "cases")}
     given |= {"settings": parse_settings(given["settings"]), "isolate": not given.pop("no_isolate")}
     request = request_for(command, **given)

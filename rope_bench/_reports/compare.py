@@ -1,7 +1,6 @@
 """Two runs, row against row: the regression gate."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, get_args
 
 import pandas as pd
@@ -9,7 +8,7 @@ import pandas as pd
 from rope_bench._cases.case import AXES
 from rope_bench._errors import UsageError
 from rope_bench._reports.accuracy import that_ran
-from rope_bench._reports.merged import merge
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.significance import Change, Outcome, Timing, judge_timings
 from rope_bench._reports.speed_tables import hardware_table
 from rope_bench._reports.table import Table
@@ -26,76 +25,57 @@ _REFUSALS = (NOT_DECLARED, OUTSIDE_WHEN, BY_BACKEND)
 _WRONG = (*FAILING, "xfail")
 
 
-@dataclass
 class Comparison:
     """In the frames of matched rows, the old run's columns end in `_old`."""
 
-    old: StoredRun
-    new: StoredRun
-    threshold: float
-    only_old: pd.DataFrame
-    only_new: pd.DataFrame
-    new_failures: pd.DataFrame
-    added_failures: pd.DataFrame  # of cases that only the new run has
-    other_statuses: pd.DataFrame
-    grown_errors: pd.DataFrame
-    timings: list[tuple[Any, Change]]
-    hardware: Table | None
-    remarks: list[str]
-    retreats: list[str]  # how backends now promise less
-    missing: list[str]  # what the old run tested, and the new one was not asked to or could not
-    exit_status: int = field(init=False)
-    headline: str = field(init=False)
+    def __init__(self, old: StoredRun, new: StoredRun, *, threshold: float = DEFAULT_THRESHOLD) -> None:
+        """`threshold` is the smallest change in time that counts, as a fraction."""
+        if not 0 <= threshold < 1:
+            raise UsageError(f"--threshold is a share, such as 0.05 for 5%, not {threshold:g}")
+        _refuse_unlike(old, new)
+        self.old, self.new, self.threshold = old, new, threshold
+        is_perf = new.header.command == "perf"
+        matched, self.only_old, only_new = _match(old.rows, new.rows)
+
+        added = only_new["status"].isin(_WRONG) & ~_known_before(old, new, only_new)
+        self.added_failures, self.only_new = only_new[added], only_new[~added]
+
+        changed = matched[matched["status"] != matched["status_old"]]
+        broke = changed["status"].isin(_WRONG) & ~changed["status_old"].isin(FAILING)
+        # That a kernel is interpreted on another device, and so not timed, is not its doing.
+        excused = (changed["device"] != changed["device_old"]) & changed["interpreted"]
+        broke |= (changed["status"] == "unsupported") & (changed["status_old"] == "pass") & ~excused
+        self.new_failures, self.other_statuses = changed[broke], changed[~broke]
+
+        moved = matched["device"] != matched["device_old"]
+        # A wrong result is wrong on any device, but times from two devices say nothing about the kernel.
+        judged = matched[~moved] if is_perf else matched
+        passing = judged[(judged["status"] == "pass") & (judged["status_old"] == "pass")]
+        self.grown_errors = passing[passing["max_abs_error"] > GROWN_ERROR * passing["max_abs_error_old"]]
+        self.timings = _timings(passing, threshold) if is_perf else []
+        self.hardware = _hardware(old, new) if is_perf else None
+        self.remarks = _remarks(old, new, not is_perf and bool(moved.any()))
+
+        # Where a kernel's constants choose the cases, another version has others, and has lost nothing.
+        steered = {grid for record in new.backends for grid in record.steered}
+        lost = that_ran(self.only_old[~self.only_old["grid"].isin(steered)])
+        self.retreats = list(_retreats(old, new, lost))  # how backends now promise less
+        self.missing = list(_missing(old, new, lost))  # what the new run was not asked to test, or could not
+        self.exit_status, self.headline = _conclusion(self, matched, judged)
 
 
-def compare_runs(old: StoredRun, new: StoredRun, *, threshold: float = DEFAULT_THRESHOLD) -> Comparison:
-    """`threshold` is the smallest change in time that counts, as a fraction."""
-    if not 0 <= threshold < 1:
-        raise UsageError(f"--threshold is a share, such as 0.05 for 5%, not {threshold:g}")
+def _refuse_unlike(old: StoredRun, new: StoredRun) -> None:
     if old.header.command != new.header.command:
         raise UsageError(
             f"{old.name} is a {old.header.command} run and {new.name} is a {new.header.command} run; "
             "compare two of one kind"
         )
-    is_perf = new.header.command == "perf"
-    if is_perf and len({*old.rows["method"], *new.rows["method"]}) > 1:
+    if new.header.command == "perf" and len({*old.rows["method"], *new.rows["method"]}) > 1:
         earlier = min(old, new, key=lambda run: run.rows["method"].min())
         raise UsageError(
             f"{earlier.name} was timed by an earlier method, so its times do not compare with the other's; "
             "time its kernels again with this release"
         )
-    matched, only_old, only_new = _match(old.rows, new.rows)
-    moved = matched["device"] != matched["device_old"]
-    # A wrong result is wrong on any device, but times from two devices say nothing about the kernel.
-    judged = matched[~moved] if is_perf else matched
-    changed = matched[matched["status"] != matched["status_old"]]
-    broke = changed["status"].isin(_WRONG) & ~changed["status_old"].isin(FAILING)
-    added = only_new["status"].isin(_WRONG) & ~_known_before(old, new, only_new)
-    # That a kernel is interpreted on another device, and so not timed, is not its doing.
-    excused = (changed["device"] != changed["device_old"]) & changed["interpreted"]
-    broke |= (changed["status"] == "unsupported") & (changed["status_old"] == "pass") & ~excused
-    passing = judged[(judged["status"] == "pass") & (judged["status_old"] == "pass")]
-    # Where a kernel's constants choose the cases, another version has others, and has lost nothing.
-    steered = {grid for record in new.backends for grid in record.steered}
-    lost = that_ran(only_old[~only_old["grid"].isin(steered)])
-    comparison = Comparison(
-        old,
-        new,
-        threshold,
-        only_old,
-        only_new[~added],
-        new_failures=changed[broke],
-        added_failures=only_new[added],
-        other_statuses=changed[~broke],
-        grown_errors=passing[passing["max_abs_error"] > GROWN_ERROR * passing["max_abs_error_old"]],
-        timings=_timings(passing, threshold) if is_perf else [],
-        hardware=_hardware(old, new) if is_perf else None,
-        remarks=_remarks(old, new, not is_perf and bool(moved.any())),
-        retreats=list(_retreats(old, new, lost)),
-        missing=list(_missing(old, new, lost)),
-    )
-    comparison.exit_status, comparison.headline = _conclusion(comparison, matched, judged)
-    return comparison
 
 
 def _asked_the_same(old: StoredRun, new: StoredRun) -> bool:
@@ -182,7 +162,7 @@ def _timings(passing: pd.DataFrame, threshold: float) -> list[tuple[Any, Change]
 def _hardware(old: StoredRun, new: StoredRun) -> Table | None:
     """The timings on devices that only one of the runs used."""
     shared = set(that_ran(old.rows)["device"]) & set(that_ran(new.rows)["device"])
-    rows = merge([old, new]).rows
+    rows = Merged([old, new]).rows
     return hardware_table(rows[~rows["device"].isin(shared)], every_backend=True) or None
 
 

@@ -8,40 +8,32 @@ import pandas as pd
 
 from rope_bench._reports.junit import junit_xml
 from rope_bench._reports.markdown import markdown_summary
-from rope_bench._reports.merged import merge
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.overview import not_tested_line
 from rope_bench._reports.saving import saved
 from rope_bench._reports.text import printable
 from rope_bench._results.reading import StoredRun, flat_rows
 
 
-def write_exports(
-    runs: Sequence[StoredRun],
-    *,
-    csv: Path | None = None,
-    html: Path | None = None,
-    markdown: Path | None = None,
-    junit: Path | None = None,
-    whole: bool = True,
-) -> None:
-    if csv:
-        with saved("csv", csv) as file:
-            _write_csv(runs, file)
-    if not (html or markdown or junit):
-        return
-    merged = merge(runs, whole=whole)
-    if markdown:
-        with saved("markdown", markdown) as file:
-            file.write(markdown_summary(merged))
-    if junit:
-        with saved("junit", junit) as file:
-            file.write(junit_xml(merged))
-    if html:
-        # matplotlib takes longer to import than the other reports take to write.
-        from rope_bench._reports.html import html_page
+def write_exports(merged: Merged, **paths: Path | None) -> None:
+    """Each keyword is a kind of export."""
+    for kind, path in paths.items():
+        if path:
+            with saved(kind, path) as file:
+                if kind == "csv":
+                    _write_csv(merged.files, file)
+                else:
+                    file.write(_DOCUMENTS[kind](merged))
 
-        with saved("html", html) as file:
-            file.write(html_page(merged))
+
+def _html(merged: Merged) -> str:
+    # matplotlib takes longer to import than the other reports take to write.
+    from rope_bench._reports.html import html_page
+
+    return html_page(merged)
+
+
+_DOCUMENTS = {"html": _html, "markdown": markdown_summary, "junit": junit_xml}
 
 
 def _write_csv(runs: Sequence[StoredRun], file: TextIO) -> None:

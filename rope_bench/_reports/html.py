@@ -1,7 +1,7 @@
 """The HTML report: one file that needs no network."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import pandas as pd
@@ -28,20 +28,6 @@ _RELATIVE = {
     )
 }
 _FEATURE_AXES = [name for name, axis in AXES.items() if axis.tabulated]
-
-
-class _Number(NamedTuple):
-    text: str
-    order: str  # read by JavaScript's Number()
-
-
-class _FailingCase(NamedTuple):
-    row: Any
-    cause: str
-    axes: str
-    settings: str  # every axis that is not at its default, for the filter
-    relative: str
-    numbers: list[_Number]
 
 
 def html_page(merged: Merged) -> str:
@@ -84,20 +70,25 @@ def _fair_share(failing: pd.DataFrame) -> pd.DataFrame:
     return failing.loc[turn.nsmallest(CASES_SHOWN).index.sort_values()]
 
 
-def _failing_case(row: Any) -> _FailingCase:
+def _failing_case(row: Any) -> dict[str, Any]:
     numbers = [
-        _Number(text.ratio(row.bound_ratio), _order(row.bound_ratio)),
-        _Number(text.error_size(row.max_abs_error), _order(row.max_abs_error)),
+        (text.ratio(row.bound_ratio), _order(row.bound_ratio)),
+        (text.error_size(row.max_abs_error), _order(row.max_abs_error)),
     ]
-    if getattr(row, NAN_RATIO):
-        numbers = [_Number("NaN", "Infinity")] * 2
     case = Case(**(axes := {axis: getattr(row, axis) for axis in AXES}))
-    relative = " ".join(word for word, (axis, [value]) in _RELATIVE.items() if has_value(axes, axis, value))
-    settings = " ".join(axis_setting(*setting) for setting in changed_axes(case).items())
-    return _FailingCase(row, accuracy.cause_of(row), case_text(case), settings, relative, numbers)
+    return {
+        "row": row,
+        "cause": accuracy.cause_of(row),
+        "axes": case_text(case),
+        "numbers": [("NaN", "Infinity")] * 2 if getattr(row, NAN_RATIO) else numbers,
+        # These two are for the filter.
+        "settings": " ".join(axis_setting(*setting) for setting in changed_axes(case).items()),
+        "relative": " ".join(word for word, (axis, [v]) in _RELATIVE.items() if has_value(axes, axis, v)),
+    }
 
 
 def _order(value: float) -> str:
+    """As JavaScript's Number() reads it."""
     return "-1" if math.isnan(value) else "Infinity" if math.isinf(value) else f"{value:.6g}"
 
 
@@ -148,7 +139,5 @@ def _feature_options(rows: pd.DataFrame) -> dict[str, pd.Series]:
 
 def _feature_line(name: str, outcomes: pd.DataFrame, labels: list[str]) -> list[Cell]:
     statuses = dict(iter(outcomes["status"].groupby(outcomes["label"])))
-    return [
-        Cell(name),
-        *(accuracy.passed_cell(statuses.get(label, outcomes["status"][:0])) for label in labels),
-    ]
+    none = outcomes["status"][:0]
+    return [Cell(name), *(accuracy.passed_cell(statuses.get(label, none)) for label in labels)]

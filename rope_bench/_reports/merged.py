@@ -2,30 +2,45 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import pandas as pd
 from msgspec.structs import replace
 
-from rope_bench._reports.verdict import Verdict, verdict_of
+from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import StoredRun, group_shards, joined_rows
-from rope_bench._results.records import BackendRecord, FindingRecord, NoteRecord
+from rope_bench._results.records import BackendRecord, FindingRecord
 
 
-@dataclass
 class Merged:
     """`rows` gains `command`, `run` (a number) and `label`: the backend's name, made unique among the runs.
 
     It also gains the backend's `arithmetic` and `angles`. The records carry the label in place of the name.
     """
 
-    files: Sequence[StoredRun]
-    verdict: Verdict
-    rows: pd.DataFrame
-    backends: list[BackendRecord]
-    findings: list[FindingRecord]
-    notes: list[NoteRecord]
+    def __init__(self, files: Sequence[StoredRun], *, whole: bool = True) -> None:
+        runs = group_shards(files)
+        self.files = [shard for shards in runs for shard in shards]
+        self.verdict = verdict_of(files, whole=whole)
+        self.findings: list[FindingRecord] = []
+        frames, backends, notes = [], [], []
+        for number, (shards, label) in enumerate(zip(runs, _labels(runs), strict=True)):
+            rows, records = joined_rows(shards), _backends(shards)
+            named = rows["backend"].map(label).fillna(rows["backend"]).astype("str")
+            contract = {
+                name: rows["backend"].map({record.backend: getattr(record, name) for record in records})
+                for name in ("arithmetic", "angles")
+            }
+            frames.append(rows.assign(run=number, command=shards[0].header.command, label=named, **contract))
+            backends += [replace(record, backend=label[record.backend]) for record in records]
+            self.findings += [replace(f, backend=label.get(f.backend, f.backend)) for f in _findings(shards)]
+            notes += [replace(n, backend=label.get(n.backend, n.backend)) for s in shards for n in s.notes]
+        self.rows = pd.concat(frames, ignore_index=True)
+        distinct = {
+            repr(replace(b, planned=0, supported=0, source="", named=False, needs={})): b for b in backends
+        }
+        self.backends = list(distinct.values())
+        self.notes = list({(note.backend, note.text): note for note in notes}.values())
 
     def rows_of(self, command: str) -> pd.DataFrame:
         chosen = self.rows["command"] == command
@@ -38,35 +53,6 @@ class _Entry(NamedTuple):
     file: str
     backend: str
     device: str
-
-
-def merge(files: Sequence[StoredRun], *, whole: bool = True) -> Merged:
-    runs = group_shards(files)
-    labels = _labels(runs)
-    frames, backends, findings, notes = [], [], [], []
-    for number, (shards, label) in enumerate(zip(runs, labels, strict=True)):
-        rows = joined_rows(shards)
-        named = rows["backend"].map(label).fillna(rows["backend"]).astype("str")
-        contract = {
-            name: rows["backend"].map({record.backend: getattr(record, name) for record in _backends(shards)})
-            for name in ("arithmetic", "angles")
-        }
-        frames.append(rows.assign(run=number, command=shards[0].header.command, label=named, **contract))
-        backends += [replace(record, backend=label[record.backend]) for record in _backends(shards)]
-        findings += [replace(f, backend=label.get(f.backend, f.backend)) for f in _findings(shards)]
-        notes += [replace(n, backend=label.get(n.backend, n.backend)) for s in shards for n in s.notes]
-    distinct_backends = {
-        repr(replace(record, planned=0, supported=0, source="", named=False, needs={})): record
-        for record in backends
-    }
-    return Merged(
-        files=[shard for shards in runs for shard in shards],
-        verdict=verdict_of(files, whole=whole),
-        rows=pd.concat(frames, ignore_index=True),
-        backends=list(distinct_backends.values()),
-        findings=findings,
-        notes=list({(note.backend, note.text): note for note in notes}.values()),
-    )
 
 
 def _backends(shards: Sequence[StoredRun]) -> list[BackendRecord]:

@@ -1,23 +1,19 @@
 """The summary that ends a run."""
 
-from collections.abc import Sequence
-
 from rich.console import Console
 
 from rope_bench._reports import accuracy, overview
 from rope_bench._reports.console import STYLES, heading, print_table, say, say_item, say_line, say_unwrapped
-from rope_bench._reports.merged import Merged, merge
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed_tables import hardware_table, throughput_tables
 from rope_bench._reports.standings import Summary, summary_of
 from rope_bench._reports.text import one_line
-from rope_bench._results.reading import StoredRun
 from rope_bench._results.records import FindingRecord
 
 _GAPS_LISTED = 16
 
 
-def print_summary(console: Console, runs: Sequence[StoredRun], *, whole: bool = True) -> None:
-    merged = merge(runs, whole=whole)
+def print_summary(console: Console, merged: Merged) -> None:
     summary = summary_of(merged)
     _print_standings(console, "Summary", summary)
     for caption in summary.captions:

@@ -25,6 +25,7 @@ _LONGEST_LINE = 2**26
 # True where the stored ratio is NaN. A float column cannot tell that from a ratio that was not measured.
 NAN_RATIO = "nan_ratio"
 
+_IN_THE_FILE_ONLY = (records.SYMPTOM, records.KEY, records.EXCUSED)
 _DEFAULTS = all_axes(Case()) | {"method": 1}
 _TYPES: dict[str, type] = {
     **dict.fromkeys((*records.VERIFY_COLUMNS, *records.PERF_COLUMNS), float),
@@ -61,7 +62,7 @@ class StoredRun:
 
 def flat_rows(runs: Sequence[StoredRun]) -> pd.DataFrame:
     rows = pd.concat([joined_rows(shards) for shards in group_shards(runs)], ignore_index=True)
-    private = [*records.SAMPLE_COLUMNS, records.SYMPTOM, records.KEY, records.EXCUSED, NAN_RATIO]
+    private = [*records.SAMPLE_COLUMNS, *_IN_THE_FILE_ONLY, NAN_RATIO]
     return rows.drop(columns=private, errors="ignore")
 
 
@@ -198,14 +199,7 @@ def _in_plan_order(rows: pd.DataFrame, shards: Sequence[StoredRun]) -> pd.DataFr
 
 
 def _row_frame(rows: Sequence[Any], command: str) -> pd.DataFrame:
-    names = [
-        *records.ROW_COLUMNS,
-        *AXES,
-        *records.VERIFY_COLUMNS,
-        records.SYMPTOM,
-        records.KEY,
-        records.EXCUSED,
-    ]
+    names = [*records.ROW_COLUMNS, *AXES, *records.VERIFY_COLUMNS, *_IN_THE_FILE_ONLY]
     if command == "perf":
         names += [*records.PERF_COLUMNS, *records.SAMPLE_COLUMNS]
     columns = {name: _column(name, [getattr(row, name) for row in rows]) for name in names}

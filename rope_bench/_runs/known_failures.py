@@ -10,7 +10,7 @@ import msgspec
 
 from rope_bench._cases.resolve import has_value
 from rope_bench._cases.spelling import axis_name, axis_value
-from rope_bench._cases.toml import listed, read_toml
+from rope_bench._cases.suite import listed, read_toml
 from rope_bench._errors import UsageError
 from rope_bench._results.records import CAUSES, EXCUSED, FAILING
 from rope_bench._wording import counted

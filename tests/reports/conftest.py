@@ -9,6 +9,7 @@ import pytest
 from rich.console import Console
 
 from rope_bench._cases.case import AXES, Case, all_axes, case_id
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.terminal import print_summary
 from rope_bench._results.reading import read_run
 from rope_bench._results.records import METHOD
@@ -102,7 +103,7 @@ def printed():
 
 @pytest.fixture
 def summary(printed):
-    return lambda *runs, **options: printed(print_summary, runs, **options)
+    return lambda *runs, whole=True, **options: printed(print_summary, Merged(runs, whole=whole), **options)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from rope_bench._reports.html import html_page
-from rope_bench._reports.merged import merge
+from rope_bench._reports.merged import Merged
 
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 SCREENS = {"desktop": {"width": 1280, "height": 720}, "phone": {"width": 390, "height": 844}}
@@ -42,7 +42,7 @@ def reports(results_in, tmp_path_factory):
         )
     ]
     for name, runs in (("verify", [verify.read()]), ("perf", timed)):
-        (folder / f"{name}.html").write_text(html_page(merge(runs)), encoding="utf-8")
+        (folder / f"{name}.html").write_text(html_page(Merged(runs)), encoding="utf-8")
     return folder
 
 
@@ -113,7 +113,7 @@ def test_nothing_is_cut_off(visit, name, screen):
 
 
 def test_long_names_fit_a_phone(visit, reports, hostile_runs):
-    (reports / "hostile.html").write_text(html_page(merge(hostile_runs)), encoding="utf-8")
+    (reports / "hostile.html").write_text(html_page(Merged(hostile_runs)), encoding="utf-8")
     assert cut_off(visit("hostile", "phone")) == []
 
 

@@ -8,12 +8,13 @@ from markdown_it import MarkdownIt
 
 from rope_bench._errors import UsageError
 from rope_bench._reports.exports import write_exports
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.text import printable
 
 
 def test_csv_keeps_every_row_and_number(results, tmp_path):
     verify = results().row("fail", reason='± "1", then\n2', bound_ratio="inf", max_position=-5, nmse=1 / 3)
-    write_exports([verify.read(), results("perf").timing(100).read()], csv=tmp_path / "out.csv")
+    write_exports(Merged([verify.read(), results("perf").timing(100).read()]), csv=tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(encoding="utf-8", newline="") as file:
         first, second = csv.DictReader(file)
     assert (first["reason"], first["bound_ratio"], first["max_position"]) == ('± "1", then\n2', "inf", "-5")
@@ -25,7 +26,7 @@ def test_csv_keeps_every_row_and_number(results, tmp_path):
 @pytest.mark.parametrize("formula", ["=1+1", "+1", "-1+1", "@SUM(A1)", " =1", "\n=1", "\t=1", "\r=1"])
 def test_csv_text_is_never_a_formula(results, tmp_path, formula):
     run = results(device=formula).row("fail", formula, reason=formula, grid=formula, cause=formula)
-    write_exports([run.read()], csv=tmp_path / "out.csv")
+    write_exports(Merged([run.read()]), csv=tmp_path / "out.csv")
     row = pd.read_csv(tmp_path / "out.csv").iloc[0]
     for column in ("backend", "device", "reason", "grid", "cause"):
         assert row[column][0] in "'\\"
@@ -33,7 +34,7 @@ def test_csv_text_is_never_a_formula(results, tmp_path, formula):
 
 
 def junit(runs, tmp_path):
-    write_exports(runs, junit=tmp_path / "out.xml")
+    write_exports(Merged(runs), junit=tmp_path / "out.xml")
     return ElementTree.parse(tmp_path / "out.xml").getroot()
 
 
@@ -64,7 +65,7 @@ def test_junit_stays_valid_with_control_characters(hostile_runs, hostile, tmp_pa
 
 
 def test_markdown_keeps_users_text_as_text(hostile_runs, hostile, tmp_path):
-    write_exports(hostile_runs, markdown=tmp_path / "out.md")
+    write_exports(Merged(hostile_runs), markdown=tmp_path / "out.md")
     blocks = MarkdownIt("commonmark").enable("table").parse((tmp_path / "out.md").read_text("utf-8"))
     spans = [span for block in blocks for span in block.children or ()]
     assert {span.content for span in spans if span.type not in ("text", "strong_open", "strong_close")} == {
@@ -83,7 +84,7 @@ def test_githubs_step_summary_is_added_to(results, tmp_path, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(shared))
     shared.write_text("earlier")
     for path in (shared, own):
-        write_exports([results().row().read()], markdown=path)
+        write_exports(Merged([results().row().read()]), markdown=path)
     assert own.read_text("utf-8").startswith("## rope-bench PASSED")
     assert shared.read_text("utf-8") == "earlier\n\n" + own.read_text("utf-8")
 
@@ -94,7 +95,7 @@ def test_every_export_lists_all_that_was_not_tested_in_one_order(results, summar
     for stored in (gaps, dict(reversed(gaps.items()))):
         run = results().backend(not_tested=stored).row().read()
         paths = {kind: tmp_path / kind for kind in ("csv", "html", "markdown", "junit")}
-        write_exports([run], **paths)
+        write_exports(Merged([run]), **paths)
         for path in paths.values():
             listed = re.findall(r"gap\d+x|graphs|vast", path.read_text("utf-8"))
             assert listed == [*gaps["not declared"], "graphs", "vast"]
@@ -103,7 +104,9 @@ def test_every_export_lists_all_that_was_not_tested_in_one_order(results, summar
 
 def test_a_command_cannot_close_its_markdown_fence(results, tmp_path):
     command = "a\n```\n# b"
-    write_exports([results().row("fail").finding(command=command).read()], markdown=tmp_path / "out.md")
+    write_exports(
+        Merged([results().row("fail").finding(command=command).read()]), markdown=tmp_path / "out.md"
+    )
     blocks = MarkdownIt().parse((tmp_path / "out.md").read_text("utf-8"))
     assert [block.content for block in blocks if block.type == "fence"] == [command + "\n"]
 
@@ -115,7 +118,7 @@ def test_every_report_of_a_run_with_no_measurement(results, summary, tmp_path, c
     for status in statuses:
         run.row(status, grid="precision", max_position=8)
     paths = {kind: tmp_path / kind for kind in ("csv", "html", "markdown", "junit")}
-    write_exports([run.read()], **paths)
+    write_exports(Merged([run.read()]), **paths)
     headline = summary(run.read()).splitlines()[-1]
     assert headline.startswith("FAILED" if "crash" in statuses else "NOTHING RAN")
     assert headline in paths["html"].read_text("utf-8")
@@ -125,4 +128,4 @@ def test_every_report_of_a_run_with_no_measurement(results, summary, tmp_path, c
 def test_a_path_that_cannot_be_written(results, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match=r"out\.csv: cannot be written"):
-        write_exports([results().row().read()], csv=tmp_path / "file" / "out.csv")
+        write_exports(Merged([results().row().read()]), csv=tmp_path / "file" / "out.csv")

@@ -6,6 +6,7 @@ import pytest
 
 from rope_bench._errors import UsageError
 from rope_bench._reports.exports import write_exports
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.saving import refuse_bad_place, saved
 
 KINDS = ("csv", "html", "markdown", "junit")
@@ -13,7 +14,7 @@ KINDS = ("csv", "html", "markdown", "junit")
 
 def test_an_export_replaces_its_own_kind_and_no_other(results, tmp_path):
     run, paths = results().row().read(), {kind: tmp_path / kind for kind in KINDS}
-    write_exports([run], **paths)
+    write_exports(Merged([run]), **paths)
     files = {kind: path.read_bytes() for kind, path in paths.items()} | {
         "kernel": b"import torch\n",
         "results": gzip.compress((tmp_path / run.name).read_bytes()),
@@ -30,12 +31,12 @@ def test_an_export_replaces_its_own_kind_and_no_other(results, tmp_path):
                     refuse_bad_place(kind, path)
                 assert path.read_bytes() == content
         path.write_bytes(files[kind])
-    write_exports([results().row("fail", reason="so wrong").read()], **paths)
+    write_exports(Merged([results().row("fail", reason="so wrong").read()]), **paths)
     assert all(b"so wrong" in path.read_bytes() for path in paths.values())
 
 
 def test_a_failed_export_leaves_the_old_one_whole(results, tmp_path):
-    write_exports([results().row().read()], csv=(path := tmp_path / "rows.csv"))
+    write_exports(Merged([results().row().read()]), csv=(path := tmp_path / "rows.csv"))
     old, names = path.read_bytes(), sorted(tmp_path.iterdir())
     with pytest.raises(KeyboardInterrupt), saved("csv", path) as file:
         file.write("half")

@@ -2,17 +2,17 @@
 
 import pytest
 
-from rope_bench._reports.merged import merge
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.standings import summary_of
 
 
 def lines(*runs):
-    standings = summary_of(merge(runs)).standings
+    standings = summary_of(Merged(runs)).standings
     return [f"{name} {outcome} {text}" for name, outcome, _, text in standings]
 
 
 def advice(*runs):
-    return summary_of(merge(runs)).advice
+    return summary_of(Merged(runs)).advice
 
 
 def test_the_summary_comes_first_and_again_where_a_terminal_has_scrolled(results, summary):

@@ -4,6 +4,7 @@ import re
 import pytest
 from rich.console import Console
 
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.terminal import print_summary
 
 
@@ -207,7 +208,7 @@ def test_hardware_comparison_takes_each_devices_best(results, summary):
 
 def test_users_text_is_neither_markup_nor_escapes(hostile_runs):
     console = Console(file=io.StringIO(), width=400, force_terminal=True)
-    print_summary(console, hostile_runs)
+    print_summary(console, Merged(hostile_runs))
     text = re.sub(r"\x1b\[[\d;]*m", "", console.file.getvalue())
     assert text.replace("\n", "").isprintable()
     assert text.count("=1+1") == words(text).count(r"=1+1 [red]x[/] :smile: \x1b[2J") > 10
