@@ -1,7 +1,8 @@
 """The ways in which something cannot run, each with its own outcome."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 
@@ -15,6 +16,14 @@ class UsageError(ValueError):
         nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
         advice = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
         return cls(f"unknown {kind} {name!r}; {advice}")
+
+
+@contextlib.contextmanager
+def writing_to(path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be written ({error.strerror})") from None
 
 
 class Unavailable(Exception):

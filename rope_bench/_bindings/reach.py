@@ -125,9 +125,8 @@ def _parts(item: Any) -> list[object]:
         return wrapped
     if issubclass(kind, type):
         bases = (base for base in item.__mro__ if is_users(base.__module__))
-        return [
-            member for base in bases for name, member in vars(base).items() if name not in _NOT_THE_KERNEL
-        ]
+        members = (member for base in bases for member in vars(base).items())
+        return [value for name, value in members if name not in _NOT_THE_KERNEL]
     if issubclass(kind, ModuleType):
         return []
     own = _attributes(item)

@@ -1,6 +1,8 @@
 """`-b [LABEL=]BACKEND`, understood without importing the backend."""
 
+import pickle
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -9,10 +11,12 @@ from functools import cache
 from importlib.metadata import EntryPoints, entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
-from rope_bench._bindings.declaration import innermost
+import cloudpickle
+
+from rope_bench._bindings.declaration import Declaration, declaration_of, innermost
 from rope_bench._bindings.files import language_of
-from rope_bench._bindings.sending import Parcel, packed
 from rope_bench._errors import UsageError
 from rope_bench._paths import is_file, typed_path
 
@@ -34,12 +38,29 @@ loading_kernel = ContextVar("loading_kernel", default=False)
 
 
 @dataclass(frozen=True)
+class Parcel:
+    """A function or Backend from the caller's process, made ready for a worker's."""
+
+    name: str
+    pickled: bytes
+    search_path: tuple[str, ...]
+
+    def opened(self) -> tuple[object, Declaration]:
+        sys.path += [folder for folder in self.search_path if folder not in sys.path]
+        try:
+            target, declared = pickle.loads(self.pickled)
+        except Exception as error:
+            raise _unsendable(self.name, error) from None
+        return target, declared
+
+
+@dataclass(frozen=True)
 class Spec:
     label: str
     text: str  # as `-b` takes it, without the label
     named: bool = True
-    parcel: Parcel | None = None  # a function or Backend passed from Python
-    live: object = None  # the same, for a run without isolation
+    parcel: Parcel | None = None
+    live: object = None  # in place of that, for a run without isolation
 
     @property
     def is_registered(self) -> bool:
@@ -124,4 +145,37 @@ def _from_object(target: object, isolate: bool) -> Spec:
     name = getattr(inner, "__name__", type(inner).__name__)
     file = getattr(getattr(inner, "__code__", None), "co_filename", "")
     text = f"{file if Path(file).is_file() else getattr(inner, '__module__', '')}:{name}"
-    return Spec(name, text, parcel=packed(name, target)) if isolate else Spec(name, text, live=target)
+    return Spec(name, text, parcel=_packed(name, target)) if isolate else Spec(name, text, live=target)
+
+
+def _packed(name: str, target: object) -> Parcel:
+    """The declaration travels too, since a library's function that was declared here is sent by name."""
+    module = sys.modules.get(getattr(innermost(target), "__module__", ""))
+    by_value = module is not None and not _importable(module)
+    if by_value:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return Parcel(name, cloudpickle.dumps((target, declaration_of(target))), tuple(sys.path))
+    except Exception as error:
+        raise _unsendable(name, error) from None
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _importable(module: ModuleType) -> bool:
+    """Whether its name leads to its file, which is not so under pytest's --import-mode=importlib."""
+    parts, folders, spec = module.__name__.split("."), None, None
+    for depth in range(1, len(parts) + 1):
+        found = (finder.find_spec(".".join(parts[:depth]), folders) for finder in sys.meta_path)
+        if (spec := next(filter(None, found), None)) is None:
+            return False
+        folders = spec.submodule_search_locations or []
+    return spec is not None and spec.origin == getattr(module.__spec__, "origin", None)
+
+
+def _unsendable(name: str, error: Exception) -> UsageError:
+    return UsageError(
+        f"{name} cannot be sent to a worker process ({type(error).__name__}: {error}). A @triton.jit kernel "
+        "in a script or notebook cannot be: move it to a module, or pass isolate=False"
+    )

@@ -33,9 +33,8 @@ class _Trait(NamedTuple):
 
 
 def _value(name: str, axis: str, value: object, *company: dict[str, Any]) -> _Trait:
-    return _Trait(
-        name, lambda case: getattr(case, axis) == value, [c | {axis: value} for c in ({}, *company)]
-    )
+    ways = [changes | {axis: value} for changes in ({}, *company)]
+    return _Trait(name, lambda case: getattr(case, axis) == value, ways)
 
 
 _BY_POSITION = [{"source": source, "positions": "scattered"} for source in ("position-table", "angles")]

@@ -132,12 +132,8 @@ class _Crossing:
                 case = resolve(_grown(values, fixed))
                 if self._fits(case) and set(part) <= set(shown := self._shown(case, values)):
                     threes = itertools.combinations([n for n in shown if self._ranks[n] > Rank.MINOR], 3)
-                    new: set[_Part] = {
-                        *itertools.combinations(shown, 1),
-                        *itertools.combinations(shown, 2),
-                        *threes,
-                    }
-                    options.append((case, new - self._covered))
+                    ones, twos = itertools.combinations(shown, 1), itertools.combinations(shown, 2)
+                    options.append((case, {*ones, *twos, *threes} - self._covered))
         if not options:
             self._hopeless.add(part)
             return draws
@@ -181,12 +177,8 @@ class _Crossing:
 
     def _work(self, case: Case) -> int:
         tokens = case.batch * case.seq if self._scope.interpreted else 0
-        return (
-            _WORK_OF_A_CASE
-            + element_count(case)
-            + table_entries(case) // 2
-            + tokens * _WORK_OF_AN_INTERPRETED_TOKEN
-        )
+        elements = element_count(case) + table_entries(case) // 2
+        return _WORK_OF_A_CASE + elements + tokens * _WORK_OF_AN_INTERPRETED_TOKEN
 
 
 def _rough_work(values: _Values) -> float:

@@ -44,19 +44,12 @@ def checks_of(name: str, layer: Layer, rope: Axes, sections: tuple[str, ...], co
     crossed = {**anywhere, **sizes, "source": (*anywhere["source"], "table"), "max_position": near[-1:]}
     loop = {**anywhere, "calls": ("decoding",), "source": _BY_POSITION, "positions": ("offset",)}
     steer = {"batch": 1024, "seq": min(context, _LONGEST_PROMPT), "max_position": context - 1}
+    long = {kind: min(context, n // (2 * layer.head_dim)) for kind, n in _LONGEST_SEQUENCE_ELEMENTS.items()}
     return [
         Grid(name, {**anywhere, "source": _BY_TOKEN, "max_position": reach}, 48),
         Grid(f"{name}, table by position", {**anywhere, "source": ("position-table",)}, 12),
         Grid(f"{name}, from position 0", counted, 12),
-        *(
-            Grid(
-                f"{name}, long sequence",
-                {**narrow, "seq": (min(context, most // (2 * layer.head_dim)),)},
-                1,
-                device=kind,
-            )
-            for kind, most in _LONGEST_SEQUENCE_ELEMENTS.items()
-        ),
+        *(Grid(f"{name}, long sequence", narrow | {"seq": (n,)}, 1, device=kind) for kind, n in long.items()),
         *_needs(name, layer, anywhere, context),
         Grid(f"{name}, sizes", crossed, 24, budget=2**24),
         Grid(f"{name}, the kernel's own constants", crossed, 120, budget=2**27, steer=steer),
@@ -90,14 +83,10 @@ def _needs(name: str, layer: Layer, anywhere: Axes, context: int) -> Iterator[Gr
     sources = (*anywhere["source"], "table")
     yield needed("prefill", seq=(9, 17), positions=prompts, source=sources)
     # With an offset, a prompt as long as the context would end past it.
-    long, unshifted = (min(context, _LONG_PROMPT),), ("sequence", "scattered")
-    yield replace(
-        needed("long prompts", 1, batch=(1,), seq=long, positions=unshifted, source=sources), compiled=True
-    )
-    whole = {"batch": (1,), "seq": (min(context, _LONGEST_AT_FULL_WIDTH),), "positions": unshifted}
-    prompt = replace(
-        needed(f"prompts of {whole['seq'][0]:,} tokens", 1, source=sources, **whole), compiled=True
-    )
+    one_prompt = {"batch": (1,), "positions": ("sequence", "scattered"), "source": sources}
+    yield replace(needed("long prompts", 1, seq=(min(context, _LONG_PROMPT),), **one_prompt), compiled=True)
+    whole = min(context, _LONGEST_AT_FULL_WIDTH)
+    prompt = replace(needed(f"prompts of {whole:,} tokens", 1, seq=(whole,), **one_prompt), compiled=True)
     yield prompt.with_axes({"heads": (1,), "k_heads": (1,)})
     yield replace(prompt, spare=True)
     if scaling not in ("per-axis", "axial"):  # an image's tokens all come at once
@@ -114,7 +103,7 @@ def _needs(name: str, layer: Layer, anywhere: Axes, context: int) -> Iterator[Gr
     # Past the longest prompt, such a kernel only ever gets rows that its caller has chosen.
     longest = (min(context, _LONGEST_PROMPT),)
     yield by_rows(end, batch=(1,), seq=longest, heads=(1,), k_heads=(1,))
-    yield by_rows(end, batch=(1,), seq=(min(context, _LONGEST_AT_FULL_WIDTH),))
+    yield by_rows(end, batch=(1,), seq=(whole,))
     if layer.sections:
         yield needed("several position axes", 4, seq=(3, 9), sections=anywhere["sections"][:1])
     if layer.negative_positions:

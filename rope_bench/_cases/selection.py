@@ -58,12 +58,8 @@ def select(
     grids = [
         Grid("case", parse_settings(text.split()), prefer=_UNSPOKEN, origin="--case") for text in spelled
     ]
-    values = [
-        (axis, v)
-        for axes in (*(g.axes for g in grids), settings)
-        for axis in axes
-        for v in settings.get(axis, axes[axis])
-    ]
+    asked = [*(grid.axes for grid in grids), settings]
+    values = [(axis, value) for axes in asked for axis in axes for value in settings.get(axis, axes[axis])]
     layers: dict[str, list[Grid]] = {}
     unread: list[str] = []
     if not (suites or spelled or model_sources):

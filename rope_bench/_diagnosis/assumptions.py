@@ -33,9 +33,8 @@ def explain_layout(
 ) -> Explanation:
     trait = layout_trait(case)
     if Symptom.RAISED in symptoms:
-        return Explanation(
-            "layout", "raises", f"when {trait}, it raises {symptoms[Symptom.RAISED]}", Symptom.RAISED
-        )
+        sentence = f"when {trait}, it raises {symptoms[Symptom.RAISED]}"
+        return Explanation("layout", "raises", sentence, Symptom.RAISED)
     if Symptom.NOT_IN_PLACE in symptoms or (untouched and case.inplace):
         return Explanation("layout", "untouched", f"when {trait}, it leaves its input as it was")
     sentence = f"it is right on contiguous tensors, but wrong when {trait}"

@@ -15,6 +15,7 @@ from rope_bench._reports.significance import Change
 from rope_bench._reports.speed import timing_flags, workload_name
 from rope_bench._reports.table import Cell, Group, Table, Tone, tone_of
 from rope_bench._reports.text import ABSENT, error_size, joined, measure, one_line
+from rope_bench._results.reading import grouped_by
 from rope_bench._results.records import FAILING
 
 _CASES_LISTED = 20
@@ -85,11 +86,8 @@ def _timing_table(comparison: Comparison) -> Table:
     timings = comparison.timings
     if len(timings) > _TIMINGS_LISTED:
         timings = sorted(timings, key=lambda timing: list(_TONES).index(timing[1].outcome))[:_TIMINGS_LISTED]
-    lines: dict[str, list[tuple[Any, Change]]] = {}
-    for row, change in sorted(timings, key=lambda timing: timing[0].ordinal):
-        lines.setdefault(workload_name(row), []).append((row, change))
-    groups = []
-    for heading, line in lines.items():
+    in_order, groups = sorted(timings, key=lambda timing: timing[0].ordinal), []
+    for heading, line in grouped_by(in_order, lambda timing: workload_name(timing[0])).items():
         counts = Counter(row.backend for row, _ in line)
         groups.append(Group(heading, [_timing(row, change, counts[row.backend] > 1) for row, change in line]))
     captions = [f"A change counts when its whole range lies beyond {100 * comparison.threshold:g}%."]

@@ -116,9 +116,7 @@ def _feature_tables(rows: pd.DataFrame) -> list[Table]:
             kinds[axis] = {value: rows[axis] == value for value in values}
     tables = []
     for kind, features in kinds.items():
-        lines = [
-            _feature_line(name, outcomes[chosen], labels) for name, chosen in features.items() if chosen.any()
-        ]
+        lines = [_feature_line(name, outcomes[own], labels) for name, own in features.items() if own.any()]
         tables.append(Table(kind, [kind, *labels], "<" + ">" * len(labels), [Group("", lines)]))
     return [table for table in tables if table]
 

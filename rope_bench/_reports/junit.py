@@ -1,11 +1,13 @@
 """JUnit XML, for a CI system's test view: a suite for each backend, a test for each case."""
 
+from operator import attrgetter
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.overview import finding_facts, finding_steps, not_tested_line
 from rope_bench._reports.text import joined, one_line, printable
+from rope_bench._results.reading import grouped_by
 from rope_bench._results.records import FindingRecord
 
 _TAGS = {
@@ -18,15 +20,13 @@ _COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipp
 
 def junit_xml(merged: Merged) -> str:
     root = Element("testsuites", name="rope-bench")
-    diagnoses: dict[tuple[str, str, str], list[str]] = {}
-    for finding in merged.findings:
-        diagnoses.setdefault((finding.backend, finding.status, finding.cause), []).append(_diagnosis(finding))
+    findings = grouped_by(merged.findings, attrgetter("backend", "status", "cause"))
     columns = ["command", "label", "grid", "case", "status", "reason", "cause", "cache"]
     rows = merged.rows.reindex(columns=columns).astype(object).fillna("")
     for (command, label), own in rows.groupby(["command", "label"], sort=False):
         suite = SubElement(root, "testsuite", name=one_line(f"{command}.{label}"))
         for row in own.itertuples(index=False):
-            _add_case(suite, row, diagnoses)
+            _add_case(suite, row, findings.get((row.label, row.status, row.cause or "unknown"), []))
         lines = {not_tested_line(record): None for record in merged.backends if record.backend == label}
         SubElement(suite, "system-out").text = printable("\n".join(lines))
     _add_verdict(root, merged)
@@ -37,7 +37,7 @@ def junit_xml(merged: Merged) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _add_case(suite: Element, row: Any, diagnoses: dict[tuple[str, str, str], list[str]]) -> None:
+def _add_case(suite: Element, row: Any, related: list[FindingRecord]) -> None:
     name = one_line(f"{row.grid}[{joined(row.case, row.cache, by=' ')}]")
     case = SubElement(suite, "testcase", classname=suite.attrib["name"], name=name)
     if row.status == "pass":
@@ -46,8 +46,7 @@ def _add_case(suite: Element, row: Any, diagnoses: dict[tuple[str, str, str], li
     outcome = SubElement(case, _TAGS[row.status], message=one_line(message, 500))
     if outcome.tag != "skipped":
         outcome.set("type", one_line(row.cause if row.status == "fail" and row.cause else row.status))
-        related = diagnoses.get((row.label, row.status, row.cause or "unknown"), [])
-        outcome.text = printable("\n\n".join([message, *related]))
+        outcome.text = printable("\n\n".join([message, *map(_diagnosis, related)]))
 
 
 def _add_verdict(root: Element, merged: Merged) -> None:

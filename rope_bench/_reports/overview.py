@@ -1,11 +1,13 @@
 """What the terminal and the exports all say: what ran where, the findings, and what was never tested."""
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import TypeAlias
 
 from rope_bench._reports.merged import Merged, plain_name
 from rope_bench._reports.table import Cell, Group, Table, legend
 from rope_bench._reports.text import STATUS_WORDS, joined, one_line
+from rope_bench._results.reading import grouped_by
 from rope_bench._results.records import BackendRecord, FindingRecord
 from rope_bench._stages.specs import PRECISION
 from rope_bench._wording import (
@@ -84,29 +86,23 @@ def not_tested_line(record: BackendRecord) -> str:
     """For the exports that hold one text for each backend."""
     if record.not_tested is None:
         return f"Not tested: {_UNKNOWN[1]}."
-    parts = [f"{_listed(names)} ({why})" for why, names in _by_reason(_gaps(record)).items()]
+    parts = [f"{_listed(names)} ({why})" for why, names in _by_reason(_gaps(record))]
     return f"Not tested: {'; '.join(parts) or 'nothing that we know of'}."
 
 
 def not_tested_table(merged: Merged, most: int | None = None) -> Table:
     """What all kernels lack is said once. At most `most` names are listed for one reason."""
-    runs: dict[str, list[list[_Gap]]] = {}
-    for record in merged.backends:
-        if not record.unavailable:
-            runs.setdefault(record.backend, []).append(_gaps(record))
-    gaps = {label: _over_runs(own) for label, own in runs.items()}
+    runs = grouped_by((r for r in merged.backends if not r.unavailable), lambda record: record.backend)
+    gaps = {label: _over_runs(list(map(_gaps, own))) for label, own in runs.items()}
     shared = [gap for gap in next(iter(gaps.values()), []) if all(gap in own for own in gaps.values())]
     owners = {tuple(shared): ["every kernel"] if len(gaps) > 1 else list(gaps)}
     for label, own in gaps.items():
         if rest := tuple(gap for gap in own if gap not in shared):
             owners.setdefault(rest, []).append(label)
     groups = [
-        Group(
-            ", ".join(labels),
-            [[Cell(why), Cell(_listed(names, most))] for why, names in _by_reason(list(lacking)).items()],
-        )
-        for lacking, labels in owners.items()
-        if lacking
+        Group(", ".join(labels), [[Cell(why), Cell(_listed(names, most))] for why, names in _by_reason(own)])
+        for own, labels in owners.items()
+        if own
     ]
     reasons = {why for own in gaps.values() for why, _ in own}
     captions = [*legend(_MEANINGS, reasons), _MORE_ON_GAPS]
@@ -133,15 +129,12 @@ def _over_runs(runs: list[list[_Gap]]) -> list[_Gap]:
     """What one of the kernel's runs left out is no gap if another had it."""
     gaps = dict.fromkeys(gap for run in runs for gap in run)
     known = [run for run in runs if run != [_UNKNOWN]]
-    return [
-        gap
-        for gap in gaps
-        if gap[0] not in (LEFT_OUT, IN_ANOTHER_SUITE, NEVER_RAN) or all(gap in run for run in known)
-    ]
+    of_one_run = (LEFT_OUT, IN_ANOTHER_SUITE, NEVER_RAN)
+    return [gap for gap in gaps if gap[0] not in of_one_run or all(gap in run for run in known)]
 
 
-def _by_reason(gaps: list[_Gap]) -> dict[str, list[str]]:
-    return {why: [what for reason, what in gaps if reason == why] for why, _ in gaps}
+def _by_reason(gaps: Sequence[_Gap]) -> list[tuple[str, list[str]]]:
+    return [(why, [what for reason, what in gaps if reason == why]) for why in dict(gaps)]
 
 
 def _listed(names: list[str], most: int | None = None) -> str:

@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import matplotlib
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import EngFormatter, LogLocator, NullLocator
 
 from rope_bench._reports.accuracy import dtypes_of, good_until, position_rows, precision_series
 from rope_bench._reports.speed import machines, mode_name, timed
@@ -72,13 +73,11 @@ def _scale_position_axes(axes: Axes) -> None:
     for axis, base in ((axes.xaxis, 2), (axes.yaxis, 10)):
         axis.set_major_locator(LogLocator(base, numticks=7))
         axis.set_minor_locator(NullLocator())
-        axis.set_major_formatter(_powers_of(base))
+        axis.set_major_formatter(partial(_power, base))
 
 
-def _powers_of(base: int) -> FuncFormatter:
-    return FuncFormatter(
-        lambda value, _: f"{base}{str(round(np.emath.logn(base, value))).translate(_SUPERSCRIPTS)}"
-    )
+def _power(base: int, value: float, _tick: int | None) -> str:
+    return f"{base}{str(round(np.emath.logn(base, value))).translate(_SUPERSCRIPTS)}"
 
 
 def bandwidth_charts(rows: pd.DataFrame) -> list[Chart]:

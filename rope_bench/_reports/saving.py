@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import TextIO
 
-from rope_bench._errors import UsageError
+from rope_bench._errors import UsageError, writing_to
 
 # How each kind of export starts.
 _STARTS = {
@@ -38,7 +38,7 @@ def new_results_path(command: str, shard: tuple[int, int]) -> Iterator[Path]:
 
 
 def _created(path: Path) -> bool:
-    with _explained(path):
+    with writing_to(path):
         path.parent.mkdir(exist_ok=True)
         try:
             path.touch(exist_ok=False)
@@ -64,7 +64,7 @@ def refuse_bad_exports(kept: Sequence[Path], exports: Mapping[str, Path | None])
 
 def refuse_bad_place(kind: str, path: Path) -> None:
     """Raise what `saved` would, before a run spends its time."""
-    with _explained(path):
+    with writing_to(path):
         if not _is_stream(kind, path):
             _refuse_another_kind(kind, path)
             with _draft(path) as draft:
@@ -74,7 +74,7 @@ def refuse_bad_place(kind: str, path: Path) -> None:
 @contextlib.contextmanager
 def saved(kind: str, path: Path) -> Iterator[TextIO]:
     """A file that takes the place of `path` once it is whole."""
-    with _explained(path):
+    with writing_to(path):
         if _is_stream(kind, path):
             # Opened anew, a file that holds our output would be overwritten by what we print next.
             place = os.dup(descriptor) if (descriptor := _own_output(path)) else path
@@ -131,11 +131,3 @@ def _draft(path: Path) -> Iterator[Path]:
         yield draft
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"{path}: cannot be written ({error.strerror})") from None

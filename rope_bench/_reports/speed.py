@@ -1,6 +1,7 @@
 """What the tables, charts and advice on timings share: which rows are rivals, and which of them lead."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ from rope_bench._cases.case import AXES, SHORT_DTYPES
 from rope_bench._devices import DEFAULT_CACHE, EVENT_TIMER
 from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.text import joined
+from rope_bench._results.reading import grouped_by
 from rope_bench._results.records import METHOD
 from rope_bench._wording import axis_setting
 
@@ -37,13 +39,11 @@ def machines(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
 
 def workload_lines(rows: pd.DataFrame) -> Iterator[tuple[str, list[Any]]]:
     """Each line of a table: its heading, and its rows as named tuples."""
-    lines: dict[tuple[Any, ...], list[Any]] = {}
-    for row in rows.sort_values("ordinal", kind="stable").itertuples(index=False):
-        lines.setdefault(tuple(getattr(row, name) for name in _WORKLOAD), []).append(row)
+    in_order: Iterator[Any] = rows.sort_values("ordinal", kind="stable").itertuples(index=False)
     backends = {label: place for place, label in enumerate(rows["label"].unique())}
-    for line in lines.values():
+    for line in grouped_by(in_order, attrgetter(*_WORKLOAD)).values():
         line.sort(key=lambda row: backends[row.label])
-        own_rows = [[row for row in line if row.label == label] for label in {row.label for row in line}]
+        own_rows = grouped_by(line, attrgetter("label")).values()
         varied = {axis for own in own_rows for axis in differing_axes(own)}
         parts: dict[str, list[Any]] = {}
         for row in line:

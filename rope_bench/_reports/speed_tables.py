@@ -14,6 +14,7 @@ from rope_bench._reports.accuracy import cause_of, that_ran
 from rope_bench._reports.merged import plain_name
 from rope_bench._reports.table import Cell, Group, Table, Tone, legend
 from rope_bench._reports.text import ABSENT, STATUS_WORDS, joined, measure, one_line
+from rope_bench._results.reading import grouped_by
 from rope_bench._wording import axis_setting
 
 _BASELINE = "baseline"
@@ -111,15 +112,13 @@ def hardware_table(rows: pd.DataFrame, *, every_backend: bool = False) -> Table 
     machine_of = {run: device for device, own in by_machine for run in own["run"].unique()}
     groups = []
     for heading, line in speed.workload_lines(speed.timed(rows)):
-        rivals = [
-            own for name, _ in by_machine if (own := [row for row in line if machine_of[row.run] == name])
-        ]
+        ran = grouped_by(line, lambda row: machine_of[row.run])
+        rivals = [ran[name] for name, _ in by_machine if name in ran]
         if len(rivals) < 2:
             continue
         shown = [row for own in rivals for row in (own if every_backend else [speed.fastest(own) or own[0]])]
-        groups.append(
-            Group(heading, _hardware_lines(shown, speed.fastest(rivals[0]) or speed.fastest(shown)))
-        )
+        baseline = speed.fastest(rivals[0]) or speed.fastest(shown)
+        groups.append(Group(heading, _hardware_lines(shown, baseline)))
         if len(groups) == _WORKLOADS_SHOWN:
             break
     kernel = "kernel" if every_backend else "fastest kernel"

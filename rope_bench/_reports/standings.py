@@ -11,6 +11,7 @@ from rope_bench._reports.merged import Merged, plain_name
 from rope_bench._reports.speed import copy_share, is_near_floor, mode_suffix, timed
 from rope_bench._reports.table import Tone
 from rope_bench._reports.text import measure, one_line
+from rope_bench._results.reading import grouped_by
 from rope_bench._results.records import FAILING, BackendRecord
 from rope_bench._wording import counted
 
@@ -41,10 +42,8 @@ class Summary(NamedTuple):
 
 def summary_of(merged: Merged) -> Summary:
     """A kernel's `verify` and `perf` runs on one device make one line."""
-    kernels: dict[tuple[str, str], list[BackendRecord]] = {}
-    for record in merged.backends:
-        if record.named or not record.unavailable:
-            kernels.setdefault((plain_name(record.backend, record.device), record.device), []).append(record)
+    shown = (record for record in merged.backends if record.named or not record.unavailable)
+    kernels = grouped_by(shown, lambda record: (plain_name(record.backend, record.device), record.device))
     devices = {device for _, device in kernels if device}
     standings, on_device = [], dict[str, list[tuple[str, Standing, pd.DataFrame]]]()
     for (name, device), records in kernels.items():

@@ -10,7 +10,7 @@ import pandas as pd
 from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.table import Tone, tone_of
 from rope_bench._reports.text import STATUS_WORDS
-from rope_bench._results.reading import StoredRun, group_shards, is_complete
+from rope_bench._results.reading import StoredRun, group_shards, grouped_by, is_complete
 from rope_bench._results.records import EXCUSED, FAILING
 from rope_bench._wording import counted
 
@@ -146,17 +146,11 @@ def _shard_problems(shards: Sequence[StoredRun], whole: bool) -> Iterator[str]:
             names = ", ".join(run.name for run in shards if run.header.shard[0] == index)
             what = f"shard {index}/{count}" if count > 1 else "one run"
             yield f"{what} is repeated, so its cases count {times} times ({names})"
-    versions: dict[str, set[object]] = {}
-    plans: dict[str, set[str]] = {}
-    for run in shards:
-        for record in (record for record in run.backends if not record.unavailable):
-            version = run.header.kernels.get(record.backend), record.source, record.library
-            versions.setdefault(record.backend, set()).add(version)
-            plans.setdefault(record.backend, set()).add(record.cases)
-    for name in versions:
-        if len(versions[name]) > 1:
+    records = [(run, record) for run in shards for record in run.backends if not record.unavailable]
+    for name, own in grouped_by(records, lambda pair: pair[1].backend).items():
+        if len({(run.header.kernels.get(name), record.source, record.library) for run, record in own}) > 1:
             yield f"the shards of {shards[0].name} ran different versions of {name}"
-        elif len(plans[name]) > 1:
+        elif len({record.cases for _, record in own}) > 1:
             yield f"the shards of {shards[0].name} planned different cases for {name}, so some ran in none"
     if whole and (missing := count - len(given)):
         absent = (f"{index}/{count}" for index in range(1, count + 1) if index not in given)

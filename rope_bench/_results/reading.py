@@ -6,10 +6,10 @@ import lzma
 import math
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,6 +20,8 @@ from rope_bench._errors import UsageError
 from rope_bench._results import records
 from rope_bench._results.records import BackendRecord, EndRecord, FindingRecord, NoteRecord, RunRecord
 
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 _ROWS_PER_FRAME = 2000
 _LONGEST_LINE = 2**26
 # True where the stored ratio is NaN. A float column cannot tell that from a ratio that was not measured.
@@ -75,10 +77,10 @@ def joined_rows(shards: Sequence[StoredRun]) -> pd.DataFrame:
 
 def group_shards(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     """The files of each run, by shard number."""
-    groups = []
-    for shards in _grouped(runs, _identity):
+    groups: list[list[StoredRun]] = []
+    for shards in grouped_by(runs, _identity).values():
         # One plan may have been run in full on each of several devices.
-        by_device = _grouped(shards, lambda run: frozenset(backend.device for backend in run.backends))
+        by_device = grouped_by(shards, lambda run: frozenset(b.device for b in run.backends)).values()
         groups += by_device if all(map(is_complete, by_device)) else [shards]
     return [sorted(shards, key=lambda run: run.header.shard) for shards in groups]
 
@@ -94,11 +96,11 @@ def _identity(run: StoredRun) -> Hashable:
     return msgspec.json.encode([header, run.backends, run.end])
 
 
-def _grouped(runs: Sequence[StoredRun], key: Callable[[StoredRun], Hashable]) -> list[list[StoredRun]]:
-    groups: dict[Hashable, list[StoredRun]] = {}
-    for run in runs:
-        groups.setdefault(key(run), []).append(run)
-    return list(groups.values())
+def grouped_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def read_run(path: Path) -> StoredRun:
@@ -212,9 +214,8 @@ def _column(name: str, values: list[Any]) -> Any:
         return pd.Series([np.array(samples or (), dtype=float) for samples in values], dtype=object)
     if name == "bytes":
         return pd.array(values, dtype="Int64")
-    if name == "cause":
-        return pd.Series([sys.intern(value) if value else None for value in values], dtype="str")
     if _TYPES[name] is str:
         # Most text repeats from row to row; one copy of each takes a quarter of the memory.
-        return pd.Series([sys.intern(value or "") for value in values], dtype="str")
+        absent = None if name == "cause" else ""
+        return pd.Series([sys.intern(value) if value else absent for value in values], dtype="str")
     return np.array(values, dtype=_TYPES[name])

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from filelock import FileLock, Timeout
 
-from rope_bench._errors import UsageError
+from rope_bench._errors import UsageError, writing_to
 from rope_bench._results.reading import StoredRun, read_run
 from rope_bench._results.records import XZ_MAGIC, Record, RunRecord
 
@@ -24,42 +24,34 @@ class ResultsFile:
     def __init__(self, path: Path, header: RunRecord, resume: bool) -> None:
         self.path, self._lock = path, threading.Lock()
         self.earlier: StoredRun | None = None
-        with contextlib.ExitStack() as held:
-            try:
-                self._existed = path.exists()
-                if self._existed and not path.is_file():
-                    raise UsageError(f"{path}: cannot be written (results need an ordinary file)")
-                path.parent.mkdir(parents=True, exist_ok=True)
-                self._claim(held)
-                self._file = held.enter_context(path.open("ab", buffering=0))
-                if path.stat().st_size:
-                    self.earlier = _resumable(path, header, resume)
-                else:
-                    self.write(header)
-            except Timeout:
-                raise UsageError(f"{path} is being written by another run") from None
-            except OSError as error:
-                raise self._unwritable(error) from None
+        with contextlib.ExitStack() as held, writing_to(path):
+            self._existed = path.exists()
+            if self._existed and not path.is_file():
+                raise UsageError(f"{path}: cannot be written (results need an ordinary file)")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._claim(held)
+            self._file = held.enter_context(path.open("ab", buffering=0))
+            if path.stat().st_size:
+                self.earlier = _resumable(path, header, resume)
+            else:
+                self.write(header)
             self._held = held.pop_all()
 
     def _claim(self, held: contextlib.ExitStack) -> None:
         lock = Path(f"{os.path.realpath(self.path)}.lock")
         if lock.exists() and lock.stat().st_size:
             raise UsageError(f"{lock} is in the way of the lock on {self.path}; choose another --out")
-        held.enter_context(FileLock(lock, timeout=0))
+        try:
+            held.enter_context(FileLock(lock, timeout=0))
+        except Timeout:
+            raise UsageError(f"{self.path} is being written by another run") from None
         held.callback(lock.unlink, missing_ok=True)
-
-    def _unwritable(self, error: OSError) -> UsageError:
-        return UsageError(f"{self.path}: cannot be written ({error.strerror})")
 
     def write(self, *records: Record | Mapping[str, Any]) -> None:
         lines = b"".join(_encoded(record) + b"\n" for record in records)
-        with self._lock:
-            try:
-                while lines:
-                    lines = lines[self._file.write(lines) :]
-            except OSError as error:
-                raise self._unwritable(error) from None
+        with self._lock, writing_to(self.path):
+            while lines:
+                lines = lines[self._file.write(lines) :]
 
     def write_row(self, columns: Mapping[str, Any]) -> None:
         stored = {name: _stored(value) for name, value in columns.items() if value is not None}

@@ -42,12 +42,10 @@ class _Entry:
         return row["status"] in (*FAILING, "xfail") and not shown.isdisjoint(self.wanted.get("cause", shown))
 
     def stale(self, sharded: bool = False) -> str:
+        name, advice = f"known failure ({self.name})", "in this shard" if sharded else "and can be removed"
         if self.ran and not self.failed:
-            advice = "in this shard" if sharded else "and can be removed"
-            return (
-                f"known failure ({self.name}) no longer fails {advice}: it covers {counted(self.ran, 'case')}"
-            )
-        return "" if self.ran or sharded else f"known failure ({self.name}) matches no case of this run"
+            return f"{name} no longer fails {advice}: it covers {counted(self.ran, 'case')}"
+        return "" if self.ran or sharded else f"{name} matches no case of this run"
 
 
 @dataclass

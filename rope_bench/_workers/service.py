@@ -33,12 +33,8 @@ from rope_bench._checks.subject import USUAL_THREADS, Subject, open_subject
 from rope_bench._checks.trial import allclose_rejects, run_trial
 from rope_bench._devices.blame import EXHAUSTED, KernelRaised, kernel_code
 from rope_bench._devices.choosing import runs_on_cpu
+from rope_bench._diagnosis.in_worker import redeclaring
 from rope_bench._diagnosis.in_worker.investigator import Investigator
-from rope_bench._diagnosis.in_worker.redeclaring import (
-    declaration_assuming,
-    passes_with_constant_positions,
-    right_declaration,
-)
 from rope_bench._errors import HarnessFault, Unavailable, Unsupported, UsageError
 from rope_bench._interpreter import interpret_triton, launch_count
 from rope_bench._results.records import EXCEPTIONS, BackendRecord, Symptom
@@ -132,9 +128,8 @@ class Service:
     def survey(self, selection: Selection) -> Survey:
         subject, scope, planned = self._subject, self._subject.scope, self.plan(selection.grids)
         gaps: dict[str, list[str]] = {}
-        for why, what in dict.fromkeys(
-            (*not_tested(selection.grids, planned, scope), *never_served(subject))
-        ):
+        lacking = [*not_tested(selection.grids, planned, scope), *never_served(subject)]
+        for why, what in dict.fromkeys(lacking):
             gaps.setdefault(why, []).append(what)
         if limits := subject.declared_limits():
             gaps[ITS_OWN_CHOICE] = limits
@@ -177,13 +172,13 @@ class Service:
         return result
 
     def right_declaration(self, failing: Sequence[Case], causes: set[str], raises: bool) -> str:
-        return right_declaration(self._subject, failing, causes, raises)
+        return redeclaring.right_declaration(self._subject, failing, causes, raises)
 
     def declaration_assuming(self, assumptions: Sequence[str]) -> str:
-        return declaration_assuming(self._subject, assumptions)
+        return redeclaring.declaration_assuming(self._subject, assumptions)
 
     def passes_with_constant_positions(self, case: Case) -> bool:
-        return passes_with_constant_positions(self._subject, case)
+        return redeclaring.passes_with_constant_positions(self._subject, case)
 
     def allclose_rejects(self, case: Case) -> bool:
         return allclose_rejects(self._subject, case)

@@ -1,8 +1,7 @@
 """Things that can be said of a case, in words and as a test."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from operator import attrgetter, eq, ge, le, ne
+from operator import attrgetter, contains, eq, ge, le, ne
 from typing import Any, NamedTuple
 
 from rope_bench._cases import scaling
@@ -22,8 +21,8 @@ class Clause(NamedTuple):
     axis: str = ""
 
 
-def _test(measure: _Measure, compare: Callable[[Any, Any], Any], value: object, case: Case) -> bool:
-    return bool(compare(measure(case), value))
+def _clause(words: str, measure: _Measure, compare: Callable[[Any, Any], Any], value: object) -> Clause:
+    return Clause(words, lambda case: bool(compare(measure(case), value)))
 
 
 def _span(case: Case) -> int:
@@ -47,10 +46,7 @@ _TRAITS = (
     Clause("the magnitude is not 1", lambda case: scaling.frequencies(case)[1] != 1),
     Clause("k has fewer heads than q", lambda case: case.k_heads < case.heads),
     Clause("k_heads differs from heads", lambda case: case.k_heads != case.heads),
-    *(
-        Clause(axis.words, partial(_test, attrgetter(name), ne, axis.default))
-        for name, axis in WORDED_AXES.items()
-    ),
+    *(_clause(axis.words, attrgetter(name), ne, axis.default) for name, axis in WORDED_AXES.items()),
     Clause("base is not 10000", lambda case: case.base != 10000),
     Clause("the table has spare rows", lambda case: case.spare_rows > 0),
     Clause("the table has no spare rows", lambda case: not case.spare_rows),
@@ -79,22 +75,17 @@ def clauses_true_of(cases: Sequence[Case]) -> list[Clause]:
     return [clause for clause in every if all(map(clause.holds, cases))]
 
 
-def _among(names: str, name: str) -> bool:
-    return name in names.split("+")
-
-
 def _by_name(cases: Sequence[Case]) -> Iterator[Clause]:
     for name in sorted(set.intersection(*(set(case.omitted.split("+")) for case in cases)) - {""}):
-        yield Clause(f"{name} is left out", partial(_test, attrgetter("omitted"), _among, name))
+        yield _clause(f"{name} is left out", lambda case: case.omitted.split("+"), contains, name)
     for axis in NAMED_AXES:
         if len(values := sorted({getattr(case, axis) for case in cases})) <= 4:
-            among = partial(_test, attrgetter(axis), lambda value, values: value in values, values)
-            yield Clause(f"{axis} is {' or '.join(values)}", among)
+            words = f"{axis} is {' or '.join(values)}"
+            yield _clause(words, attrgetter(axis), lambda value, values: value in values, values)
     for axis, plain in (("layout", "contiguous"), ("scaling", "none"), ("positions", "sequence")):
-        yield Clause(f"{axis} is not {plain}", partial(_test, attrgetter(axis), ne, plain))
+        yield _clause(f"{axis} is not {plain}", attrgetter(axis), ne, plain)
     for key in scaling.PARAMETER_TYPES:
-        given = partial(_test, attrgetter("scaling_parameters"), str.__contains__, f'"{key}"')
-        yield Clause(f"{key} is given", given)
+        yield _clause(f"{key} is given", attrgetter("scaling_parameters"), contains, f'"{key}"')
 
 
 def _by_remainder() -> Iterator[Clause]:
@@ -104,17 +95,16 @@ def _by_remainder() -> Iterator[Clause]:
     for name, measure in (*((axis, alone(axis)) for axis in SIZES), ("a head count", _head_counts)):
         for step in (2, 4, 8, 16, 32, 64, 128):
             words = "is odd" if step == 2 else f"is not a multiple of {step}"
-            uneven = partial(_test, measure, lambda sizes, step: any(n % step for n in sizes), step)
-            yield Clause(f"{name} {words}", uneven)
-        uneven = partial(_test, measure, lambda sizes, _: any(n & (n - 1) for n in sizes), None)
-        yield Clause(f"{name} is not a power of two", uneven)
+            yield _clause(f"{name} {words}", measure, lambda sizes, step: any(n % step for n in sizes), step)
+        words = f"{name} is not a power of two"
+        yield _clause(words, measure, lambda sizes, _: any(n & (n - 1) for n in sizes), None)
 
 
 def _by_size(cases: Sequence[Case]) -> Iterator[Clause]:
     for name, (measure, axis) in _AMOUNTS.items():
         low, high = min(map(measure, cases)), max(map(measure, cases))
         if low == high:
-            yield Clause(f"{name} is {low:,}", partial(_test, measure, eq, low))
-        yield Clause(f"{name} is {low:,} or more", partial(_test, measure, ge, low), measure, axis)
+            yield _clause(f"{name} is {low:,}", measure, eq, low)
+        yield _clause(f"{name} is {low:,} or more", measure, ge, low)._replace(amount=measure, axis=axis)
         if high <= 2:
-            yield Clause(f"{name} is {high} or less", partial(_test, measure, le, high))
+            yield _clause(f"{name} is {high} or less", measure, le, high)

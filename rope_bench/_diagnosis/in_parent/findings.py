@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -107,19 +107,23 @@ def _assumption_findings(track: Tested, groups: Sequence[Sequence[Failure]]) -> 
         if groups:
             declaration = track.worker.ask(lambda service: service.declaration_assuming(assumptions))
     return [
-        FindingRecord(
-            backend=track.label,
-            status=example.status,
-            cause=example.cause,
-            key=assumption,
-            summary=explain_assumption(assumption).sentence,
-            count=len(group),
-            case=case_id(example.case),
-            command=track.command(example.case),
-            declaration=declaration,
-        )
+        _record(track, example, len(group), declaration, summary=explain_assumption(assumption).sentence)
         for group, example, assumption in zip(groups, examples, assumptions, strict=True)
     ]
+
+
+def _record(track: Tested, example: Failure, count: int, declaration: str, **said: Any) -> FindingRecord:
+    return FindingRecord(
+        backend=track.label,
+        status=example.status,
+        cause=example.cause,
+        key=example.key,
+        count=count,
+        case=case_id(example.case),
+        command=track.command(example.case, "perf" if example.symptom == Symptom.TIMED else "verify"),
+        declaration=declaration,
+        **said,
+    )
 
 
 def _finding(
@@ -148,19 +152,8 @@ def _finding(
             worst = None if example.status == "crash" else checked(track.worker, case).worst
             cases = [case, *(failure.case for failure in covered)]
             when = condition(cases, track.passes, plain, _probe(track))
-    return FindingRecord(
-        backend=track.label,
-        status=example.status,
-        cause=example.cause,
-        key=example.key,
-        summary=summary,
-        count=len(covered),
-        condition=when,
-        case=case_id(case),
-        worst=worst,
-        command=track.command(case, "perf" if example.symptom == Symptom.TIMED else "verify"),
-        declaration=declaration,
-    )
+    shown = example._replace(case=case)
+    return _record(track, shown, len(covered), declaration, summary=summary, condition=when, worst=worst)
 
 
 def _in_time(test: Callable[[Case], bool]) -> Callable[[Case], bool]:

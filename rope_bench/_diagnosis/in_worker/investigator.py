@@ -14,16 +14,9 @@ from rope_bench._checks.session import launch_once
 from rope_bench._checks.subject import Subject
 from rope_bench._checks.trial import Trial, run_trial
 from rope_bench._devices.blame import EXHAUSTED
+from rope_bench._diagnosis import simplify
 from rope_bench._diagnosis.assumptions import explain_layout
 from rope_bench._diagnosis.in_worker.refusals import explain_refusal
-from rope_bench._diagnosis.simplify import (
-    Test,
-    farther,
-    plainest,
-    reduced,
-    same_frequencies,
-    without_optional_stages,
-)
 from rope_bench._errors import Unsupported
 from rope_bench._operands.memory import Guarding
 from rope_bench._results.records import EXCEPTIONS, MISUSES, Cause, Symptom
@@ -68,13 +61,13 @@ class Investigator:
             case = structs.replace(case, tuning=trial.tuning)
 
         def keeps(candidate: Case) -> bool:
-            return same_frequencies(case, candidate) and self._scope.supports(candidate)
+            return simplify.same_frequencies(case, candidate) and self._scope.supports(candidate)
 
         if self._keeps_frequencies:
             return self._clearest(self._reduced(case, keeps))
         plain = self._reduced(case, self._scope.supports)
         makes_them = case.source == "angles" and self._subject.contract_for(case).frequencies != "given"
-        if makes_them and self._cause(plain) == "frequency" and not same_frequencies(case, plain):
+        if makes_them and self._cause(plain) == "frequency" and not simplify.same_frequencies(case, plain):
             # A kernel that was made for one base fails on any other, and for another reason.
             kept = self._reduced(case, keeps)
             plain = kept if self._cause(kept) == "angle-precision" else plain
@@ -88,13 +81,13 @@ class Investigator:
         """Near position 0, angles with too few bits look like results with too few."""
         if case.source != "angles" or self._cause(case) != "arithmetic-precision":
             return case
-        for far in farther(case):
+        for far in simplify.farther(case):
             trial = self.trial(far) if element_count(far) <= _LARGEST_EXPLAINED else None
             if trial and not trial.meets and self._cause(far) == "angle-precision":
                 return far
         return case
 
-    def _reduced(self, case: Case, supported: Test) -> Case:
+    def _reduced(self, case: Case, supported: simplify.Test) -> Case:
         original = self.trial(case)
         manner = _manner(original) if original else None
         if not manner:
@@ -115,11 +108,12 @@ class Investigator:
             trial = self.trial(candidate)
             return bool(trial and _manner(trial) == manner and (rounds if trial.meets else not only_rounds))
 
-        plainer = without_optional_stages(case, (self._scope.omitted, *self._scope.variants))
+        plainer = simplify.without_optional_stages(case, (self._scope.omitted, *self._scope.variants))
         case = next((other for other in plainer if supported(other) and fails(other)), case)
-        if narrow and fails(plain := plainest(case, supported)):
+        if narrow and fails(plain := simplify.plainest(case, supported)):
             return plain
-        return reduced(wider if wider and supported(wider) and fails(wider) else case, supported, fails)
+        start = wider if wider and supported(wider) and fails(wider) else case
+        return simplify.reduced(start, supported, fails)
 
     def about(self, case: Case) -> Explanation | None:
         """The cause and the key as the plainest case shows them. The sentence is about this case alone."""
@@ -217,9 +211,8 @@ class Investigator:
         does = f"raises {text}" if symptom in EXCEPTIONS else text if quoted else "is wrong"
         for remedy in remedies_for(Operation(case, self._subject.device), seen):
             if self._passes_with(case, **remedy.changes):
-                return Explanation(
-                    remedy.cause, f"{symptom}+{remedy.key}", f"{remedy.words}, it {does}", quoted
-                )
+                sentence = f"{remedy.words}, it {does}"
+                return Explanation(remedy.cause, f"{symptom}+{remedy.key}", sentence, quoted)
         return None
 
     def _observed(self, case: Case, trial: Trial, passes_with: PassesWith) -> Observation | None:
