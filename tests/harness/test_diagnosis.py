@@ -57,6 +57,18 @@ def ladder(base, width):
     return base ** -(torch.arange(0, width, 2).double() / width)
 
 
+def refuses_vast_heads(x, cos, sin):
+    if x.shape[2] > 65_535:
+        raise RuntimeError("invalid argument")
+    return by_rows(x, cos, -sin)
+
+
+def refuses_many_heads(x, cos, sin):
+    if x.shape[2] > 1024:
+        raise RuntimeError("invalid argument")
+    return by_rows(x, cos, -sin)
+
+
 def swapped_tables(x, cos, sin):
     return by_rows(x, sin, cos)
 
@@ -254,3 +266,15 @@ def test_the_oracle_stays_on_the_cpu_for_a_device_without_float64():
     case = resolve({"seq": 2**14})
     assert Operation(case, Device(torch.device("meta"))).device.type == "meta"
     assert Operation(case, Single(torch.device("meta"))).device.type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "words"),
+    [
+        ("refuses_vast_heads", 65_539, "when heads is this large, it raises RuntimeError"),
+        ("refuses_many_heads", 1025, "it raises RuntimeError"),
+    ],
+)
+def test_an_exception_that_needs_a_large_size_is_not_taken_for_swapped_axes(run, name, heads, words):
+    [finding] = run(name, f"batch=1 seq=2 heads={heads} head_dim=4 source=table").findings
+    assert finding.summary.startswith(words) and finding.cause != "layout"

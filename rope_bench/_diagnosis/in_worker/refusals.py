@@ -1,5 +1,6 @@
 """A kernel that raises, or returns something of the wrong form: what about the case does it stumble on?"""
 
+import math
 from collections.abc import Callable
 
 from rope_bench._cases.case import Case
@@ -28,10 +29,9 @@ def explain_refusal(
     )
     if kind in _CAUSES:
         return Explanation(_CAUSES[kind], kind, sentence, kind)
-    for axis in ("batch", "seq", "heads"):
-        vast = getattr(case, axis) > _GRID_AXIS_LIMIT
-        if kind == Symptom.LAUNCH_REFUSED and vast and passes_with(**{axis: 2}):
-            return found.qualified(axis, f"its launch fails when {axis} is this large: ", cause="unwritten")
+    vast = _needed_vast_axis(case, runs_with) if kind in EXCEPTIONS else None
+    if vast and kind == Symptom.LAUNCH_REFUSED:
+        return found.qualified(vast, f"its launch fails when {vast} is this large: ", cause="unwritten")
     remedies = [
         Remedy(
             "span", "when only part of the head rotates", {"head_dim": case.rotary_dim, "rotary_start": 0}
@@ -43,12 +43,26 @@ def explain_refusal(
         Remedy("position", "at these positions", {"positions": "scattered", "max_position": 40}),
         Remedy("position", "when the table has spare rows", {"spare_rows": 0}),
     ]
-    for remedy in remedies:
-        if passes_with(**remedy.changes):
-            return found.qualified(remedy.key, f"{remedy.words}, ", cause=remedy.cause)
-    square = {"heads": case.seq, "k_heads": case.seq if case.k_heads else 0}
-    if case.heads > 1 and case.seq > 1 and runs_with(**square) and not passes_with(**square):
-        return found.qualified(
-            "swapped", "it takes the heads for the tokens: unless they are as many, ", cause="layout"
-        )
+    if remedy := next((remedy for remedy in remedies if passes_with(**remedy.changes)), None):
+        found = found.qualified(remedy.key, f"{remedy.words}, ", cause=remedy.cause)
+    if vast:
+        return found.qualified(vast, f"when {vast} is this large, ", cause="" if remedy else "unwritten")
+    square, oblong = (_resized(case, "heads", count) for count in (case.seq, case.seq + 1))
+    if remedy or min(case.heads, case.seq) < 2:
+        return found
+    if runs_with(**square) and not passes_with(**square) and not runs_with(**oblong):
+        swapped = "it takes the heads for the tokens: unless they are as many, "
+        return found.qualified("swapped", swapped, cause="layout")
     return found
+
+
+def _needed_vast_axis(case: Case, runs_with: Callable[..., bool]) -> str | None:
+    """The longest axis of a vast case, if the kernel runs once that is short. It may still be wrong there."""
+    sizes = {"batch": case.batch, "seq": case.seq, "heads": case.heads + case.k_heads}
+    axis = max(sizes, key=sizes.__getitem__)
+    vast = math.prod(sizes.values()) > _GRID_AXIS_LIMIT
+    return axis if vast and all(runs_with(**_resized(case, axis, size)) for size in (2, 4)) else None
+
+
+def _resized(case: Case, axis: str, size: int) -> dict[str, int]:
+    return {"heads": size, "k_heads": size} if axis == "heads" and case.k_heads else {axis: size}
