@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -88,22 +87,33 @@ class _Caller:
 
     def prepare(self, job: Job) -> Launch:
         case = job.case
-        if case.backward:
+        if case.backward and "q_input" not in self._names:
             return self._backward(job)
         may_overwrite = self.declared.inplace == "may" and not case.inplace
         inputs = job.spare_inputs() if may_overwrite else [job.q, job.k]
         if case.context == "autograd":
             inputs = [_requiring_grad(x, case.inplace or may_overwrite) for x in inputs]
+        elif case.context == "inference":
+            inputs = [_as_made_in_inference(x) for x in inputs]
         outs = None if "out" not in self._names else inputs if case.inplace else [job.q_out, job.k_out]
-        rig_of(job).restored = partial(self._restored, inputs, outs)
+        rig = rig_of(job)
+        # A backward pass that is called by itself fills the weights' gradients, like any other output.
+        filled = [getattr(job, name) for name in rig.operation.returned if name not in rig.inputs]
+
+        def as_a_backends(results: object) -> object:
+            found = self._restored(inputs, outs, results)
+            return [*found, *filled] if filled and isinstance(found, list) else found
+
+        rig.restored = as_a_backends
         return self._forward(job, inputs, outs)
 
     @own_code()
-    def _forward(self, job: Job, inputs: _Tensors, outs: _Tensors | None) -> Callable[[], Any]:
+    def _forward(
+        self, job: Job, inputs: _Tensors, outs: _Tensors | None, **leaves: torch.Tensor
+    ) -> Callable[[], Any]:
         call, order = Call(job, self.declared, self._names), self.declared.order
-        settings = {
-            name: row.value(call) for name, row in PARAMETERS.items() if name in self._names and row.value
-        }
+        named = ((name, row.value) for name, row in PARAMETERS.items() if name in self._names)
+        settings = {name: value(call) for name, value in named if value} | leaves
         if "qkv" in self._names:
             batch, seq, heads, width = inputs[0].shape
             qkv = inputs[0].as_strided((batch, seq, heads + 2 * job.case.k_heads, width), inputs[0].stride())
@@ -111,6 +121,8 @@ class _Caller:
         q, k = (ordered(x, order) for x in inputs)
         if "k" in self._names:
             return self.arrays.bound(self.function, settings | {"q": q, "k": k})
+        if "q" in self._names:
+            return self.arrays.bound(self.function, settings | {"q": q})
         calls = []
         for number, x in enumerate((q, k) if job.case.k_heads else (q,)):
             own: dict[str, Any] = {
@@ -125,8 +137,11 @@ class _Caller:
 
     def _restored(self, inputs: _Tensors, outs: _Tensors | None, results: Any) -> Any:
         """As a Backend would return them. The function may return anything; the harness judges that."""
-        if outs is not None or "qkv" in self._names:
+        if outs is not None or self._names & {"qkv", "q_out"}:
             return outs
+        if "q" in self._names and "k" not in self._names:
+            # Without its optional k, it may return q alone, or None in k's place.
+            results = results[:1] if isinstance(results, tuple | list) else [results]
         if "k_cache" in self._names:
             # With an optional store, it may return k as it does without one.
             counts = (1,) if self._backend.always_stores else (1, 2)
@@ -142,7 +157,7 @@ class _Caller:
         return [*shaped, *inputs[len(shaped) :]]
 
     def _skips_k(self, inputs: _Tensors) -> bool:
-        return "x" in self._names and not inputs[1].shape[2]
+        return "k" not in self._names and not inputs[1].shape[2]
 
     def _shaped(self, result: object, like: torch.Tensor, name: str) -> object:
         if not isinstance(result, torch.Tensor) or result.layout != torch.strided or result.is_nested:
@@ -153,36 +168,43 @@ class _Caller:
 
     def _backward(self, job: Job) -> Launch:
         """The forward pass is preparation; the launch is autograd's backward pass."""
-        count = 2 if "k" in self._names or job.case.k_heads else 1
-        leaves = [torch.ones_like(gradient).requires_grad_() for gradient in (job.q, job.k)]
-        gradients = [job.q, job.k]
-        inputs = leaves
+        weights = [name.removesuffix("_grad") for name in rig_of(job).operation.returned[2:]]
+        leaves = {
+            name: getattr(job, name).detach().requires_grad_() for name in ("q_input", "k_input", *weights)
+        }
+        inputs, gradients = [leaves["q_input"], leaves["k_input"]], [job.q, job.k]
         if self.declared.inplace:
             # A leaf cannot be overwritten, and such a kernel may overwrite the gradient too.
-            inputs, gradients = [leaf.clone() for leaf in leaves], job.spare_inputs()
+            inputs, gradients = [leaf.clone() for leaf in inputs], job.spare_inputs()
         outs = [torch.empty_like(x) for x in inputs] if "out" in self._names else None
-        results = self._restored(inputs, outs, self._forward(job, inputs, outs)()) or inputs
+        forward = self._forward(job, inputs, outs, **{name: leaves[name] for name in weights})
+        results = self._restored(inputs, outs, forward()) or inputs
         if self.declared.backward is None and not _holds_own_backward(results, self._backend.source):
             raise NoOwnBackward("its result's graph holds no hand-written backward pass on this case")
+        used = [number for number in range(2) if gradients[number].numel()]
 
         def backward() -> _Tensors:
-            used = [number for number in range(count) if gradients[number].numel()]
-            if not used:
-                return gradients
             if not all(results[number].requires_grad for number in used):
                 raise NoGradient
-            found = torch.autograd.grad(
-                [results[number] for number in used],
-                [leaves[number] for number in used],
-                [gradients[number] for number in used],
-                retain_graph=True,
-                allow_unused=True,
-            )
-            if any(gradient is None for gradient in found):
+            found: Sequence[torch.Tensor | None] = [None] * len(leaves)
+            if used:
+                outputs, given = ([tensors[number] for number in used] for tensors in (results, gradients))
+                found = torch.autograd.grad(
+                    outputs, [*leaves.values()], given, retain_graph=True, allow_unused=True
+                )
+            if any(found[number] is None for number in used):
                 raise NoGradient
-            return [dict(zip(used, found, strict=True)).get(n, gradients[n]) for n in range(2)]
+            return [
+                torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves.values(), strict=True)
+            ]
 
         return backward
+
+
+def _as_made_in_inference(x: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a model's layer would hand it on under inference mode: with no version counter."""
+    with torch.inference_mode():
+        return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
 
 
 def _requiring_grad(x: torch.Tensor, overwritten: bool) -> torch.Tensor:

@@ -37,7 +37,7 @@ class Rig:
         return {name: self.memory[name] for name in recipes}
 
     def _as_given(self, operand: Operand) -> Operand:
-        replaced = self._values and operand.name in self.operation.results and operand.values
+        replaced = self._values and operand.name in self.operation.results and Role.READ in operand.role
         return replace(operand, values=self._values) if replaced else operand
 
     def refill(self, operation: Operation) -> None:
@@ -67,7 +67,7 @@ def _operand(name: str) -> "cached_property[torch.Tensor]":
 class Job:
     """One case's tensors, each between guards on the backend's device. docs/backends.md describes them.
 
-    In a backward case `q` and `k` are the gradients of the outputs, and the job is the transposed rotation.
+    In a backward case `q` and `k` are the gradients of the outputs, and the job is the backward pass.
     """
 
     q, k, q_out, k_out = map(_operand, ("q", "k", "q_out", "k_out"))

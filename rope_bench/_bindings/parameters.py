@@ -13,6 +13,7 @@ from rope_bench._bindings.orders import TOKEN_MAJOR, ordered
 from rope_bench._cases.case import AXES, INDEXED_TABLES, RAGGED, Case
 from rope_bench._cases.positions import sequence_lengths
 from rope_bench._cases.scaling import rope_config, section_sizes
+from rope_bench._operands.layouts import Placement
 from rope_bench._operands.operand import Operand, constant
 from rope_bench._stages.operation import Operation
 from rope_bench._stages.rotation.factors import widen
@@ -27,14 +28,18 @@ class Call(NamedTuple):
     declared: Declaration
     names: set[str]
 
-    def derived(self, name: str, source: str, make: Callable[[Rotation], torch.Tensor]) -> torch.Tensor:
+    def derived(
+        self, name: str, source: str, make: Callable[[Rotation], torch.Tensor], stride: int = 1
+    ) -> torch.Tensor:
         """A guarded tensor that changes when the operand `source` does."""
 
         def operand(operation: Operation) -> Operand:
             made, follows = make(operation.rotation), operation.operands[source].follows
-            return replace(
-                constant(source, made.dtype, tuple(made.shape), lambda: made, None, follows), label=name
-            )
+            dense = constant(source, made.dtype, tuple(made.shape), lambda: made, None, follows)
+            if stride > 1:
+                # Zeros between them, so that a kernel that reads those stays inside its table.
+                dense = replace(dense, placement=Placement(tuple(made.shape), (stride,)), among_zeros=True)
+            return replace(dense, label=name)
 
         return rig_of(self.job).derived({f"as {name}": operand})[f"as {name}"]
 
@@ -84,7 +89,7 @@ def _offsets(call: Call) -> torch.Tensor:
         tokens = rotation.positions[0].flatten().to(getattr(torch, case.position_dtype))
         return tokens[first] if len(tokens) else tokens.new_zeros(len(first))
 
-    return call.derived("offsets", "positions", make)
+    return call.derived("offsets", "positions", make, 3 if case.arguments == "sliced-positions" else 1)
 
 
 def _boundaries(call: Call) -> torch.Tensor:
@@ -103,6 +108,14 @@ def _named(name: str) -> Callable[[Call], Any]:
         return ordered(found, call.declared.order) if operand and operand.like_q else found
 
     return value
+
+
+def _result_place(name: str) -> Callable[[Call], torch.Tensor]:
+    return lambda call: ordered(getattr(call.job, name), call.declared.order)
+
+
+def _any_out_layout(names: set[str], declared: Declaration) -> Taken:
+    return {"out_layout": None}
 
 
 def _by_positions(names: set[str], declared: Declaration) -> Taken:
@@ -161,7 +174,16 @@ PARAMETERS = {
     "x": Parameter(None, "t input tensor hidden_states src"),
     "q": Parameter(None, "query xq query_states queries"),
     "k": Parameter(None, "key xk key_states keys"),
-    "out": Parameter(None, "output dst y", takes=lambda *_: {"out_layout": None}, lacks=_goes_with("x")),
+    "out": Parameter(None, "output dst y", takes=_any_out_layout, lacks=_goes_with("x")),
+    "q_out": Parameter(_result_place("q_out"), together="outs", takes=_any_out_layout, lacks=_goes_with("q")),
+    "k_out": Parameter(_result_place("k_out"), together="outs", lacks=_goes_with("q_out")),
+    "q_input": Parameter(
+        _named("q_input"),
+        together="inputs",
+        takes=lambda *_: {"backward": (True,)},
+        lacks=_goes_with("k_input"),
+    ),
+    "k_input": Parameter(_named("k_input"), together="inputs", lacks=_goes_with("q_input")),
     "qkv": Parameter(
         None,
         "mixed_qkv",

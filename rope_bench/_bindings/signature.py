@@ -38,25 +38,36 @@ class Signature:
             raise UsageError(f"{function}: {error}") from None
 
     @property
+    def is_differentiable(self) -> bool:
+        """Whether it is a forward pass that autograd could run backward."""
+        return all(spec.differentiable for spec in self.stages) and not self.names & {
+            "qkv",
+            "q_out",
+            "q_input",
+        }
+
+    @property
     def may_have_a_backward(self) -> bool:
         """Whether only running it can tell."""
         undeclared = self.declared.backward is None and self.declared.arrays == "torch"
-        return undeclared and all(spec.differentiable for spec in self.stages) and "qkv" not in self.names
+        return undeclared and self.is_differentiable
 
     def _problems(self) -> Iterator[str]:
         declared, names = self.declared, self.names
-        if names & {"x", "q", "k", "qkv"} not in ({"x"}, {"q", "k"}, {"qkv"}):
+        if names & {"x", "q", "k", "qkv"} not in ({"x"}, {"q"}, {"q", "k"}, {"qkv"}):
             yield " must take either x, or q and k, or qkv"
-        if "x" in names and self.stages:
+        if self.stages and not self.takes_k:
             yield ": a fused kernel takes q and k, or qkv"
         if len(names & {"cos", "sin"}) == 1 or not names & {*TABLES, "inv_freq", "base", "config"}:
             yield " must take cos and sin, or inv_freq, or base, or config, or a table of another form"
         for name, row in self._rows.items():
             if lack := row.lacks(names, declared):
                 yield f": {name} {lack}"
+        if "q_out" in names and ("k_out" in names) != ("k" in names and "k_cache" not in names):
+            yield ": q_out goes with k_out, unless k has a cache"
         if declared.arrays != "torch" and declared.backward:
             yield ': backward is checked through autograd, so it needs arrays="torch"'
-        if declared.arrays == "jax" and (declared.inplace or names & {"out", "inplace", "k_cache"}):
+        if declared.arrays == "jax" and (declared.inplace or names & {"out", "q_out", "inplace", "k_cache"}):
             yield ": a JAX array cannot be written, so return the result"
 
     @property
@@ -65,7 +76,9 @@ class Signature:
 
     def axes(self, backward_found: bool = False) -> dict[str, Sequence[object]]:
         declared, names = self.declared, self.names
-        backward = declared.backward or (backward_found and self.may_have_a_backward)
+        backward = self.is_differentiable and (
+            declared.backward or (backward_found and self.may_have_a_backward)
+        )
         given = "config" not in names and (self._tables or "inv_freq" in names)
         axes: Taken = {
             "dtype": tuple(dtype for dtype in CHOICES["dtype"] if dtype in declared.dtypes),
@@ -89,6 +102,8 @@ class Signature:
         if self._tables:
             # float32 tables beside float32 tensors are spelled "same".
             axes["table_dtype"] = ("same",) if declared.table_dtype == "same" else ("float32", "same")
+        if "q" in names and "k" not in names:
+            axes["k_heads"] = (0,)
         if declared.arrays == "jax":
             axes["layout"] = ("contiguous",)  # it has no strides
         elif declared.order == "sbhd":
@@ -103,7 +118,7 @@ class Signature:
             "plain": True,
             "table-halves": "cos" in self.names and strided,
             "rewritten-tables": self._tables,
-            "sliced-positions": "positions" in self.names and strided,
+            "sliced-positions": bool(self.names & {"positions", "offsets"}) and strided,
             "rewritten-weights": True,
         }
         return tuple(kind for kind, taken in takes.items() if taken)
@@ -136,11 +151,12 @@ class Signature:
             yield "does not take rotary_start"
         if case.partial and not (declared.partial and names & {*TABLES, "inv_freq", "config", "rotary_dim"}):
             yield "rotates the whole head only"
-        if case.backward and case.inplace:
+        by_autograd = case.backward and "q_input" not in names
+        if by_autograd and case.inplace:
             yield "autograd does not return gradients in place"
-        if declared.inplace is True and not (case.inplace or case.backward):
+        if declared.inplace is True and not (case.inplace or by_autograd):
             yield "always overwrites its inputs"
-        if declared.inplace == "may" and case.layout == "expanded" and not case.backward:
+        if declared.inplace == "may" and case.layout == "expanded" and not by_autograd:
             yield "may overwrite its inputs"
         if case.source == "head-table" and self.takes_k and case.k_heads != case.heads:
             yield "one table for each head cannot serve both q and k"

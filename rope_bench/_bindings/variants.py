@@ -35,6 +35,10 @@ def variants_of(function: Callable[..., Any], declared: Declaration) -> Variants
         raise UsageError(f"{name}: {positional[0]} is passed by keyword, so remove the '/'")
     signatures = _signatures(name, wanted, declared)
     signatures.sort(key=lambda signature: (len(signature.stages), -len(signature.names)))
+    if declared.backward and not any(signature.is_differentiable for signature in signatures):
+        raise UsageError(
+            f"{name}: backward=True cannot be checked, as a chain with fp8, a store or q_out has no gradient"
+        )
     given = {parameter for signature in signatures for parameter in signature.names}
     return Variants(
         {"+".join(sorted(given - signature.names)): signature for signature in signatures},

@@ -63,7 +63,12 @@ FEATURES = tuple(dict.fromkeys(axis.feature for axis in OPT_IN_AXES.values()))
 
 def stages_of(case: Case) -> list[Spec]:
     """In the order of the forward pass."""
-    return [spec for spec in SPECS if spec is ROTATION or getattr(case, spec.name) != "none"]
+    chain = [spec for spec in SPECS if spec is ROTATION or getattr(case, spec.name) != "none"]
+    for spec in list(chain):
+        if ahead := spec.moves_behind(case):
+            chain.remove(spec)
+            chain.insert([other.name for other in chain].index(ahead) + 1, spec)
+    return chain
 
 
 def changed_axes(case: Case) -> dict[str, Any]:

@@ -190,8 +190,8 @@ def _fit_use(axes: dict[str, Any]) -> None:
         raise Impossible(f"with source {source}, no positions are passed")
     if arguments in ("table-halves", "rewritten-tables") and source == "angles":
         raise Impossible("with source angles, no tables are passed")
-    if arguments == "rewritten-tables" and axes["backward"]:
-        raise Impossible("a table cannot change between a forward pass and its backward pass")
+    if arguments in ("rewritten-tables", "rewritten-weights") and axes["backward"]:
+        raise Impossible("a table or a weight cannot change between a forward pass and its backward pass")
 
 
 def _fit_positions(axes: dict[str, Any]) -> None:

@@ -103,7 +103,7 @@ class Serving:
         first, contract = self._first, self._subject.contract_for(self._case)
         if not first.draw.positions or not outcome.outputs:
             return ""
-        for name in outcome.outputs:
+        for name in (name for name, result in first.results.items() if not result.maker):
             piece = next(first.pieces(name, _GLANCE), None)
             if piece is None or _holds(first, piece, contract, outcome):
                 continue

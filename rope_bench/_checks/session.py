@@ -158,7 +158,9 @@ def _overtaken(session: Session) -> None:
     subject, case = session.subject, session.case
     rebased = vary(case, base=case.base * 50)
     other = Operation(
-        rebased if rebased and subject.scope.supports(rebased) else case, subject.device, Draw(1, 1)
+        rebased if rebased and subject.scope.supports(rebased) else case,
+        subject.device,
+        Draw(1, 1, forward=1),
     )
     later = Session(subject, other, Guarding())
     later.prepare()

@@ -82,7 +82,7 @@ def _as_tuned(subject: Subject, case: Case, repeat: bool) -> Trial:
         return Trial({outcome.symptom: outcome.words}, raised=raised, configs=configs)
     if [earlier.checksums(outputs) for earlier, outputs in held] != before:
         return Trial({Symptom.OVERWRITTEN: "a later call overwrote the result of an earlier one"})
-    checksums = operation.checksums(outcome.outputs)
+    checksums = _fingerprint(subject, outcome)
     trial = _inspected(subject, operation, outcome, checksums)
     trial.configs = configs
     del outcome
@@ -93,13 +93,27 @@ def _as_tuned(subject: Subject, case: Case, repeat: bool) -> Trial:
     return trial
 
 
+def _fingerprint(subject: Subject, outcome: Outcome) -> list[int]:
+    """Equal for two right calls: the bits of each result, or whether it is right if its bits may vary."""
+    operation, outputs = outcome.rig.operation, outcome.outputs
+    evidence = operation.evidence(subject.contract_for(operation.case), outputs)
+    prints = operation.checksums(
+        {name: x for name, x in outputs.items() if operation.results[name].repeatable}
+    )
+    for result in (result for result in operation.results.values() if not result.repeatable):
+        prints += (
+            bool(result.compare(piece, evidence).ratio.max() <= 1) for piece in operation.pieces(result.name)
+        )
+    return prints
+
+
 def _reused(subject: Subject, operation: Operation, checksums: list[int], trial: Trial) -> dict[Symptom, str]:
     case = operation.case
     if subject.profile.interpreted and (case.calls, case.arguments) == ("once", "plain"):
         return _repeated(subject, operation, checksums)  # interpreted launches are slow, so make fewer
 
     def agrees(outcome: Outcome) -> bool:
-        return not outcome.symptom and operation.checksums(outcome.outputs) == checksums
+        return not outcome.symptom and _fingerprint(subject, outcome) == checksums
 
     def what_is_wrong(outcome: Outcome) -> str:
         return "" if agrees(outcome) else outcome.what_is_wrong(operation, subject.contract_for(case))
@@ -126,7 +140,7 @@ def _inspected(subject: Subject, operation: Operation, outcome: Outcome, at_firs
     if errors.worst:
         if threading.active_count() > 1:
             time.sleep(_THREAD_SECONDS)
-        if operation.checksums(outcome.outputs) != at_first:
+        if _fingerprint(subject, outcome) != at_first:
             return Trial({Symptom.LATE: "is still writing its result after it has returned"})
     if outcome.returned:
         returned = judge(operation, operation.evidence(contract, outcome.outputs | outcome.returned))
@@ -164,14 +178,14 @@ def _repeated(subject: Subject, operation: Operation, checksums: list[int]) -> d
     outcome = launch_once(subject, operation, Guarding(fenced=True))
     if outcome.symptom:
         fenced = Trial({outcome.symptom: outcome.words})
-    elif (found := operation.checksums(outcome.outputs)) == checksums:
+    elif (found := _fingerprint(subject, outcome)) == checksums:
         return {}
     else:
         fenced = _inspected(subject, operation, outcome, found)
     del outcome
     # The addresses differed, on which a library may rightly choose another order of summation.
     outcome = launch_once(subject, operation, Guarding())
-    if outcome.symptom or operation.checksums(outcome.outputs) != checksums:
+    if outcome.symptom or _fingerprint(subject, outcome) != checksums:
         return {Symptom.FLAKY: "gives different results when the same call is repeated"}
     if Symptom.RAISED in fenced.symptoms:
         return {Symptom.GUARD: f"reaches past the end of a buffer: {fenced.symptoms[Symptom.RAISED]}"}

@@ -12,7 +12,7 @@ import torch
 from rope_bench._operands.layouts import Placement, dense
 
 # The part of a draw on which the values of an operand depend. With none, they never change.
-Follows: TypeAlias = Literal["data", "positions", "tables", "slots", "weights", ""]
+Follows: TypeAlias = Literal["data", "positions", "tables", "slots", "weights", "forward", ""]
 
 
 class Role(Flag):
@@ -42,6 +42,7 @@ class Operand:
     among_zeros: bool = False  # surround it with zeros, not with canaries
     follows: Follows = "data"
     shared: bool = False  # all layers of a model would read the same tensor
+    beside: str = ""  # it has a row for each row of that result, and so goes where that goes
     like_q: bool = False  # its axes are q's, so a function gets it in the order that it declares
 
     def pieces(self, room: int) -> Iterator[Piece]:

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rope_bench._cases.case import MIXED_LAYOUTS, Case, digest, stages_of
+from rope_bench._cases.case import MIXED_LAYOUTS, Case, digest, is_sparse, stages_of
 from rope_bench._devices.device import Device
 from rope_bench._operands.layouts import Placement, laid_out, place
 from rope_bench._operands.operand import Operand, Piece, Role
 from rope_bench._stages.rotation.oracle import Rotation
-from rope_bench._stages.stage import Result
+from rope_bench._stages.stage import Draw, Result
 
 # Prime, so that no stride or wrapped offset lands on the same value again.
 _POOL_SIZE = 1_048_573
@@ -45,9 +46,10 @@ def _seed(case: Case) -> int:
 
 
 class Activations:
-    def __init__(self, case: Case, device: Device, rotation: Rotation, draw: int) -> None:
+    def __init__(self, case: Case, device: Device, rotation: Rotation, draw: Draw) -> None:
         self._case, self._device, self._rotation = case, device, rotation
-        self._dtype, self._seed = getattr(torch, case.dtype), _seed(case) + draw * _DRAW_STEP
+        self._dtype, self._seed = getattr(torch, case.dtype), _seed(case) + draw.data * _DRAW_STEP
+        self._forward_seed = _seed(case) + draw.forward * _DRAW_STEP + _POOL_SIZE // 8
         self._heads = {"q": case.heads, "k": case.k_heads}
         self.scale = _SCALES.get(case.data, {}).get(case.dtype, 1.0)
         self._v_width = max(spec.v_width(case) for spec in stages_of(case))
@@ -56,7 +58,8 @@ class Activations:
         case = self._case
         for name, heads in self._heads.items():
             holder = name if case.inplace else f"{name}_out"
-            yield Result(name, holder, (case.batch, case.seq, heads, case.head_dim), returned=True)
+            label = f"the gradient of {name}" if case.backward else name
+            yield Result(name, holder, (case.batch, case.seq, heads, case.head_dim), label, returned=True)
         if self._v_width:
             yield Result("v", "v", (case.batch, case.seq, case.k_heads, self._v_width))
 
@@ -73,6 +76,8 @@ class Activations:
             yield Operand(name, role, self._dtype, view, self._values, partial(int, touched), buffer)
         if case.packed_v or self._v_width:
             yield self._v(*placed["k"])
+        if case.backward:
+            yield from self._forward_inputs()
         if case.inplace:
             return
         layout = case.layout if case.out_layout == "same" and not expanded else "contiguous"
@@ -81,6 +86,21 @@ class Activations:
             yield Operand(
                 f"{name}_out", Role.WRITTEN, self._dtype, view, None, written, f"{buffer}_out", label
             )
+
+    def _forward_inputs(self) -> Iterator[Operand]:
+        """q and k are then gradients. A stage that reads these says how much of them is needed."""
+        case = self._case
+        layout = "contiguous" if case.layout == "expanded" or is_sparse(case) else case.layout
+        for name, (buffer, view) in place(case, layout).items():
+            values = partial(self._normal, self._forward_seed + _STARTS[name], view.shape)
+            operand = Operand(f"{name}_input", Role.READ, self._dtype, view, values, None, f"{buffer}_input")
+            yield replace(operand, label=f"the forward pass's {name}", follows="forward", like_q=True)
+
+    def _normal(self, seed: int, whole: tuple[int, ...], piece: Piece) -> torch.Tensor:
+        (_, seq, heads, width), (row, token, head) = whole, (part.start for part in piece.index)
+        shape = (*(part.stop - part.start for part in piece.index), width)
+        start = (((row * seq + token) * heads + head) * width + seed) % _POOL_SIZE
+        return _normal_pool(self._device, self._dtype)[start : start + math.prod(shape)].view(shape)
 
     def _v(self, buffer: str, k: Placement) -> Operand:
         """Behind k in a packed buffer, or else laid out like k."""
@@ -98,10 +118,7 @@ class Activations:
         seed = self._seed + _STARTS[piece.tensor]
         width = self._v_width if piece.tensor == "v" and self._v_width else case.head_dim
         if case.data == "normal" and case.layout != "expanded":
-            shape = (*(part.stop - part.start for part in piece.index), width)
-            row, token, head = (part.start for part in piece.index)
-            start = (((row * case.seq + token) * heads + head) * width + seed) % _POOL_SIZE
-            return _normal_pool(self._device, self._dtype)[start : start + math.prod(shape)].view(shape)
+            return self._normal(seed, (case.batch, case.seq, heads, width), piece)
         b, s, h = (torch.arange(part.start, part.stop, device=rotation.device) for part in piece.index)
         if case.layout == "expanded":
             s = torch.zeros_like(s)

@@ -53,11 +53,32 @@ class Observation:
         self.evidence = self.evidence._replace(outputs=lambda p: self.output if p == piece else outputs(p))
         self.lenient = self.evidence._replace(contract=replace(self.contract, **_LENIENT))
         found = self.compared_under(self.contract)
-        # In the units of the rotation's result, whatever scale comes after it.
-        gains = (stage.gain(piece, self.evidence) for stage in self.result.path)
-        gain = math.prod(gain for gain in gains if gain is not None)
-        self.got, self.expected, self.allowed = found.got / gain, found.expected / gain, found.allowed / gain
-        self.wrong = found.ratio > 1
+        self.got, self.expected, self.allowed, self.wrong = (
+            found.got,
+            found.expected,
+            found.allowed,
+            found.ratio > 1,
+        )
+        # Carried back to the rotation's result, where its probes can read the pairs.
+        self._later = self.after(rotation := self.operation.rotation)
+        if self._later:
+            self._gain = math.prod(
+                stage.gain(piece, self.given_to(stage), self.evidence) for stage in self._later
+            )
+            self._due, self.expected = found.expected, self.result_of(rotation, piece).value
+            self.got, self.allowed = self._carried_back(found.got), (found.allowed / self._gain).abs()
+
+    def _carried_back(self, output: torch.Tensor) -> torch.Tensor:
+        moved: torch.Tensor = (output - self._due) / self._gain
+        return self.expected + moved
+
+    def as_seen(self, rotated: torch.Tensor) -> torch.Tensor:
+        """What `got` would be, if that were the rotation's result."""
+        if not self._later:
+            return rotated
+        return self._carried_back(
+            self.result.compare_from(self.piece, Bounded(rotated), self._later, self.lenient).expected
+        )
 
     @cached_property
     def input(self) -> torch.Tensor:
@@ -120,7 +141,7 @@ class Observation:
 
     def explained_by(self, candidate: torch.Tensor) -> bool:
         """Whether the wrong elements are, all but a few, far closer to `candidate` than to what is right."""
-        return self._is_near(candidate, self.gross)
+        return self._is_near(self.as_seen(candidate), self.gross)
 
     def _is_near(self, candidate: torch.Tensor, compared: torch.Tensor) -> bool:
         steps = 3 if self.output.element_size() > 1 else 1.5
@@ -147,7 +168,7 @@ class Observation:
         for axis in range(-1, -1 - self.wrong.dim(), -1):
             if not (hit := self._hit(axis)).all() or len(hit) < self.result.shape[axis]:
                 parts.append(numbered(_NOUNS[axis], (hit.nonzero()[:, 0] + starts[axis]).tolist()))
-        name = f"the gradient of {self.piece.tensor}" if self.case.backward else self.piece.tensor
+        name = self.result.label or self.result.name
         # A fault in one head must not shrink to a case of one head, where it would read as the whole.
         key = f"{key}+{'somewhere' if parts else 'everywhere'}"
         return Explanation(cause, key, sentence.replace("{where}", f"{', '.join(parts) or 'all'} of {name}"))

@@ -24,8 +24,9 @@ _SMALL_CASE = 2**18  # elements; below this, a GPU's launch overhead outweighs i
 
 
 @cache
-def _stage_class(name: str) -> type[Stage]:
-    found: type[Stage] = importlib.import_module(f"{__package__}.{name}.oracle").STAGE
+def _stage_class(name: str, backward: bool) -> type[Stage]:
+    oracle = importlib.import_module(f"{__package__}.{name}.oracle")
+    found: type[Stage] = oracle.BACKWARD if backward else oracle.STAGE
     return found
 
 
@@ -38,12 +39,13 @@ class Operation:
         worth_it = size > _SMALL_CASE or is_sparse(case) or on_device
         self._oracle = kernel_device if worth_it and kernel_device.has_float64 else device_named("cpu")
         self.device, self.room = self._oracle.tensors, self._oracle.piece_elements
-        self._assemble(draw, [_stage_class(spec.name)(case, self._oracle, draw) for spec in stages_of(case)])
+        stages = [_stage_class(s.name, case.backward)(case, self._oracle, draw) for s in stages_of(case)]
+        self._assemble(draw, stages[::-1] if case.backward else stages)
 
     def _assemble(self, draw: Draw, stages: list[Stage]) -> None:
         self.draw, self.stages = draw, stages
         self.rotation = next(stage for stage in stages if isinstance(stage, Rotation))
-        activations = Activations(self.case, self._oracle, self.rotation, draw.data)
+        activations = Activations(self.case, self._oracle, self.rotation, draw)
         self.scale = activations.scale
         self.operands: dict[str, Operand] = {operand.name: operand for operand in activations.operands()}
         self.results = {result.name: result for result in activations.results()}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.observation import Observation, Probes, Remedy
 from rope_bench._stages.operation import Operation
+from rope_bench._stages.specs import PRECISION
 from rope_bench._stages.stage import Stage
 
 
@@ -16,6 +17,14 @@ def _probes_of(stage: Stage) -> Probes:
 
 def explain_values(seen: Observation) -> Explanation:
     """From the result backwards, but the rotation last, as it reads any wrong pair as a wrong turn."""
+    if seen.result.maker and seen.meets:
+        terms = (
+            f'{term}="{met}"'
+            for term in PRECISION
+            if (met := getattr(seen.meets, term)) != getattr(seen.contract, term)
+        )
+        sentence = f"{{where}} is less exact than declared; here it meets {' and '.join(terms)}"
+        return seen.located("arithmetic-precision", "looser", sentence)
     rotation = seen.operation.rotation
     stages = [*(stage for stage in reversed(seen.operation.stages) if stage is not rotation), rotation]
     for stage in [seen.result.maker] if seen.result.maker else stages:

@@ -58,6 +58,10 @@ class Spec:
         """For each option that could explain these failures, its other values."""
         yield from ()
 
+    def moves_behind(self, case: Any) -> str:
+        """The stage that it follows in this case, if it is not in its usual place."""
+        return ""
+
     def ladders(self, case: Any) -> Mapping[str, tuple[str, ...]]:
         """The part of `precision` that makes a difference on this case."""
         return self.precision

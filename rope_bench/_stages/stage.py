@@ -35,6 +35,7 @@ class Draw(NamedTuple):
     tables: int = 0
     slots: int = 0
     weights: int = 0  # and scales
+    forward: int = 0  # the inputs of the forward pass, in a backward case
     steps_back: int = 0  # in a decoding loop that ends at the case's own positions
 
     def differences(self, other: "Draw") -> set[str]:
@@ -97,6 +98,7 @@ class Result:
     name: str
     holder: str  # the operand in which it ends
     shape: tuple[int, ...]  # as it is judged
+    label: str = ""  # what a sentence calls it, if not by its name
     returned: bool = False  # a call hands it back, or leaves it in place
     start: Callable[[Piece, Evidence], Bounded] = _the_input
     path: tuple["Stage", ...] = ()
@@ -105,13 +107,14 @@ class Result:
     gathered: Callable[[torch.Tensor], torch.Tensor] = lambda holder: holder  # from its holder to its shape
     unjudged: Callable[[Piece], torch.Tensor] | None = None  # true where it has no value
     least_piece: int = 0  # the elements that can only be worked out together
+    made_from: int = 1  # how many elements of the inputs go into one of its own
     repeatable: bool = True  # the same call must give the same bits
 
     def through(self, stage: "Stage") -> Self:
         return replace(self, path=(*self.path, stage))
 
     def pieces(self, room: int) -> Iterator[Piece]:
-        return pieces_of(self.name, self.shape, max(room, self.least_piece))
+        return pieces_of(self.name, self.shape, max(room // self.made_from, self.least_piece))
 
     def expected(self, piece: Piece, evidence: Evidence) -> Bounded:
         value = self.start(piece, evidence)
@@ -142,6 +145,7 @@ class Stage:
 
     name: ClassVar[str]  # of its spec
     follows: ClassVar[tuple[Follows, ...]] = ()  # the parts of a draw that it reads
+    casts: ClassVar[bool] = False  # to another format, so that an input cannot hold its result
 
     def __init__(self, case: Case, device: Device, draw: Draw) -> None:
         self.case, self.device, self.draw = case, device.tensors, draw
@@ -167,9 +171,9 @@ class Stage:
         """As a result's last step: each element's error ÷ bound, with any rule that no bound expresses."""
         return ratio
 
-    def gain(self, piece: Piece, evidence: Evidence) -> torch.Tensor | float | None:
-        """If it only changes a result's units: by what it multiplies."""
-        return None
+    def gain(self, piece: Piece, given: Bounded, evidence: Evidence) -> torch.Tensor | float:
+        """By how much an element of its result moves with the same element of its input."""
+        return 1.0
 
     def side_effects(
         self, tensors: Mapping[str, torch.Tensor], results: Mapping[str, Result], evidence: Evidence

@@ -38,7 +38,9 @@ class BufferSets:
         self._renewed = math.ceil(count * _MIRRORED_SHARE) if transfers else count
         self._turns, self._latest = itertools.cycle(self._sessions), list[Session]()
         room = int(operation.room * _SPOT_SHARE) // self._renewed
-        self._spots = [piece for name in operation.results for piece in operation.pieces(name, room)]
+        # A sum over all tokens is left to the last check.
+        results = (result for result in operation.results.values() if result.repeatable)
+        self._spots = [piece for result in results for piece in result.pieces(room)]
         self.replayed: bool | None = None  # whether the launches run from a graph, once that is known
 
     def prepared(self, fresh: bool) -> list[Layer]:

@@ -18,7 +18,7 @@ EXAMPLE = "x, out, cos, sin; dtypes = ['float32']"
 _OPTIONS = {option.name: option.default for option in dataclasses.fields(Declaration)}
 _PYTHON_ONLY = {
     "config": "C has no type for it; take inv_freq and magnitude",
-    "backward": "it needs autograd; take conjugate, which makes the same rotation",
+    "backward": "it needs autograd; take conjugate, which makes the same rotation, or q_input",
     "when": "list the values of an axis, as in head_dim = [64, 128]",
     "arrays": "every tensor is a DLTensor",
 }
@@ -61,8 +61,12 @@ def parse_signature(function: str, text: str) -> NativeDeclaration:
         return all(takes(case, axis, values) for axis, values in allowed.items())
 
     declared = declaration_of(kernel(**options, when=when if allowed else None)(lambda: None))
-    if {"x", "q"} & set(parameters) and "out" not in parameters and declared.inplace is not True:
-        raise UsageError("C returns no tensor, so take out, or declare inplace = True")
+    if (
+        {"x", "q"} & set(parameters)
+        and not {"out", "q_out"} & set(parameters)
+        and declared.inplace is not True
+    ):
+        raise UsageError("C returns no tensor, so take out or q_out, or declare inplace = True")
     return NativeDeclaration(
         **vars(declared), function=function, parameters=parameters, device=device, allowed=(*allowed.items(),)
     )

@@ -29,6 +29,7 @@ def rounded_to_fp8(due: Bounded, output: torch.Tensor) -> Comparison:
 
 class Fp8(Stage):
     name = "fp8"
+    casts = True
     follows = ("weights",)
 
     @cached_property
@@ -44,7 +45,7 @@ class Fp8(Stage):
         power = 1 if case.scale == "multiply" else -1
         return {name: float(torch.tensor(gain**power, dtype=torch.float32)) for name, gain in gains.items()}
 
-    def gain(self, piece: Piece, evidence: Evidence) -> float:
+    def gain(self, piece: Piece, given: Bounded, evidence: Evidence) -> float:
         return self.scales[piece.tensor] ** (1 if self.case.scale == "multiply" else -1)
 
     def operands(self, earlier: Mapping[str, Operand]) -> Iterator[Operand]:
@@ -65,7 +66,7 @@ class Fp8(Stage):
             yield replace(earlier[name].through(self), rule=rounded_to_fp8)
 
     def step(self, piece: Piece, given: Bounded, evidence: Evidence) -> Bounded:
-        return self.scaled(given, self.gain(piece, evidence))
+        return self.scaled(given, self.gain(piece, given, evidence))
 
     def scaled(self, given: Bounded, gain: float) -> Bounded:
         carried = 0.0 if given.error is None else given.error

@@ -33,10 +33,11 @@ def _other_scale(stage: Fp8, seen: Observation) -> Explanation | None:
 
 
 def _wrong_gains(stage: Fp8, seen: Observation) -> Iterator[tuple[float, str, str]]:
-    name, gain = seen.piece.tensor, stage.gain(seen.piece, seen.evidence)
+    given = seen.given_to(stage)
+    name, gain = seen.piece.tensor, stage.gain(seen.piece, given, seen.evidence)
     done, undone = ("multiplied", "divided") if seen.case.scale == "multiply" else ("divided", "multiplied")
     for other in (other for other in stage.scales if other != name):
-        of_other = stage.gain(seen.piece._replace(tensor=other), seen.evidence)
+        of_other = stage.gain(seen.piece._replace(tensor=other), given, seen.evidence)
         yield of_other, "other-scale", f"{name} is {done} by {other}'s scale"
     yield 1 / gain, "inverted", f"{name} is {undone} by its scale, not {done}"
     yield 1.0, "unscaled", f"{name}'s scale is not applied"

@@ -116,4 +116,4 @@ class Rotation(FactorSource, Stage):
         )
 
 
-STAGE = Rotation
+STAGE = BACKWARD = Rotation

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rope_bench._cases.case import Case
-from rope_bench._operands.layouts import Placement, dense_strides, laid_out
+from rope_bench._operands.layouts import Placement, dense, dense_strides, laid_out
 from rope_bench._operands.memory import bits
 from rope_bench._operands.operand import Operand, Piece, Role, constant
 from rope_bench._results.records import Symptom
@@ -41,7 +41,15 @@ class Store(Stage):
         return torch.from_numpy(slots.astype(np.int64)).to(self.device)
 
     def operands(self, earlier: Mapping[str, Operand]) -> Iterator[Operand]:
+        case = self.case
+        # For each operand that it pages: the result that it holds, and its filler.
+        self._paged = {f"{name}_cache": (name, FILLERS[name]) for name in case.store}
         yield from self._own_operands
+        for operand in earlier.values():
+            if operand.beside and operand.beside in case.store:
+                self._paged[operand.name] = operand.name, FILLERS[operand.beside]
+                view = dense((page_count(case), case.page, *operand.placement.shape[2:]))
+                yield self._cache(operand.name, operand.dtype, view, "")
         # k's result counts in the cache alone.
         yield replace(earlier["k"], needed=partial(int, earlier["k"].size))
         if "k_out" in earlier:
@@ -53,22 +61,22 @@ class Store(Stage):
         operands = [constant("slots", torch.int64, (tokens,), lambda: self.slots, lambda: tokens, "slots")]
         for name, (buffer, view) in _place_caches(case).items():
             dtype = torch.float8_e4m3fn if name in case.fp8 else getattr(torch, case.dtype)
-            filler = torch.tensor(FILLERS[name], device=self.device).to(dtype)
-            values = partial(_filled, filler, view.shape[-1])
-            stored = partial(self._stored_elements, view.shape[-1])
-            operands.append(Operand(f"{name}_cache", Role.WRITTEN, dtype, view, values, stored, buffer))
+            operands.append(self._cache(f"{name}_cache", dtype, view, buffer))
         return operands
+
+    def _cache(self, name: str, dtype: torch.dtype, view: Placement, buffer: str) -> Operand:
+        filler, width = torch.tensor(self._paged[name][1], device=self.device).to(dtype), view.shape[-1]
+        values, stored = partial(_filled, filler, width), partial(self._stored_elements, width)
+        return Operand(name, Role.WRITTEN, dtype, view, values, stored, buffer)
 
     def _stored_elements(self, width: int) -> int:
         return int((self.slots >= 0).sum()) * self.case.k_heads * width
 
     def results(self, earlier: Mapping[str, Result]) -> Iterator[Result]:
-        case = self.case
+        case, holders = self.case, {name: holder for holder, (name, _) in self._paged.items()}
         for result in earlier.values():
-            if cached := result.name in case.store:
-                result = replace(
-                    result, holder=f"{result.name}_cache", returned=False, gathered=self.at_slots
-                )
+            if cached := result.name in holders:
+                result = replace(result, holder=holders[result.name], returned=False, gathered=self.at_slots)
             if case.padding == "token" or (case.padding == "store" and cached):
                 gathered = partial(self._without_padding, result)
                 result = replace(result, gathered=gathered, unjudged=self._padded_in)
@@ -99,17 +107,20 @@ class Store(Stage):
         found = {}
         if self.case.inplace and (held := self._in_live_keys(tensors["k"], results["k"], evidence)):
             found[Symptom.LIVE_KEYS] = f"stores k rightly, but leaves in the tensor k {held}"
-        for name in self.case.store:
-            if stray := self._stray_write(name, tensors[f"{name}_cache"]):
+        for name in self._paged:
+            if stray := self._stray_write(name, tensors[name]):
                 return found | {Symptom.STRAY: stray}
         return found
 
     def _in_live_keys(self, k: torch.Tensor, stored: Result, evidence: Evidence) -> str:
         """In place, k itself must hold its result too, unscaled. Words for what it holds if not."""
         live = evidence._replace(outputs=lambda piece: k[piece.index].to(self.device))
-        for piece in stored.pieces(_CHECKED_AT_ONCE):
-            path = tuple(stage for stage in stored.path if stage.gain(piece, evidence) is None)
-            right = (replace(stored, path=path, rule=rounded_once).compare(piece, live).ratio <= 1).all(-1)
+        path = tuple(stage for stage in stored.path if not stage.casts)
+        # Unless it declares otherwise, slot -1 skips only the store.
+        unjudged = stored.unjudged if self.case.padding == "token" else None
+        result = replace(stored, path=path, rule=rounded_once, unjudged=unjudged)
+        for piece in result.pieces(_CHECKED_AT_ONCE):
+            right = (result.compare(piece, live).ratio <= 1).all(-1)
             kept = (bits(live.outputs(piece)) == bits(live.inputs(piece))).all(-1)
             if right.all() or (evidence.contract.keys == "cache" and (right | kept).all()):
                 continue
@@ -122,16 +133,16 @@ class Store(Stage):
 
     def _stray_write(self, name: str, cache: torch.Tensor) -> str:
         slots = self.slots[self.slots >= 0]
-        filler = bits(torch.tensor(FILLERS[name]).to(cache.dtype)).item()
+        filler = bits(torch.tensor(self._paged[name][1]).to(cache.dtype)).item()
         parts = bits(cache).split(max(1, 2**26 // max(cache[0].numel(), 1)))
         changed = torch.cat([(part != filler).flatten(2).any(2) for part in parts]).flatten()
         stray = changed.index_fill(0, slots.to(cache.device), False).nonzero().flatten().tolist()
         if not stray:
             return ""
         if stray == [len(changed) - 1] and len(slots) < len(self.slots):
-            return f"writes slot -1 to the last page of {name}_cache"
+            return f"writes slot -1 to the last page of {name}"
         page, row = divmod(stray[0], self.case.page)
-        return f"changes row {row} of page {page} in {name}_cache, which is no token's slot"
+        return f"changes row {row} of page {page} in {name}, which is no token's slot"
 
 
 STAGE = Store

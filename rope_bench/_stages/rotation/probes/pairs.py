@@ -34,7 +34,7 @@ class Pairs(Observation):
         wrong_pairs = self.by_pair(self.gross, torch.logical_or)
         compared = self.gross.clone()
         compared[..., self.rotation.writes[0]] = compared[..., self.rotation.writes[1]] = wrong_pairs
-        return super().explained_by(candidate) and self._is_near(candidate, compared)
+        return self._is_near(seen := self.as_seen(candidate), self.gross) and self._is_near(seen, compared)
 
     def by_pair(self, tensor: torch.Tensor, combine: Callable[..., torch.Tensor]) -> torch.Tensor:
         return combine(*(tensor[..., channels] for channels in self.rotation.writes))

@@ -5,6 +5,7 @@ import torch
 from rope_bench._operands.memory import Guarding
 from rope_bench._stages.explanation import Explanation, numbered, probe
 from rope_bench._stages.rotation.probes.pairs import Pairs
+from rope_bench._stages.stage import Bounded
 
 
 @probe
@@ -20,7 +21,7 @@ def missing_values(seen: Pairs) -> Explanation | None:
         if not seen.run(Guarding(zero_canaries=True)).double()[stray].isnan().all():
             sentence = "it computes {where} from memory outside the tensors that it was given"
             return seen.located("out-of-bounds", "reads-outside", sentence)
-    if (seen.got[seen.wrong] == 0).all():
+    if (seen.output.double()[seen.wrong] == 0).all():
         return seen.located("unwritten", "zeros", "it leaves {where} at zero")
     return None
 
@@ -28,7 +29,9 @@ def missing_values(seen: Pairs) -> Explanation | None:
 @probe
 def unrotated(seen: Pairs) -> Explanation | None:
     """Wrong elements that all keep their input values."""
-    kept = seen.got == seen.x if seen.is_linear else (seen.got - seen.x).abs() <= 2 * seen.allowed
+    kept = (
+        seen.got == seen.x if seen.is_linear else (seen.got - seen.as_seen(seen.x)).abs() <= 2 * seen.allowed
+    )
     if not (kept[seen.wrong].all() and seen.gross.any()):
         return None
     # A slow pair can look right although it stood still, but a fast one cannot.
@@ -55,7 +58,8 @@ def unrotated(seen: Pairs) -> Explanation | None:
 @probe
 def changes_outside_the_span(seen: Pairs) -> Explanation | None:
     outside = seen.wrong & ~seen.in_span
-    if not outside.any():
+    # A later stage that works on whole heads spreads any wrong pair over them.
+    if not outside.any() or any(not stage.casts for stage in seen.after(seen.rotation)):
         return None
     channels = numbered("channel", outside.flatten(0, 2).any(0).nonzero()[:, 0].tolist())
     gain = (seen.got / seen.x)[outside]
@@ -74,6 +78,14 @@ def _keeps_its_result(seen: Pairs, output: torch.Tensor) -> bool:
     return torch.allclose(
         output.double()[seen.worst], seen.output.double()[seen.worst], 1e-3, 0, equal_nan=True
     )
+
+
+def _stays_in_its_pair(seen: Pairs, channel: int) -> bool:
+    """Whether the right result of an impulse does. Another stage may add to it, or spread it."""
+    impulse = torch.zeros_like(seen.x)
+    impulse[..., channel] = 1
+    due = seen.result.compare_from(seen.piece, Bounded(impulse), seen.result.path, seen.evidence).expected
+    return int((due != 0).flatten(0, 2).any(0).sum()) <= 2
 
 
 @probe
@@ -96,7 +108,7 @@ def other_sources(seen: Pairs) -> Explanation | None:
         due = {int(channel[part][pair]) for part in seen.rotation.writes}
         for source in (int(channel[part][pair]) for part in seen.rotation.reads):
             reached = set((seen.response(source) != 0).flatten(0, 2).any(0).nonzero()[:, 0].tolist())
-            if reached - due or not reached:
+            if (reached - due or not reached) and _stays_in_its_pair(seen, source):
                 target = numbered("output channel", reached) if reached else "no output"
                 sentence = f"input channel {source} reaches {target}, not {numbered('channel', due)}"
                 across = seen.case.partial and not all(seen.in_span[c] for c in reached)
