@@ -60,24 +60,6 @@ def stored(xp: ModuleType, size: Array, error: Array, dtype: str) -> Array:
     return error + ulp(xp, size + error, dtype) / 2
 
 
-def norm_error(
-    xp: ModuleType,
-    normed: Array,
-    weights: Array,
-    width: int,
-    dtype: str,
-    rounding: NormRounding,
-    offset: bool,
-) -> Array:
-    """The error in normed × weights, after a mean over `width` squares. Weights include the offset."""
-    wide, size, weights = FORMATS[arithmetic_dtype(dtype, "wide")], abs(normed), abs(weights)
-    error = (width / 2 + 8) * wide.roundoff * size + wide.underflow
-    if rounding == "each":
-        error = stored(xp, size, error, dtype) + FORMATS[dtype].roundoff * size * offset
-    error = error * weights + wide.underflow
-    return error if rounding == "once" else stored(xp, size * weights, error, dtype)
-
-
 def scaled_error(xp: ModuleType, size: Array, carried: Array, gain: float, dtype: str) -> Array:
     """The error in a value × gain before its cast to fp8. It may be rounded to `dtype` on both sides."""
     error = stored(xp, size, carried, dtype) * gain

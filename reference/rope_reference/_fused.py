@@ -1,4 +1,4 @@
-"""What serving engines fuse with the rotation: RMSNorm, fp8 and the paged store."""
+"""What serving engines fuse with the rotation: a norm, fp8 and the paged store."""
 
 from typing import Literal
 
@@ -7,14 +7,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from rope_reference._arguments import finite, positive, reals
 from rope_reference._bound import FP8, FP8_LARGEST, ulp
-from rope_reference._pairs import Array
+from rope_reference._norm import Norm
 from rope_reference._tables import head_vectors
-
-
-def mean_square(x: Array, over: str) -> Array:
-    """Over each "head" or each "token", of a NumPy array or a torch tensor."""
-    squares = (x * x).mean(-1)[..., None]
-    return squares.mean(-2)[..., None] if over == "token" else squares
 
 
 def rms_norm(
@@ -24,21 +18,32 @@ def rms_norm(
     eps: float,
     offset: float = 0.0,
     over: Literal["head", "token"] = "head",
+    bias: ArrayLike | None = None,
+    centred: bool = False,
 ) -> NDArray[np.float64]:
-    """x ÷ √(mean x² + eps) × (weight + offset), for [batch, seq, heads, head_dim].
+    """x ÷ √(mean x² + eps) × (weight + offset) + bias, for [batch, seq, heads, head_dim].
 
-    The weight is [head_dim]; or [heads·head_dim] where one mean is taken over all of a token's heads.
+    Weight and bias are [head_dim]; or [heads·head_dim] where one mean is taken over all of a token's heads.
+    With `centred` it is LayerNorm: x first loses its mean.
     """
+    values = head_vectors("x", x)
+    result: NDArray[np.float64] = _norm(over, eps, centred).normed(np, values).value
+    if weight is not None:
+        result = result * (_per_channel("weight", weight, values, over) + finite("offset", offset))
+    return result if bias is None else result + _per_channel("bias", bias, values, over)
+
+
+def _norm(over: str, eps: float, centred: bool) -> Norm:
     if over not in ("head", "token"):
         raise ValueError(f"over must be 'head' or 'token', not {over!r}")
-    values = head_vectors("x", x)
-    normed: NDArray[np.float64] = values / np.sqrt(mean_square(values, over) + positive("eps", eps))
-    if weight is None:
-        return normed
-    weights, shape = reals("weight", weight), values.shape[2 if over == "token" else 3 :]
-    if weights.shape != (np.prod(shape),):
-        raise ValueError(f"weight must hold {np.prod(shape)} numbers, not shape {weights.shape}")
-    return normed * (weights.reshape(shape) + finite("offset", offset))
+    return Norm(over, positive("eps", eps), centred)
+
+
+def _per_channel(name: str, given: ArrayLike, x: NDArray[np.float64], over: str) -> NDArray[np.float64]:
+    numbers, shape = reals(name, given), x.shape[2 if over == "token" else 3 :]
+    if numbers.shape != (np.prod(shape),):
+        raise ValueError(f"{name} must hold {np.prod(shape)} numbers, not shape {numbers.shape}")
+    return numbers.reshape(shape)
 
 
 def quantize_fp8(x: ArrayLike, scale: float, *, multiply: bool = False) -> NDArray[np.float64]:

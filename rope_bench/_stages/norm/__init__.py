@@ -1,1 +1,1 @@
-"""RMSNorm of q and k, before the rotation."""
+"""RMSNorm or LayerNorm of q and k, before the rotation or after it."""

@@ -1,5 +1,6 @@
 """The norm's weights, the data that shows its faults, and its step of the oracle."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,12 +10,13 @@ import torch
 
 from rope_bench._operands.operand import Operand, Piece, constant
 from rope_bench._stages.stage import Bounded, Contract, Evidence, Result, Stage
-from rope_reference._bound import norm_error
-from rope_reference._fused import mean_square
+from rope_reference._norm import Norm as Formula
+from rope_reference._norm import Normed
 
 # From far below √eps to where squares overflow float16. Shuffled, so that a few heads span a wide range.
 _HEAD_SIZES = (1.0, 1e-3, 700.0, 3e-5, 30.0, 4e-3, 0.0, 0.1, 3e-4, 5.0, 0.02)
 _OUTLIER_HEAD = 9
+_HEAD_MEANS = (1.5, 0.0, -0.4, -3.0)  # for a centred norm, as shares of the size
 _LARGEST_INPUT = 2.0**15  # finite in float16
 
 
@@ -38,26 +40,31 @@ class Norm(Stage):
     @cached_property
     def _weight_operands(self) -> list[Operand]:
         return [
-            constant(f"{name}_weight", w.dtype, (w.numel(),), w.flatten, w.numel, "weights")
-            for name, w in self._given.items()
+            constant(name, w.dtype, (w.numel(),), w.flatten, w.numel, "weights")
+            for name, w in self.given.items()
         ]
 
     @cached_property
-    def _given(self) -> dict[str, torch.Tensor]:
-        """The weights in the tensor's dtype: of both signs, and far from 1."""
+    def given(self) -> dict[str, torch.Tensor]:
+        """The weights and biases, as the kernel gets them: of both signs, and far from 1 and from 0."""
         case, random, given = self.case, np.random.RandomState([self.case.head_dim, self.draw.weights]), {}
-        if case.weights == "none":
-            return {}
-        for name, heads in (("q", case.heads), ("k", case.k_heads)):
+        kinds = [kind for kind, has in (("weight", case.weights != "none"), ("bias", case.biases)) if has]
+        dtype = getattr(torch, case.dtype if case.weight_dtype == "same" else case.weight_dtype)
+        for kind, (name, heads) in itertools.product(kinds, (("q", case.heads), ("k", case.k_heads))):
             shape = (heads, case.head_dim) if case.norm == "token" else (case.head_dim,)
-            factors = random.uniform(0.4, 1.9, shape) * random.choice([1, 1, 1, -1], shape)
-            weights = (np.ones(shape) if case.weights == "ones" else factors) - case.norm_offset
-            given[name] = torch.from_numpy(weights).to(self.device, getattr(torch, case.dtype))
+            values = random.uniform(0.4, 1.9, shape) * random.choice([1, 1, 1, -1], shape)
+            if kind == "weight":
+                values = (np.ones(shape) if case.weights == "ones" else values) - case.norm_offset
+            given[f"{name}_{kind}"] = torch.from_numpy(values).to(dtype).to(self.device)
         return given
 
-    def weights(self, name: str) -> torch.Tensor | float:
+    def weights(self, name: str) -> torch.Tensor:
         """With the offset."""
-        return self._given[name].double() + self.case.norm_offset if self._given else 1.0
+        weights = self.given.get(f"{name}_weight", torch.ones((), device=self.device))
+        return weights.double() + self.case.norm_offset
+
+    def biases(self, name: str) -> torch.Tensor | None:
+        return self.given[f"{name}_bias"].double() if self.case.biases else None
 
     @cached_property
     def _gains(self) -> torch.Tensor:
@@ -76,39 +83,49 @@ class Norm(Stage):
         # Timing refills the same piece in hundreds of buffers.
         if (last := self._last_gains.get(piece.tensor)) is None or last[0] != piece:
             last = self._last_gains[piece.tensor] = piece, self._gains_of(piece, plain.placement.shape[2])
-        return (x * last[1]).clamp_(-_LARGEST_INPUT, _LARGEST_INPUT).to(x.dtype)
+        gains, means = last[1]
+        return (
+            ((x + means if self.case.centred else x) * gains)
+            .clamp_(-_LARGEST_INPUT, _LARGEST_INPUT)
+            .to(x.dtype)
+        )
 
     @cached_property
-    def _last_gains(self) -> dict[str, tuple[Piece, torch.Tensor]]:
+    def _last_gains(self) -> dict[str, tuple[Piece, tuple[torch.Tensor, torch.Tensor]]]:
         return {}
 
-    def _gains_of(self, piece: Piece, heads: int) -> torch.Tensor:
+    def _gains_of(self, piece: Piece, heads: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """What each head is multiplied by, and the mean that it gets before that."""
         case = self.case
         b, s, h = (torch.arange(part.start, part.stop, device=self.device) for part in piece.index)
         token = b[:, None, None] * case.seq + s[:, None]
         if case.layout == "expanded":
             token = torch.zeros_like(token)
-        if case.norm == "token":
-            return self._gains[token % len(_HEAD_SIZES)] / (1 + h[:, None] % 3)
-        return self._gains[(token * heads + h) % len(_HEAD_SIZES)]
+        row = token if case.norm == "token" else token * heads + h
+        gains = self._gains[row % len(_HEAD_SIZES)]
+        means = torch.tensor(_HEAD_MEANS, device=self.device)[row % len(_HEAD_MEANS), None]
+        return gains / (1 + h[:, None] % 3) if case.norm == "token" else gains, means
+
+    def formula(self, contract: Contract) -> Formula:
+        case = self.case
+        rounding = (
+            "after-weight" if contract.norm_rounding == "each" and not self.given else contract.norm_rounding
+        )
+        return Formula(case.norm, case.eps, case.centred, case.dtype, rounding, bool(case.norm_offset))
 
     def step(self, piece: Piece, given: Bounded, evidence: Evidence) -> Bounded:
-        return self.weighted(self.normed(given.value), self.weights(piece.tensor), evidence.contract)
+        normed = self.formula(evidence.contract).normed(torch, *given)
+        return self.weighted(normed, self.weights(piece.tensor), self.biases(piece.tensor), evidence.contract)
 
-    def normed(self, x: torch.Tensor) -> torch.Tensor:
-        """Before any weight."""
-        mean: torch.Tensor = mean_square(x, self.case.norm)
-        return x / (mean + self.case.eps).sqrt()
+    def weighted(
+        self, normed: Normed, weights: torch.Tensor | float, biases: torch.Tensor | None, contract: Contract
+    ) -> Bounded:
+        value, error = normed.value * weights, self.formula(contract).error(torch, normed, weights, biases)
+        return Bounded(value if biases is None else value + biases, error)
 
-    def weighted(self, normed: torch.Tensor, weights: torch.Tensor | float, contract: Contract) -> Bounded:
-        case = self.case
-        width = case.head_dim * (normed.shape[-2] if case.norm == "token" else 1)
-        weights = torch.as_tensor(weights, dtype=torch.float64, device=self.device)
-        rounding = (
-            contract.norm_rounding if self._given or contract.norm_rounding == "once" else "after-weight"
-        )
-        error = norm_error(torch, normed, weights, width, case.dtype, rounding, bool(case.norm_offset))
-        return Bounded(normed * weights, error)
+    def gain(self, piece: Piece, given: Bounded, evidence: Evidence) -> torch.Tensor:
+        reciprocal: torch.Tensor = self.formula(evidence.contract).normed(torch, given.value).reciprocal
+        return reciprocal * self.weights(piece.tensor)
 
 
 STAGE = Norm

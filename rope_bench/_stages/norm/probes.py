@@ -1,6 +1,8 @@
 """Wrong norms, each tried in the oracle against what the kernel gave."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -8,22 +10,50 @@ from rope_bench._stages.explanation import Explanation, probe
 from rope_bench._stages.norm.oracle import Norm
 from rope_bench._stages.observation import Observation, Probes
 from rope_bench._stages.stage import Bounded
-from rope_reference._fused import mean_square
 
 _USUAL_EPS = (1e-5, 1e-6, 1e-8, 1e-12)
-# What is normed, the weights that it is multiplied by, and the mistake's key and sentence.
-_Guesses = Iterator[tuple[torch.Tensor, torch.Tensor | float, str, str]]
+
+
+class _Guess(NamedTuple):
+    """What a wrong norm has in place of each right part."""
+
+    key: str
+    sentence: str
+    normed: torch.Tensor | None = None
+    weights: torch.Tensor | float | None = None
+    biases: torch.Tensor | None = None
 
 
 def _explain(norm: Norm, seen: Observation) -> Explanation | None:
-    if seen.meets:
-        return _more_rounding(seen)
     if norm not in seen.result.path:
-        return _normed_by_mistake(norm, seen)
-    return _other_formula(norm, seen) or _weighted_after_the_rotation(norm, seen) or _other_sizes(seen)
+        return None if seen.meets else _normed_by_mistake(norm, seen)
+    if found := _narrowed_weights(norm, seen) or _more_rounding(seen):
+        return found
+    if seen.meets:
+        return None
+    return _other_formula(norm, seen) or _other_place(norm, seen) or _other_sizes(norm, seen)
 
 
 PROBES = Probes(_explain)
+
+
+@probe
+def _narrowed_weights(norm: Norm, seen: Observation) -> Explanation | None:
+    """This is as slight as a rounding, so it is held to the declared contract."""
+    case, name = seen.case, seen.piece.tensor
+    if case.weight_dtype == "same":
+        return None
+    narrow = {key: x.to(getattr(torch, case.dtype)).double() for key, x in norm.given.items()}
+    before = seen.result.path[: seen.result.path.index(norm)]
+    normed = norm.formula(seen.contract).normed(
+        torch, *replace(seen.result, path=before).expected(seen.piece, seen.evidence)
+    )
+    weights = narrow.get(f"{name}_weight", 1.0) + case.norm_offset
+    for biases in (narrow.get(f"{name}_bias"), norm.biases(name)):
+        guess = norm.weighted(normed, weights, biases, seen.contract)
+        if seen.result.compare_from(seen.piece, guess, seen.after(norm), seen.evidence).ratio.max() <= 1:
+            return Explanation("norm", "narrowed", f"its float32 weights are rounded to {case.dtype}")
+    return None
 
 
 @probe
@@ -38,28 +68,37 @@ def _more_rounding(seen: Observation) -> Explanation | None:
 
 @probe
 def _normed_by_mistake(norm: Norm, seen: Observation) -> Explanation | None:
-    normed, as_wide_as_k = norm.normed(seen.x), seen.x.shape[-1] == seen.case.head_dim
-    for weights in (1.0, norm.weights("k")) if as_wide_as_k else (1.0,):
-        if seen.follows(norm, norm.weighted(normed, weights, seen.lenient.contract)):
+    contract = seen.lenient.contract
+    normed, as_wide_as_k = (
+        norm.formula(contract).normed(torch, seen.x),
+        seen.x.shape[-1] == seen.case.head_dim,
+    )
+    for weights, biases in [(1.0, None), (norm.weights("k"), norm.biases("k"))][: 2 if as_wide_as_k else 1]:
+        if seen.follows(norm, norm.weighted(normed, weights, biases, contract)):
             return Explanation("norm", "v-normed", "v is normed, though it should only be stored")
     return None
 
 
 @probe
 def _other_formula(norm: Norm, seen: Observation) -> Explanation | None:
-    for normed, weights, key, sentence in (*_statistics(norm, seen), *_weights(norm, seen)):
-        if seen.follows(norm, norm.weighted(normed, weights, seen.lenient.contract)):
-            return Explanation("norm", key, sentence)
+    name, contract, given = seen.piece.tensor, seen.lenient.contract, seen.given_to(norm)
+    right = norm.formula(contract).normed(torch, *given)
+    for guess in (*statistics(norm, seen, given.value), *_weights(norm, seen), *_biases(norm, seen)):
+        normed = right if guess.normed is None else right._replace(value=guess.normed)
+        weights = norm.weights(name) if guess.weights is None else guess.weights
+        biases = norm.biases(name) if guess.biases is None else guess.biases
+        if seen.follows(norm, norm.weighted(normed, weights, biases, contract)):
+            return Explanation("norm", guess.key, guess.sentence)
     return None
 
 
-def _statistics(norm: Norm, seen: Observation) -> _Guesses:
-    x, case, name = seen.x, seen.case, seen.piece.tensor
-    weights, mean, eps = norm.weights(name), mean_square(x, case.norm), case.eps
-    width = case.head_dim * (x.shape[-2] if case.norm == "token" else 1)
+def statistics(norm: Norm, seen: Observation, x: torch.Tensor) -> Iterator[_Guess]:
+    case, name, formula = seen.case, seen.piece.tensor, norm.formula(seen.contract)
+    centred = x - formula.mean(x) if case.centred else x
+    weights, mean, eps, width = norm.weights(name), formula.mean(centred**2), case.eps, formula.width(x)
     span = slice(case.rotary_start, case.rotary_start + case.rotary_dim)
     padded, other = 1 << (width - 1).bit_length(), "head" if case.norm == "token" else "token"
-    of_span, narrow = mean_square(x[..., span], case.norm), x.half().square().double().sqrt()
+    of_span, narrow = formula.mean(centred[..., span] ** 2), formula.mean(centred.half().square().double())
     # What stands under the root, in place of mean + eps.
     radicands = [
         ((mean.sqrt() + eps) ** 2, "eps-outside", "eps is added outside the root"),
@@ -74,66 +113,121 @@ def _statistics(norm: Norm, seen: Observation) -> _Guesses:
         (mean * case.head_dim / case.rotary_dim + eps, "by-span", "the norm divides its sum by rotary_dim"),
         (of_span + eps, "over-span", "the norm's mean is over the rotated span alone"),
         (
-            mean_square(x, other) + eps,
-            "other-rows",
-            f"the norm's mean is over each {other}, not each {case.norm}",
-        ),
-        (
-            mean_square(narrow, case.norm) + eps,
+            narrow + eps,
             "float16-squares",
             "the norm's squares are taken in float16, where they overflow or vanish",
         ),
+        (
+            formula.mean(x**2) + eps,
+            "uncentred-squares",
+            "the norm divides by the root of mean x², not of the variance",
+        ),
     ]
-    yield from ((x / radicand.sqrt(), weights, key, sentence) for radicand, key, sentence in radicands)
-    centred = x - (x.mean((-1, -2), True) if case.norm == "token" else x.mean(-1, True))
-    yield norm.normed(centred), weights, "centred", "the norm subtracts the mean"
-    yield norm.normed(x * weights), 1.0, "weight-first", "the weight comes before the norm"
-    yield x, 1.0, "not-normed", f"{name} is not normed"
-    yield x, weights, "only-weighted", f"{name} is weighted, but not normed"
+    yield from (_Guess(key, sentence, centred / radicand.sqrt()) for radicand, key, sentence in radicands)
+    elsewhere = replace(formula, over=other).normed(torch, x).value
+    yield _Guess("other-rows", f"the norm's mean is over each {other}, not each {case.norm}", elsewhere)
+    otherwise = replace(formula, centred=not case.centred).normed(torch, x).value
+    yield _Guess(
+        "centring", f"the norm {'does not subtract' if case.centred else 'subtracts'} the mean", otherwise
+    )
+    yield _Guess("mean-kept", "the norm subtracts the mean only inside the variance", x / (mean + eps).sqrt())
+    yield _Guess(
+        "weight-first", "the weight comes before the norm", formula.normed(torch, x * weights).value, 1.0
+    )
+    yield _Guess("not-normed", f"{name} is not normed", x, 1.0, torch.zeros_like(x))
+    yield _Guess("only-weighted", f"{name} is weighted, but not normed", x)
     if case.partial:
         for divisor in (mean, of_span):
-            mixed = x.clone()
-            mixed[..., span] = (x * weights / (divisor + eps).sqrt())[..., span]
-            yield mixed, 1.0, "span-only", "the channels outside the rotated span are not normed"
+            mixed, biases = x.clone(), norm.biases(name)
+            mixed[..., span] = (
+                centred * weights / (divisor + eps).sqrt() + (0 if biases is None else biases)
+            )[..., span]
+            sentence = "the channels outside the rotated span are not normed"
+            yield _Guess("span-only", sentence, mixed, 1.0, torch.zeros_like(x))
 
 
-def _weights(norm: Norm, seen: Observation) -> _Guesses:
+def _weights(norm: Norm, seen: Observation) -> Iterator[_Guess]:
     case, name = seen.case, seen.piece.tensor
-    normed, own = norm.normed(seen.x), norm.weights(name)
-    other = "k" if name == "q" else "q"
-    if not isinstance(own, torch.Tensor) or not isinstance(others := norm.weights(other), torch.Tensor):
+    if case.weights == "none":
         return
-    if others.shape == own.shape or len(others) > len(own):
-        yield normed, others[: len(own)], "other-weight", f"{name} is normed with {other}'s weight"
-    yield normed, 1.0, "no-weight", f"{name}'s weight is not applied"
-    yield normed, own * own, "weight-twice", f"{name}'s weight is applied twice"
-    offset = case.norm_offset
-    yield normed, own - offset, "no-offset", f"norm_offset={offset:g} is not added to the weight"
-    yield normed, own + 1, "offset", "1 is added to the weight, as with norm_offset=1.0"
+    other = "k" if name == "q" else "q"
+    own, others, offset = norm.weights(name), norm.weights(other), case.norm_offset
+    if len(others) >= len(own):
+        yield _Guess("other-weight", f"{name} is normed with {other}'s weight", weights=others[: len(own)])
+    yield _Guess("no-weight", f"{name}'s weight is not applied", weights=1.0)
+    yield _Guess("weight-twice", f"{name}'s weight is applied twice", weights=own * own)
+    yield _Guess("no-offset", f"norm_offset={offset:g} is not added to the weight", weights=own - offset)
+    yield _Guess("offset", "1 is added to the weight, as with norm_offset=1.0", weights=own + 1)
     if case.norm == "token":
-        yield normed, own[:1], "first-head", "the first head's weights serve every head"
+        yield _Guess("first-head", "the first head's weights serve every head", weights=own[:1])
+
+
+def _biases(norm: Norm, seen: Observation) -> Iterator[_Guess]:
+    name = seen.piece.tensor
+    other = "k" if name == "q" else "q"
+    if (own := norm.biases(name)) is None or (others := norm.biases(other)) is None:
+        return
+    yield _Guess("no-bias", f"{name}'s bias is not added", biases=torch.zeros_like(own))
+    yield _Guess(
+        "bias-first", "the bias is added before the weight, not after it", biases=own * norm.weights(name)
+    )
+    yield _Guess("bias-subtracted", f"{name}'s bias is subtracted", biases=-own)
+    if len(others) >= len(own):
+        yield _Guess("other-bias", f"{name} gets {other}'s bias", biases=others[: len(own)])
+    if seen.case.norm == "token":
+        yield _Guess("first-bias", "the first head's biases serve every head", biases=own[:1])
 
 
 @probe
-def _weighted_after_the_rotation(norm: Norm, seen: Observation) -> Explanation | None:
-    rotation, weights = seen.operation.rotation, norm.weights(seen.piece.tensor)
-    unweighted = norm.weighted(norm.normed(seen.x), 1.0, seen.lenient.contract)
-    turned, error = rotation.step(seen.piece, unweighted, seen.lenient)
-    assert error is not None
-    if not seen.follows(rotation, Bounded(turned * weights, (2 * error * weights).abs())):
-        return None
-    return Explanation("norm", "weight-last", "the weight is applied after the rotation, not before it")
+def _other_place(norm: Norm, seen: Observation) -> Explanation | None:
+    """The norm, its weights or its biases on the other side of the rotation."""
+    rotation, piece, lenient = seen.operation.rotation, seen.piece, seen.lenient
+    formula, weights, biases = (
+        norm.formula(lenient.contract),
+        norm.weights(piece.tensor),
+        norm.biases(piece.tensor),
+    )
+    x, late = Bounded(seen.x), seen.case.norm_place == "after"
 
+    def turned(given: Bounded) -> Bounded:
+        return rotation.step(piece, given, lenient)
 
-@probe
-def _other_sizes(seen: Observation) -> Explanation | None:
-    """A rotation keeps lengths, so the norm is at fault if only the heads' lengths are wrong."""
-    if seen.passes_with(weights="ones"):
-        return seen.located("norm", "weights", "it is wrong in {where}, but right when every weight is 1")
-    if seen.passes_with(head_sizes="even"):
-        return seen.located(
-            "norm", "sizes", "it is wrong in {where}, but right when all heads are about 1 in size"
+    def affine(given: Bounded, factor: torch.Tensor | float, term: torch.Tensor | None) -> Bounded:
+        assert given.error is not None
+        value = given.value * factor + (0 if term is None else term)
+        return Bounded(
+            value, (2 * given.error * factor).abs() + value.abs() * torch.finfo(seen.input.dtype).eps
         )
+
+    normed = formula.normed(torch, seen.x)
+    whole = turned(norm.step(piece, x, lenient)) if late else norm.step(piece, turned(x), lenient)
+    guesses = [
+        ("weight-last", "the weight is applied after the rotation, not before it",
+         affine(turned(norm.weighted(normed, 1.0, None, lenient.contract)), weights, biases)),
+        ("bias-last", "the bias is added after the rotation, not before it",
+         affine(turned(norm.weighted(normed, weights, None, lenient.contract)), 1.0, biases)),
+    ]  # fmt: skip
+    sentence = (
+        "the norm comes before the rotation, not after it"
+        if late
+        else "the norm comes after the rotation, not before it"
+    )
+    for key, words, guess in [("other-place", sentence, whole), *([] if late else guesses)]:
+        if seen.follows(norm if late else rotation, guess):
+            return Explanation("norm", key, words)
+    return None
+
+
+@probe
+def _other_sizes(norm: Norm, seen: Observation) -> Explanation | None:
+    """A rotation keeps lengths, so the norm is at fault if only the heads' lengths are wrong."""
+    for key, words, changes in (
+        ("weights", "every weight is 1", {"weights": "ones"}),
+        ("sizes", "all heads are about 1 in size", {"head_sizes": "even"}),
+        ("biases", "there is no bias", {"biases": False}),
+    ):
+        if seen.passes_with(**changes):
+            return seen.located("norm", key, f"it is wrong in {{where}}, but right when {words}")
     gains = seen.got.norm(dim=-1) / seen.expected.norm(dim=-1)
     usable = gains.isfinite() & seen.wrong.any(-1)
     by_head = gains[..., None]
@@ -142,7 +236,13 @@ def _other_sizes(seen: Observation) -> Explanation | None:
         return None
     low, high = float(gains[usable].min()), float(gains[usable].max())
     # One factor for all heads may be a wrong magnitude, unless the unrotated channels have it too.
-    if high < low * (1 + 2**-7) and not seen.case.partial and seen.operation.rotation.magnitude != 1:
+    comes_first = norm not in seen.after(seen.operation.rotation)
+    if (
+        comes_first
+        and high < low * (1 + 2**-7)
+        and not seen.case.partial
+        and seen.operation.rotation.magnitude != 1
+    ):
         return None
     span = " to ".join(dict.fromkeys((f"{low:.4g}", f"{high:.4g}")))
     sentence = f"the norm leaves heads of {seen.piece.tensor} at {span} times their right size"

@@ -12,6 +12,8 @@ from rope_reference._bound import NormRounding
 
 _WIDEST_TOKEN = 2**18  # a piece holds whole tokens
 _Offset = Annotated[float, Meta(ge=-16, le=16)]
+_Place = Literal["before", "after"]
+_WeightDtype = Literal["same", "float32"]
 
 
 class NormAxes(RotationAxes, frozen=True, kw_only=True):
@@ -20,6 +22,10 @@ class NormAxes(RotationAxes, frozen=True, kw_only=True):
     norm_offset: _Offset = 0.0
     eps: Annotated[float, Meta(ge=1e-20, le=1), Axis(words="eps is not 1e-6")] = 1e-6
     head_sizes: Annotated[Literal["wide", "even"], Axis(plainest="even")] = "wide"
+    centred: Annotated[bool, Axis(feature="centred-norm", words="the norm is centred")] = False
+    biases: Annotated[bool, Axis(feature="biases", words="the norm has biases")] = False
+    norm_place: Annotated[_Place, Axis(feature="norm-after")] = "before"
+    weight_dtype: Annotated[_WeightDtype, Axis(feature="float32-weights")] = "same"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +37,16 @@ class NormTerms:
 class NormOptions:
     norm: Literal["head", "token"] = "head"
     norm_offset: _Offset = 0.0
+    centred: bool = False
+    norm_place: _Place = "before"
+    weight_dtype: _WeightDtype = "same"
 
 
 class NormSpec(Spec):
     name = "norm"
     axes = NormAxes
     causes = ("norm",)
-    parameters = (("q_weight", "k_weight", "eps"),)
+    parameters = (("q_weight", "k_weight", "eps"), ("q_bias", "k_bias"))
     precision: ClassVar = {"norm_rounding": get_args(NormRounding)}
 
     def fit(self, axes: dict[str, Any]) -> None:
@@ -47,12 +56,23 @@ class NormSpec(Spec):
             raise Impossible(f"a norm over a token takes up to {_WIDEST_TOKEN:,} channels")
         if axes["weights"] == "none":
             axes["norm_offset"] = 0.0
+        if not self.has_weights(axes):
+            axes["weight_dtype"] = "same"
+
+    def moves_behind(self, case: NormAxes) -> str:
+        return "rotation" if case.norm_place == "after" else ""
 
     def takes(self, names: Collection[str], options: NormOptions) -> dict[str, tuple[object, ...]]:
-        weighted = "q_weight" in names
+        weighted, biased = "q_weight" in names, "q_bias" in names
         if "eps" not in names or weighted != ("k_weight" in names):
             raise ValueError("a norm takes eps, alone or with both q_weight and k_weight")
+        if biased != ("k_bias" in names):
+            raise ValueError("a norm takes both q_bias and k_bias, or neither")
         return {
+            "centred": (options.centred,),
+            "biases": (biased,),
+            "norm_place": (options.norm_place,),
+            "weight_dtype": (options.weight_dtype if weighted or biased else "same",),
             "norm": (options.norm,),
             "weights": ("random", "ones") if weighted else ("none",),
             "norm_offset": (options.norm_offset if weighted else 0.0,),
@@ -62,8 +82,12 @@ class NormSpec(Spec):
         self, options: NormOptions, causes: set[str], failing: Sequence[NormAxes]
     ) -> Iterator[list[Changes]]:
         if "norm" in causes:
-            other = "token" if options.norm == "head" else "head"
-            yield [{"norm_offset": 1 - options.norm_offset}, {"norm": other}]
+            yield [
+                {"norm_offset": 1 - options.norm_offset},
+                {"norm": "token" if options.norm == "head" else "head"},
+                {"centred": not options.centred},
+                {"norm_place": "after" if options.norm_place == "before" else "before"},
+            ]
 
     def has_weights(self, axes: Mapping[str, Any]) -> bool:
-        return bool(axes["weights"] != "none")
+        return bool(axes["weights"] != "none" or axes["biases"])

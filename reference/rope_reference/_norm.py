@@ -1,0 +1,81 @@
+"""A norm, and the error that a kernel may have in it. docs/pass-rule.md derives that.
+
+`xp` is numpy or torch, and every array is float64 of shape [..., heads, head_dim].
+"""
+
+import math
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NamedTuple
+
+from rope_reference._bound import FORMATS, NormRounding, arithmetic_dtype, stored
+from rope_reference._pairs import Array
+
+
+class Normed(NamedTuple):
+    """x̂, which is x less any mean, times `reciprocal`. A kernel's may be off by relative·|x̂| + absolute."""
+
+    value: Array
+    reciprocal: Array
+    relative: Array  # the reciprocal's error too
+    absolute: Array
+
+
+@dataclass(frozen=True)
+class Norm:
+    over: str  # "head" or "token"
+    eps: float
+    centred: bool = False
+    # The rest is for the bound.
+    dtype: str = "float64"
+    rounding: NormRounding = "once"
+    has_offset: bool = False
+
+    def mean(self, x: Array) -> Array:
+        means = x.mean(-1)[..., None]
+        return means.mean(-2)[..., None] if self.over == "token" else means
+
+    def width(self, x: Array) -> int:
+        return int(x.shape[-1] * (x.shape[-2] if self.over == "token" else 1))
+
+    def normed(self, xp: ModuleType, x: Array, carried: Array | None = None) -> Normed:
+        """`carried` is the error of x, if an earlier stage has worked it out."""
+        wide, width = FORMATS[arithmetic_dtype(self.dtype, "wide")], self.width(x)
+        middle = self.mean(x) if self.centred else 0.0
+        centred = x - middle if self.centred else x
+        root = xp.sqrt(self.mean(centred * centred) + self.eps)
+        relative, absolute = (width / 2 + 8) * wide.roundoff, wide.underflow
+        if self.centred:
+            # The variance may be taken as mean x² − (mean x)², whose two terms cancel.
+            typical = self.mean(abs(x))
+            terms = self.mean(x * x) + 2 * abs(middle) * typical
+            relative = ((width + 3) / 2 * terms / root**2 + 8) * wide.roundoff
+            absolute += ((width + 1) * typical + 4 * (abs(x) + abs(middle))) * wide.roundoff / root
+        if carried is not None:
+            if self.rounding != "once":
+                carried = stored(xp, abs(x), carried, self.dtype)
+            # The root is a length, so it moves by no more than the length of the errors.
+            moved = xp.sqrt(self.mean(carried * carried))
+            least = xp.clip(root - moved, math.sqrt(self.eps), None)
+            relative = relative + moved / least
+            absolute = absolute + (carried + (self.mean(carried) if self.centred else 0.0)) / least
+        return Normed(centred / root, 1 / root, relative, absolute)
+
+    def error_before_weights(self, xp: ModuleType, normed: Normed) -> Array:
+        size = abs(normed.value)
+        error = normed.relative * size + normed.absolute
+        if self.rounding != "each":
+            return error
+        error = stored(xp, size, error, self.dtype)
+        return error + FORMATS[self.dtype].roundoff * size if self.has_offset else error
+
+    def error(self, xp: ModuleType, normed: Normed, weights: Array, biases: Array | None = None) -> Array:
+        """In x̂ × weights + biases. The weights include the offset."""
+        wide, product = FORMATS[arithmetic_dtype(self.dtype, "wide")], normed.value * weights
+        error = self.error_before_weights(xp, normed) * abs(weights) + wide.underflow
+        if self.rounding != "once":
+            error = stored(xp, abs(product), error, self.dtype)
+        if biases is None:
+            return error
+        error = error + 2 * wide.roundoff * (abs(product) + abs(biases))
+        return error if self.rounding == "once" else stored(xp, abs(product + biases), error, self.dtype)
