@@ -1,6 +1,6 @@
 """The float64 oracle for rotary position embedding."""
 
-from rope_reference._fused import paged_store, quantize_fp8, rms_norm
+from rope_reference._fused import paged_store, quantize_fp8, quantize_fp8_groups, rms_norm
 from rope_reference._rope import Rope
 from rope_reference._tables import (
     batched_rotary_position_embedding,
@@ -17,6 +17,7 @@ __all__ = [
     "fused_partial_rope",
     "paged_store",
     "quantize_fp8",
+    "quantize_fp8_groups",
     "rms_norm",
     "rotate",
     "rotate_transpose",

@@ -60,11 +60,31 @@ def stored(xp: ModuleType, size: Array, error: Array, dtype: str) -> Array:
     return error + ulp(xp, size + error, dtype) / 2
 
 
-def scaled_error(xp: ModuleType, size: Array, carried: Array, gain: float, dtype: str) -> Array:
+def scaled_error(xp: ModuleType, size: Array, carried: Array, gain: Array, dtype: str) -> Array:
     """The error in a value × gain before its cast to fp8. It may be rounded to `dtype` on both sides."""
     error = stored(xp, size, carried, dtype) * gain
     error = error + 4 * FORMATS["float32"].roundoff * (size * gain + error)
     return stored(xp, size * gain, error, dtype)
+
+
+def group_peaks(xp: ModuleType, size: Array, group: int) -> Array:
+    """The largest of each `group` channels."""
+    return xp.amax(size.reshape(*size.shape[:-1], size.shape[-1] // group, group), -1)
+
+
+def power_of_two_above(xp: ModuleType, value: Array) -> Array:
+    """The least that is not below a positive value."""
+    below = ulp(xp, value, "float64") * 2.0**52
+    return xp.where(below < value, 2 * below, below)
+
+
+def scale_interval(
+    xp: ModuleType, size: Array, carried: Array, group: int, floor: float, dtype: str
+) -> tuple[Array, Array]:
+    """The least and the largest scale of each group, before any rounding. y may be rounded to `dtype` first."""
+    error, slack = stored(xp, size, carried, dtype), 4 * FORMATS["float32"].roundoff
+    low, high = (xp.clip(group_peaks(xp, ends, group), floor, None) for ends in (size - error, size + error))
+    return low * (1 - slack) / FP8_LARGEST, high * (1 + slack) / FP8_LARGEST
 
 
 def fp8_gap(xp: ModuleType, exact: Array, got: Array) -> Array:

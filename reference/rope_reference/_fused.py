@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rope_reference._arguments import finite, positive, reals
-from rope_reference._bound import FP8, FP8_LARGEST, ulp
+from rope_reference._bound import FP8, FP8_LARGEST, group_peaks, power_of_two_above, ulp
 from rope_reference._norm import Norm
 from rope_reference._tables import head_vectors
 
@@ -49,7 +49,27 @@ def _per_channel(name: str, given: ArrayLike, x: NDArray[np.float64], over: str)
 def quantize_fp8(x: ArrayLike, scale: float, *, multiply: bool = False) -> NDArray[np.float64]:
     """The float8_e4m3fn nearest to x ÷ scale, or to x × scale. It saturates at ±448, and keeps a NaN."""
     values, scale = reals("x", x), positive("scale", scale)
-    scaled = np.clip(values * scale if multiply else values / scale, -FP8_LARGEST, FP8_LARGEST)
+    return _nearest_fp8(values * scale if multiply else values / scale)
+
+
+def quantize_fp8_groups(
+    x: ArrayLike, group: int | None = None, *, floor: float = 1e-10, power_of_two: bool = False
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The codes x ÷ s, and for each `group` channels the scale s = max(max |x|, floor) ÷ 448, in float32.
+
+    With no `group` there is one scale for each head. With `power_of_two`, s is rounded up to one.
+    """
+    values = head_vectors("x", x)
+    group = values.shape[-1] if group is None else group
+    if not isinstance(group, int) or group < 1 or values.shape[-1] % group:
+        raise ValueError(f"group must be a count of channels that divides {values.shape[-1]}, not {group!r}")
+    scales = np.maximum(group_peaks(np, abs(values), group), positive("floor", floor)) / FP8_LARGEST
+    scales = power_of_two_above(np, scales) if power_of_two else scales.astype(np.float32).astype(np.float64)
+    return _nearest_fp8(values / scales.repeat(group, -1)), scales
+
+
+def _nearest_fp8(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    scaled = np.clip(values, -FP8_LARGEST, FP8_LARGEST)
     step = ulp(np, abs(scaled), FP8)
     return np.asarray(np.round(scaled / step) * step)  # ties go to even
 

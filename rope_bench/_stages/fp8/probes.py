@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from rope_bench._stages.explanation import Explanation, probe
+from rope_bench._stages.fp8.computed import explain_computed
 from rope_bench._stages.fp8.oracle import Fp8
 from rope_bench._stages.observation import Observation, Probes
 from rope_reference._bound import FORMATS, FP8, FP8_LARGEST
@@ -11,8 +14,10 @@ _SMALLEST_NORMAL = 2.0 ** FORMATS[FP8].min_exponent
 
 
 def _explain(stage: Fp8, seen: Observation) -> Explanation | None:
-    if stage not in seen.result.path or seen.meets:
+    if seen.meets or not (stage in seen.result.path or seen.result.maker):
         return None
+    if seen.piece.tensor not in stage.scales:
+        return explain_computed(stage, seen) or (None if seen.result.maker else _other_cast(stage, seen))
     if found := _other_scale(stage, seen) or _other_cast(stage, seen):
         return found
     if seen.passes_with(fp8_range="unit"):
@@ -32,7 +37,7 @@ def _other_scale(stage: Fp8, seen: Observation) -> Explanation | None:
     return None
 
 
-def _wrong_gains(stage: Fp8, seen: Observation) -> Iterator[tuple[float, str, str]]:
+def _wrong_gains(stage: Fp8, seen: Observation) -> Iterator[tuple[torch.Tensor | float, str, str]]:
     given = seen.given_to(stage)
     name, gain = seen.piece.tensor, stage.gain(seen.piece, given, seen.evidence)
     done, undone = ("multiplied", "divided") if seen.case.scale == "multiply" else ("divided", "multiplied")
