@@ -1,6 +1,6 @@
 """The float64 oracle for rotary position embedding."""
 
-from rope_reference._fused import paged_store, quantize_fp8, quantize_fp8_groups, rms_norm
+from rope_reference._fused import paged_store, quantize_fp8, quantize_fp8_groups, rms_norm, rms_norm_backward
 from rope_reference._rope import Rope
 from rope_reference._tables import (
     batched_rotary_position_embedding,
@@ -19,6 +19,7 @@ __all__ = [
     "quantize_fp8",
     "quantize_fp8_groups",
     "rms_norm",
+    "rms_norm_backward",
     "rotate",
     "rotate_transpose",
 ]

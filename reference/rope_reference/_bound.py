@@ -81,7 +81,7 @@ def power_of_two_above(xp: ModuleType, value: Array) -> Array:
 def scale_interval(
     xp: ModuleType, size: Array, carried: Array, group: int, floor: float, dtype: str
 ) -> tuple[Array, Array]:
-    """The least and the largest scale of each group, before any rounding. y may be rounded to `dtype` first."""
+    """Each group's least and largest scale, before any rounding. y may be rounded to `dtype` first."""
     error, slack = stored(xp, size, carried, dtype), 4 * FORMATS["float32"].roundoff
     low, high = (xp.clip(group_peaks(xp, ends, group), floor, None) for ends in (size - error, size + error))
     return low * (1 - slack) / FP8_LARGEST, high * (1 + slack) / FP8_LARGEST

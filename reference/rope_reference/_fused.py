@@ -33,6 +33,31 @@ def rms_norm(
     return result if bias is None else result + _per_channel("bias", bias, values, over)
 
 
+def rms_norm_backward(
+    gradient: ArrayLike,
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    eps: float,
+    offset: float = 0.0,
+    over: Literal["head", "token"] = "head",
+    centred: bool = False,
+) -> tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]:
+    """From the gradient of `rms_norm`'s result, those of x, of the weight and of the bias."""
+    norm, values, given = _norm(over, eps, centred), head_vectors("x", x), head_vectors("gradient", gradient)
+    if given.shape != values.shape:
+        raise ValueError(f"gradient must have the shape of x, {values.shape}, not {given.shape}")
+    weights = (
+        1.0 if weight is None else _per_channel("weight", weight, values, over) + finite("offset", offset)
+    )
+    normed, rows = norm.normed(np, values), (0, 1) if over == "token" else (0, 1, 2)
+    return (
+        norm.input_gradient(normed, given * weights),
+        (given * normed.value).sum(rows).ravel(),
+        given.sum(rows).ravel(),
+    )
+
+
 def _norm(over: str, eps: float, centred: bool) -> Norm:
     if over not in ("head", "token"):
         raise ValueError(f"over must be 'head' or 'token', not {over!r}")

@@ -11,6 +11,9 @@ from typing import NamedTuple
 from rope_reference._bound import FORMATS, NormRounding, arithmetic_dtype, stored
 from rope_reference._pairs import Array
 
+# Independent errors add up to no more than so many times the root of their squares, but once in 10²¹ sums.
+_DEVIATIONS = 10
+
 
 class Normed(NamedTuple):
     """x̂, which is x less any mean, times `reciprocal`. A kernel's may be off by relative·|x̂| + absolute."""
@@ -79,3 +82,60 @@ class Norm:
             return error
         error = error + 2 * wide.roundoff * (abs(product) + abs(biases))
         return error if self.rounding == "once" else stored(xp, abs(product + biases), error, self.dtype)
+
+    def input_gradient(self, normed: Normed, weighted: Array) -> Array:
+        """`weighted` is the gradient of the result, times the weights."""
+        inner = weighted - normed.value * self.mean(weighted * normed.value)
+        return normed.reciprocal * (inner - self.mean(weighted) if self.centred else inner)
+
+    def _gradient_error(self, xp: ModuleType, gradient: Array, carried: Array) -> Array:
+        return carried if self.rounding == "once" else stored(xp, abs(gradient), carried, self.dtype)
+
+    def input_gradient_error(
+        self, xp: ModuleType, normed: Normed, gradient: Array, carried: Array, weights: Array
+    ) -> Array:
+        """`carried` is the error of the result's gradient."""
+        wide, sums = FORMATS[arithmetic_dtype(self.dtype, "wide")], self.width(gradient) + 2
+        weighted, x, x_error = gradient * weights, abs(normed.value), self.error_before_weights(xp, normed)
+        z = abs(weighted)
+        z_error = self._gradient_error(xp, gradient, carried) * abs(weights) + 2 * wide.roundoff * z
+        if self.rounding == "each":
+            z_error = stored(xp, z, z_error, self.dtype) + (
+                FORMATS[self.dtype].roundoff * z if self.has_offset else 0
+            )
+        dot = abs(self.mean(weighted * normed.value))
+        dot_error = self.mean(z_error * (x + x_error) + z * x_error + sums * wide.roundoff * z * x)
+        size, error = z + x * dot, z_error + x_error * (dot + dot_error) + x * dot_error
+        if self.centred:
+            size = size + abs(self.mean(weighted))
+            error = error + self.mean(z_error + sums * wide.roundoff * z)
+        # Autograd rounds each of the two terms to the input's dtype, if the input was widened twice.
+        roundings = 8 * wide.roundoff + (FORMATS[self.dtype].roundoff if self.rounding == "each" else 0)
+        error = normed.reciprocal * ((1 + normed.relative) * error + (normed.relative + roundings) * size)
+        error = error + wide.underflow + (FORMATS[self.dtype].underflow * 2 if self.rounding == "each" else 0)
+        if self.rounding == "once":
+            return error
+        return stored(xp, abs(self.input_gradient(normed, weighted)), error, self.dtype)
+
+    def weight_terms(
+        self, xp: ModuleType, normed: Normed, gradient: Array, carried: Array
+    ) -> tuple[Array, Array]:
+        """What each element adds to its weight's gradient, and the error in that."""
+        terms, x_error = gradient * normed.value, self.error_before_weights(xp, normed)
+        error = (
+            self._gradient_error(xp, gradient, carried) * (abs(normed.value) + x_error)
+            + abs(gradient) * x_error
+        )
+        return terms, stored(xp, abs(terms), error, self.dtype) if self.rounding == "each" else error
+
+    def bias_terms(self, xp: ModuleType, gradient: Array, carried: Array) -> tuple[Array, Array]:
+        return gradient, self._gradient_error(xp, gradient, carried)
+
+    def sum_error(
+        self, xp: ModuleType, count: int, sizes: Array, errors: Array, squared_errors: Array
+    ) -> Array:
+        """Of `count` terms with random signs, in any order. The three arrays are sums over those terms."""
+        wide = FORMATS[arithmetic_dtype(self.dtype, "wide")]
+        roundings = min(count, _DEVIATIONS * math.sqrt(count)) + 2
+        own = xp.minimum(errors, _DEVIATIONS * xp.sqrt(squared_errors))
+        return own + roundings * wide.roundoff * sizes + (count + 1) * wide.underflow

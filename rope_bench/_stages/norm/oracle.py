@@ -1,15 +1,21 @@
 """The norm's weights, the data that shows its faults, and its step of the oracle."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
+from msgspec import structs
 
-from rope_bench._operands.operand import Operand, Piece, constant
-from rope_bench._stages.stage import Bounded, Contract, Evidence, Result, Stage
+from rope_bench._cases.case import Case
+from rope_bench._devices.device import Device
+from rope_bench._operands.layouts import dense
+from rope_bench._operands.operand import Operand, Piece, Role, constant
+from rope_bench._stages.rotation.oracle import Rotation
+from rope_bench._stages.stage import Bounded, Contract, Draw, Evidence, Result, Stage, Tensors
 from rope_reference._norm import Norm as Formula
 from rope_reference._norm import Normed
 
@@ -30,8 +36,7 @@ class Norm(Stage):
             yield replace(result, least_piece=token) if self.case.norm == "token" else result
 
     def operands(self, earlier: Mapping[str, Operand]) -> Iterator[Operand]:
-        for name in ("q", "k"):
-            x = earlier[name]
+        for x in (earlier["q"], earlier["k"]):
             # Every channel is now read and written, whatever the span.
             whole = partial(int, x.size * (2 if self.case.inplace else 1))
             yield replace(x, values=partial(self._sized, x), needed=whole)
@@ -128,4 +133,92 @@ class Norm(Stage):
         return reciprocal * self.weights(piece.tensor)
 
 
-STAGE = Norm
+class NormBackward(Norm):
+    """q and k are gradients. The norm's own input comes from the forward pass's q and k."""
+
+    follows = ("weights", "positions", "tables")
+
+    def __init__(self, case: Case, device: Device, draw: Draw) -> None:
+        super().__init__(case, device, draw)
+        self._room = device.piece_elements
+        self._rotation = Rotation(structs.replace(case, backward=False), device, draw)
+
+    def operands(self, earlier: Mapping[str, Operand]) -> Iterator[Operand]:
+        for gradient, x in ((earlier[name], earlier[f"{name}_input"]) for name in ("q", "k")):
+            yield replace(x, values=partial(self._sized, x), needed=partial(int, x.size))
+            whole = partial(int, x.size * (2 if self.case.inplace else 1))
+            narrow = self.case.dtype == "float16" and self.case.head_sizes == "wide"
+            yield replace(
+                gradient, needed=whole, values=partial(self._damped, gradient) if narrow else gradient.values
+            )
+        yield from self._weight_operands
+        for name, given in self.given.items():
+            yield Operand(
+                f"{name}_grad", Role.WRITTEN, given.dtype, dense((given.numel(),)), None, given.numel
+            )
+
+    def _damped(self, plain: Operand, piece: Piece) -> torch.Tensor:
+        """The gradient of a tiny head is divided by its size, and must stay finite in float16."""
+        assert plain.values is not None
+        x, sizes = (
+            plain.values(piece),
+            self._gains_of(piece, plain.placement.shape[2])[0].amin(-1, keepdim=True),
+        )
+        return (x * (100 * sizes.clamp(min=self.case.eps**0.5)).clamp(max=1)).to(x.dtype)
+
+    def forward_input(self, piece: Piece, evidence: Evidence) -> Bounded:
+        x = Bounded(evidence.inputs(piece._replace(tensor=f"{piece.tensor}_input")).double())
+        return self._rotation.step(piece, x, evidence) if self.case.norm_place == "after" else x
+
+    def normed(self, piece: Piece, evidence: Evidence) -> Normed:
+        return self.formula(evidence.contract).normed(torch, *self.forward_input(piece, evidence))
+
+    def step(self, piece: Piece, given: Bounded, evidence: Evidence) -> Bounded:
+        formula, weights = self.formula(evidence.contract), self.weights(piece.tensor)
+        normed, carried = self.normed(piece, evidence), 0.0 if given.error is None else given.error
+        error = formula.input_gradient_error(torch, normed, given.value, carried, weights)
+        return Bounded(formula.input_gradient(normed, given.value * weights), error)
+
+    def gain(self, piece: Piece, given: Bounded, evidence: Evidence) -> torch.Tensor:
+        reciprocal: torch.Tensor = self.normed(piece, evidence).reciprocal
+        return reciprocal * self.weights(piece.tensor)
+
+    def results(self, earlier: Mapping[str, Result]) -> Iterator[Result]:
+        yield from (own := list(super().results(earlier)))
+        for name, given in self.given.items():
+            through = next(result for result in own if name.startswith(result.name))
+            start = _remembered(partial(self._summed, name, replace(through, path=through.path[:-1])))
+            result = Result(
+                f"{name}_grad", f"{name}_grad", (given.numel(),), f"the gradient of {name}", True, start
+            )
+            yield replace(result, maker=self, repeatable=False)
+
+    def _summed(self, name: str, upstream: Result, evidence: Evidence) -> Bounded:
+        """The gradient of a weight or a bias: a sum over tokens, and over heads if they share it."""
+        formula, shape = self.formula(evidence.contract), self.given[name].shape
+        sums = torch.zeros((4, *shape), dtype=torch.float64, device=self.device)
+        for piece in upstream.pieces(self._room):
+            gradient, error = upstream.expected(piece, evidence)
+            carried = torch.zeros_like(gradient) if error is None else error
+            if name.endswith("bias"):
+                terms, errors = formula.bias_terms(torch, gradient, carried)
+            else:
+                terms, errors = formula.weight_terms(torch, self.normed(piece, evidence), gradient, carried)
+            for total, part in zip(sums, (terms, terms.abs(), errors, errors.square()), strict=True):
+                total += part.flatten(0, -1 - len(shape)).sum(0)
+        count = math.prod(upstream.shape[: -len(shape)])
+        value, *spread = sums.flatten(1)
+        return Bounded(value, formula.sum_error(torch, count, *spread))
+
+
+def _remembered(whole: Callable[[Evidence], Bounded]) -> Callable[[Piece, Evidence], Bounded]:
+    """A sum takes a pass over all tokens, and each repeat of a call is held against it."""
+
+    @cache
+    def of(contract: Contract, inputs: Tensors) -> Bounded:
+        return whole(Evidence(contract, inputs, inputs))
+
+    return lambda piece, evidence: of(evidence.contract, evidence.inputs)
+
+
+STAGE, BACKWARD = Norm, NormBackward

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 
 from rope_bench._stages.explanation import Explanation, probe
-from rope_bench._stages.norm.oracle import Norm
+from rope_bench._stages.norm.gradients import explain_backward
+from rope_bench._stages.norm.oracle import Norm, NormBackward
 from rope_bench._stages.observation import Observation, Probes
 from rope_bench._stages.stage import Bounded
 
@@ -25,6 +26,8 @@ class _Guess(NamedTuple):
 
 
 def _explain(norm: Norm, seen: Observation) -> Explanation | None:
+    if isinstance(norm, NormBackward):
+        return _more_rounding(seen) if seen.meets else explain_backward(norm, seen)
     if norm not in seen.result.path:
         return None if seen.meets else _normed_by_mistake(norm, seen)
     if found := _narrowed_weights(norm, seen) or _more_rounding(seen):
@@ -83,7 +86,7 @@ def _normed_by_mistake(norm: Norm, seen: Observation) -> Explanation | None:
 def _other_formula(norm: Norm, seen: Observation) -> Explanation | None:
     name, contract, given = seen.piece.tensor, seen.lenient.contract, seen.given_to(norm)
     right = norm.formula(contract).normed(torch, *given)
-    for guess in (*statistics(norm, seen, given.value), *_weights(norm, seen), *_biases(norm, seen)):
+    for guess in (*_statistics(norm, seen, given.value), *_weights(norm, seen), *_biases(norm, seen)):
         normed = right if guess.normed is None else right._replace(value=guess.normed)
         weights = norm.weights(name) if guess.weights is None else guess.weights
         biases = norm.biases(name) if guess.biases is None else guess.biases
@@ -92,7 +95,7 @@ def _other_formula(norm: Norm, seen: Observation) -> Explanation | None:
     return None
 
 
-def statistics(norm: Norm, seen: Observation, x: torch.Tensor) -> Iterator[_Guess]:
+def _statistics(norm: Norm, seen: Observation, x: torch.Tensor) -> Iterator[_Guess]:
     case, name, formula = seen.case, seen.piece.tensor, norm.formula(seen.contract)
     centred = x - formula.mean(x) if case.centred else x
     weights, mean, eps, width = norm.weights(name), formula.mean(centred**2), case.eps, formula.width(x)

@@ -11,6 +11,7 @@ from rope_bench._stages.spec import TABULATED, Axis, Changes, Impossible, Spec
 from rope_reference._bound import NormRounding
 
 _WIDEST_TOKEN = 2**18  # a piece holds whole tokens
+_GRADIENTS = (("q_weight_grad", "k_weight_grad"), ("q_bias_grad", "k_bias_grad"))
 _Offset = Annotated[float, Meta(ge=-16, le=16)]
 _Place = Literal["before", "after"]
 _WeightDtype = Literal["same", "float32"]
@@ -26,6 +27,8 @@ class NormAxes(RotationAxes, frozen=True, kw_only=True):
     biases: Annotated[bool, Axis(feature="biases", words="the norm has biases")] = False
     norm_place: Annotated[_Place, Axis(feature="norm-after")] = "before"
     weight_dtype: Annotated[_WeightDtype, Axis(feature="float32-weights")] = "same"
+    # It follows from `backward`. Such a job has more inputs and results, so a backend must accept it.
+    norm_backward: Annotated[bool, Axis(feature="norm-backward")] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +49,14 @@ class NormSpec(Spec):
     name = "norm"
     axes = NormAxes
     causes = ("norm",)
-    parameters = (("q_weight", "k_weight", "eps"), ("q_bias", "k_bias"))
+    parameters = (("q_weight", "k_weight", "eps"), ("q_bias", "k_bias"), *_GRADIENTS)
     precision: ClassVar = {"norm_rounding": get_args(NormRounding)}
+    differentiable = True
 
     def fit(self, axes: dict[str, Any]) -> None:
-        if axes["data"] not in ("normal", "asymmetric"):
+        axes["norm_backward"] = axes["backward"]
+        # Terms of one sign would take a weight's gradient past the range of float16.
+        if axes["data"] not in (("normal",) if axes["backward"] else ("normal", "asymmetric")):
             raise Impossible(f"a norm has its own range of inputs, which {axes['data']} data would leave")
         if axes["norm"] == "token" and max(axes["heads"], axes["k_heads"]) * axes["head_dim"] > _WIDEST_TOKEN:
             raise Impossible(f"a norm over a token takes up to {_WIDEST_TOKEN:,} channels")
@@ -68,7 +74,13 @@ class NormSpec(Spec):
             raise ValueError("a norm takes eps, alone or with both q_weight and k_weight")
         if biased != ("k_bias" in names):
             raise ValueError("a norm takes both q_bias and k_bias, or neither")
+        for name in (name for pair in _GRADIENTS for name in pair):
+            if (name in names) != ("q_input" in names and name.removesuffix("_grad") in names):
+                raise ValueError(
+                    f"{name} goes with q_input and {name.removesuffix('_grad')}, and they with it"
+                )
         return {
+            "norm_backward": (False, True),
             "centred": (options.centred,),
             "biases": (biased,),
             "norm_place": (options.norm_place,),
