@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from rope_backends._frequencies import pack_frequencies
-from rope_backends._operands import Chain, Operands, split_pairs
-from rope_bench import Job
+from rope_backends._operands import Backward, Chain, Operands, split_pairs
+from rope_bench import Case, Job
 
 # Our kernels run every chain. With a store they write k to the cache alone, as `rotate_fused_` says.
 CHAINS: dict[str, Any] = {"accepts": ("norm", "fp8", "store"), "keys": "cache"}
+DIFFERENTIABLE_CHAINS = CHAINS | {"accepts": (*CHAINS["accepts"], "float32-weights", "norm-backward")}
 _KEYWORDS = ("positions", "frequencies", "pair_axis", "magnitude", "rotary_start", "conjugate")
 _CHAIN_KEYWORDS = (
     "v",
@@ -26,19 +27,22 @@ _CHAIN_KEYWORDS = (
 )
 
 
-def operands_of(job: Job) -> Operands:
-    """The backward pass is the same rotation, with the pairings and the two sines swapped, and conjugated."""
-    case = job.case
+def operands_of(job: Job, forward: bool = False) -> Operands:
+    """The backward pass is the same rotation, with the pairings and the two sines swapped, and conjugated.
+
+    With `forward`, a backward job gives the rotation of its forward pass.
+    """
+    case, backward = job.case, job.case.backward and not forward
     cos = sin = second_cos = second_sin = frequencies = None
     if case.source == "angles":
         frequencies = job.constant("frequencies", pack_frequencies(job.inv_freq))
     elif case.source == "full-table":
         adjacent = case.output_pairing == "adjacent"
         cos, second_cos = split_pairs(job.cos[:, :, None], adjacent)
-        sin, second_sin = split_pairs(job.sin[:, :, None], adjacent)[:: -1 if case.backward else 1]
+        sin, second_sin = split_pairs(job.sin[:, :, None], adjacent)[:: -1 if backward else 1]
     else:
         cos, sin = (_broadcastable(table, job) for table in (job.cos, job.sin))
-    read, written = (case.pairing, case.output_pairing)[:: -1 if case.backward else 1]
+    read, written = (case.pairing, case.output_pairing)[:: -1 if backward else 1]
     by_position = case.source == "position-table" or (
         case.source == "angles" and case.positions != "sequence"
     )
@@ -52,7 +56,7 @@ def operands_of(job: Job) -> Operands:
         read_adjacent=read == "adjacent",
         write_adjacent=written == "adjacent",
         rotary_start=case.rotary_start,
-        conjugate=case.conjugate != case.backward,
+        conjugate=case.conjugate != backward,
     )
 
 
@@ -61,15 +65,27 @@ def chain_of(job: Job) -> Chain | None:
     case = job.case
     if case.norm == case.fp8 == case.store == "none":
         return None
-    fields: dict[str, Any] = {
-        f"{name}_scale": getattr(job, f"{name}_scale") for name in "qkv" if name in case.fp8
-    }
+    fields: dict[str, Any] = {f"{name}_scale": getattr(job, f"{name}_scale", None) for name in "qkv"}
     if case.norm != "none":
         fields |= {"eps": case.eps, "norm_offset": case.norm_offset, "by_token": case.norm == "token"}
         fields |= {} if case.weights == "none" else {"q_weight": job.q_weight, "k_weight": job.k_weight}
     if case.store != "none":
         fields |= {"slots": job.slots} | ({"v": job.v, "v_out": job.v_cache} if case.store == "kv" else {})
     return Chain(**fields, multiplies=case.scale == "multiply")
+
+
+def why_no_backward(case: Case) -> str | None:
+    return "a norm's gradients go to new tensors" if case.norm_backward and case.inplace else None
+
+
+def backward_launch_of(job: Job, launch_backward: Callable[..., None]) -> Callable[[], None]:
+    """Of a norm and rotation."""
+    case, o = job.case, operands_of(job, forward=True)._replace(q=job.q_input, k=job.k_input)
+    weights: list[Any] = [
+        getattr(job, name, None) for name in ("q_weight", "k_weight", "q_weight_grad", "k_weight_grad")
+    ]
+    fields = (job.q, job.k, *weights, case.eps, case.norm_offset, case.norm == "token")
+    return partial(launch_backward, *o, *Backward(*fields))
 
 
 def _broadcastable(table: torch.Tensor, job: Job) -> torch.Tensor:

@@ -52,8 +52,10 @@ class Norm:
             # The variance may be taken as mean x² − (mean x)², whose two terms cancel.
             typical = self.mean(abs(x))
             terms = self.mean(x * x) + 2 * abs(middle) * typical
-            relative = ((width + 3) / 2 * terms / root**2 + 8) * wide.roundoff
-            absolute += ((width + 1) * typical + 4 * (abs(x) + abs(middle))) * wide.roundoff / root
+            least = xp.sqrt(xp.clip(root**2 - (width + 3) * wide.roundoff * terms, self.eps, None))
+            relative = xp.maximum(root / least - 1, (width + 3) * wide.roundoff * terms / (2 * root**2))
+            relative = relative + 8 * wide.roundoff
+            absolute += ((width + 1) * typical + 4 * (abs(x) + abs(middle))) * wide.roundoff / least
         if carried is not None:
             if self.rounding != "once":
                 carried = stored(xp, abs(x), carried, self.dtype)

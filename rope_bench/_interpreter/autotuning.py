@@ -47,6 +47,8 @@ def _run(stock: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) ->
     # The interpreter times nothing, so it takes the first. One that cannot compile is passed over.
     first = max(state.config - 1, 0) % len(configs)
     *earlier, last = configs[first:] + configs[:first]
+    if state.mended and not state.config and earlier:
+        _rehearse(tuner, [*earlier, last], args, kwargs)
     for config in earlier:
         stores = state.stores
         try:
@@ -56,6 +58,21 @@ def _run(stock: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) ->
                 reason = "Triton's interpreter cannot undo stores made before a failed static assertion"
                 raise Unsupported(reason) from error
     return _run_config(tuner, last, args, kwargs)
+
+
+def _rehearse(tuner: Any, configs: Sequence[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """For a new key, a GPU times the configs on the caller's tensors, and undoes only what it was told to."""
+    named = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
+    dtypes = (str(value.dtype) for value in named.values() if hasattr(value, "dtype"))
+    key = (*(named[name] for name in tuner.keys if name in named), *dtypes)
+    if key in tuner.cache:
+        return
+    tuner.cache[key] = configs[0]
+    tuner.pre_hook(named)
+    with contextlib.suppress(*_refusals()):
+        _run_config(tuner, configs[0], args, kwargs)
+    tuner.post_hook(named, exception=None)
+    tuner.pre_hook(named, reset_only=True)
 
 
 def _distinct(configs: Sequence[Any]) -> dict[str, int]:

@@ -43,9 +43,11 @@ def judge(operation: Operation, evidence: Evidence) -> Errors:
             ulps = error / ulp(torch, size, dtype_name(dtype))
             sums = (error / scale).square().sum(), (size / scale).square().sum()
             figures = torch.stack([error.max(), ulps.max(), found.ratio.max(), *sums]).tolist()
-            errors.max_abs_error = max(errors.max_abs_error, figures[0])
-            errors.max_ulp = max(errors.max_ulp, figures[1])
-            squared_error, squared_size = squared_error + figures[3], squared_size + figures[4]
+            # A right scale or sum has a size of its own, which would drown the figures of q and k.
+            if not result.maker or figures[2] > 1:
+                errors.max_abs_error = max(errors.max_abs_error, figures[0])
+                errors.max_ulp = max(errors.max_ulp, figures[1])
+                squared_error, squared_size = squared_error + figures[3], squared_size + figures[4]
             if (ratio := figures[2]) > 1:
                 errors.wrong_results = tuple(dict.fromkeys((*errors.wrong_results, name)))
                 errors.wrong += int((found.ratio > 1).sum())

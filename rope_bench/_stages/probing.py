@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.observation import Observation, Probes, Remedy
 from rope_bench._stages.operation import Operation
-from rope_bench._stages.specs import PRECISION
+from rope_bench._stages.specs import PRECISION, SPECS
 from rope_bench._stages.stage import Stage
 
 
@@ -24,7 +24,8 @@ def explain_values(seen: Observation) -> Explanation:
             if (met := getattr(seen.meets, term)) != getattr(seen.contract, term)
         )
         sentence = f"{{where}} is less exact than declared; here it meets {' and '.join(terms)}"
-        return seen.located("arithmetic-precision", "looser", sentence)
+        [cause, *_] = next(spec.causes for spec in SPECS if spec.name == seen.result.maker.name)
+        return seen.located(cause, "looser", sentence)
     rotation = seen.operation.rotation
     stages = [*(stage for stage in reversed(seen.operation.stages) if stage is not rotation), rotation]
     for stage in [seen.result.maker] if seen.result.maker else stages:

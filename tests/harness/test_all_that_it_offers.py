@@ -280,3 +280,55 @@ def test_a_device_that_is_lost_in_the_first_call_without_isolation_is_a_crash(co
     """
     done = command("verify", "-b", f"{kernels(source)}:rope", "--case", "seq=1,2", "--no-isolate")
     assert done.returncode == 1 and "2 crashed" in done.stdout and "Traceback" not in done.stderr
+
+
+_AS_CALLED = """
+def keyed_by_version(x, cos, sin):
+    x._version
+    return right(x, cos, sin)
+
+def needs_its_k(q, cos, sin, k=None):
+    return right(q, cos, sin), right(k, cos, sin)
+
+def does_without_k(q, cos, sin, k=None):
+    return right(q, cos, sin), None if k is None else right(k, cos, sin)
+
+def offsets_taken_for_dense(x, cos, sin, offsets):
+    rows = zip(x, offsets.as_strided(offsets.shape, (1,)).tolist())
+    return torch.cat([right(row[None], cos[start:], sin[start:]) for row, start in rows])
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "words"),
+    [
+        ("keyed_by_version", "context=inference", "Inference tensors do not track version"),
+        ("needs_its_k", "omitted=k", "'NoneType' object has no attribute"),
+        ("does_without_k", "omitted=k", "PASSED"),
+        ("offsets_taken_for_dense", "positions=offset arguments=sliced-positions", "assumes dense-positions"),
+    ],
+)
+def test_a_function_is_called_as_models_call_it(cli, kernels, name, case, words):
+    assert words in cli("verify", "-b", f"{kernels(_AS_CALLED)}:{name}", "--case", case).out
+
+
+@pytest.mark.parametrize(("restored", "words"), [(["x"], "PASSED"), ([], "needs restore_value")])
+def test_an_autotuner_in_place_must_restore_its_tensor(cli, kernels, restored, words):
+    path = kernels(
+        f"""
+        import triton
+        import triton.language as tl
+
+        @triton.autotune([triton.Config({{"N": n}}) for n in (512, 1024)], key=["count"], restore_value={restored})
+        @triton.jit
+        def _negate(x, count, N: tl.constexpr):
+            at = tl.arange(0, N)
+            tl.store(x + at, -tl.load(x + at, at < count), at < count)
+
+        @rope_bench.kernel(inplace=True)
+        def rope(x, cos, sin):
+            _negate[(1,)](x.copy_(-right(x, cos, sin)), x.numel())
+        """
+    )
+    ran = cli("verify", "-b", f"{path}:rope", "--case", "seq=3 batch=1", "--device", "cpu")
+    assert words in " ".join(ran.out.split())

@@ -19,7 +19,7 @@ from rope_backends._adapters._tensors import autograd_launch, token_table, whole
 from rope_backends._adapters._versions import Tested
 from rope_backends._jobs import chain_of, operands_of
 from rope_backends._operands import Chain, split_pairs
-from rope_backends._torch_chain import normed, scaled
+from rope_backends._torch_chain import scaled
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torch_device
 
 TESTED = Tested("torch", "2.11.0", "2.13.0")  # 2.9 does not share its symbolic graphs among layouts
@@ -153,9 +153,9 @@ def _whole_chain(
     caches: list[torch.Tensor],
 ) -> list[torch.Tensor]:
     """Where k and v share a cache, its rows are written whole, as two views of it would be copied."""
-    turned = _rotate_both(normed(q, c.q_weight, c), normed(k, c.k_weight, c), cos, sin, positions, adjacent)
+    turned = _rotate_both(_normed(q, c.q_weight, c), _normed(k, c.k_weight, c), cos, sin, positions, adjacent)
     results = [
-        y.to(q.dtype) if scale is None else scaled(y, scale, c).to(torch.float8_e4m3fn)
+        y.to(q.dtype) if scale is None else scaled(y, scale, c.multiplies).to(torch.float8_e4m3fn)
         for y, scale in zip([*turned, c.v], (c.q_scale, c.k_scale, c.v_scale), strict=True)
         if y is not None
     ]
@@ -165,6 +165,15 @@ def _whole_chain(
     for cache, y in zip(caches, stored, strict=True):
         cache[c.slots // cache.shape[1], c.slots % cache.shape[1]] = y.flatten(0, 1)
     return results[:1]
+
+
+def _normed(x: torch.Tensor, weight: torch.Tensor | None, c: Chain) -> torch.Tensor:
+    """A new tensor, in float32 at least, even if the chain has no norm."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    if c.eps is None:
+        return x
+    x = x * torch.rsqrt(x.square().mean((2, 3) if c.by_token else 3, keepdim=True) + c.eps)
+    return x if weight is None else x * (weight.view(-1, x.shape[3]).to(x.dtype) + c.norm_offset)
 
 
 def _parts(x: torch.Tensor, pairs: int, adjacent: bool) -> list[torch.Tensor]:

@@ -148,6 +148,11 @@ class Investigator:
         found = self._found(case, trial)
         if setting := self._setting(case, trial):
             found = found.qualified("setting", before=setting)
+        if found.key == "flaky" and trial.configs and case.inplace:
+            advice = (
+                "; for each new key an autotuner runs it several times, so in place it needs restore_value"
+            )
+            found = found.qualified("autotuned", after=advice)
         wrong = trial.errors.wrong_results if trial.errors else ()
         if len(wrong) == 1 and self._are_treated_alike(case):
             found = found.qualified(f"only-{wrong[0]}", after=f"; only {wrong[0]} is wrong")

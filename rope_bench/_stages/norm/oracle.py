@@ -147,10 +147,8 @@ class NormBackward(Norm):
         for gradient, x in ((earlier[name], earlier[f"{name}_input"]) for name in ("q", "k")):
             yield replace(x, values=partial(self._sized, x), needed=partial(int, x.size))
             whole = partial(int, x.size * (2 if self.case.inplace else 1))
-            narrow = self.case.dtype == "float16" and self.case.head_sizes == "wide"
-            yield replace(
-                gradient, needed=whole, values=partial(self._damped, gradient) if narrow else gradient.values
-            )
+            values = partial(self._damped, gradient) if self.case.head_sizes == "wide" else gradient.values
+            yield replace(gradient, needed=whole, values=values)
         yield from self._weight_operands
         for name, given in self.given.items():
             yield Operand(
@@ -158,13 +156,13 @@ class NormBackward(Norm):
             )
 
     def _damped(self, plain: Operand, piece: Piece) -> torch.Tensor:
-        """The gradient of a tiny head is divided by its size, and must stay finite in float16."""
+        """The gradient of a tiny head is divided by its size, which could overflow float16."""
         assert plain.values is not None
         x, sizes = (
             plain.values(piece),
             self._gains_of(piece, plain.placement.shape[2])[0].amin(-1, keepdim=True),
         )
-        return (x * (100 * sizes.clamp(min=self.case.eps**0.5)).clamp(max=1)).to(x.dtype)
+        return (x * sizes.clamp(self.case.eps**0.5, 1)).to(x.dtype)
 
     def forward_input(self, piece: Piece, evidence: Evidence) -> Bounded:
         x = Bounded(evidence.inputs(piece._replace(tensor=f"{piece.tensor}_input")).double())
