@@ -12,7 +12,9 @@ from rope_bench import Case, Job
 
 # Our kernels run every chain. With a store they write k to the cache alone, as `rotate_fused_` says.
 CHAINS: dict[str, Any] = {"accepts": ("norm", "fp8", "store"), "keys": "cache"}
-DIFFERENTIABLE_CHAINS = CHAINS | {"accepts": (*CHAINS["accepts"], "float32-weights", "norm-backward")}
+DIFFERENTIABLE_CHAINS: dict[str, Any] = CHAINS | {
+    "accepts": (*CHAINS["accepts"], "float32-weights", "norm-backward")
+}
 _KEYWORDS = ("positions", "frequencies", "pair_axis", "magnitude", "rotary_start", "conjugate")
 _CHAIN_KEYWORDS = (
     "v",
@@ -84,7 +86,7 @@ def backward_launch_of(job: Job, launch_backward: Callable[..., None]) -> Callab
     weights: list[Any] = [
         getattr(job, name, None) for name in ("q_weight", "k_weight", "q_weight_grad", "k_weight_grad")
     ]
-    fields = (job.q, job.k, *weights, case.eps, case.norm_offset, case.norm == "token")
+    fields: tuple[Any, ...] = (job.q, job.k, *weights, case.eps, case.norm_offset, case.norm == "token")
     return partial(launch_backward, *o, *Backward(*fields))
 
 

@@ -56,7 +56,8 @@ class TorchChain:
     def _weighted(self, name: str, x: Tensor) -> Tensor:
         if (weight := self._own.get(f"{name}_weight")) is None:
             return x
-        return x * (weight.view(-1, x.shape[3]).to(x.dtype) + self._case.norm_offset)
+        weight = weight.view(-1, x.shape[3]).to(x.dtype)
+        return x * (weight + self._case.norm_offset)
 
     def _normed(self, name: str, x: Tensor) -> Tensor:
         y, bias = self._weighted(name, self._statistics(x)[0]), self._own.get(f"{name}_bias")

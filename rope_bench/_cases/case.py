@@ -63,7 +63,7 @@ FEATURES = tuple(dict.fromkeys(axis.feature for axis in OPT_IN_AXES.values()))
 
 def stages_of(case: Case) -> list[Spec]:
     """In the order of the forward pass."""
-    chain = [spec for spec in SPECS if spec is ROTATION or getattr(case, spec.name) != "none"]
+    chain: list[Spec] = [spec for spec in SPECS if spec is ROTATION or getattr(case, spec.name) != "none"]
     for spec in list(chain):
         if ahead := spec.moves_behind(case):
             chain.remove(spec)

@@ -319,15 +319,18 @@ def test_an_autotuner_in_place_must_restore_its_tensor(cli, kernels, restored, w
         import triton
         import triton.language as tl
 
-        @triton.autotune([triton.Config({{"N": n}}) for n in (512, 1024)], key=["count"], restore_value={restored})
+        configs = [triton.Config({{"N": n}}) for n in (512, 1024)]
+
+        @triton.autotune(configs, key=["count"], restore_value={restored})
         @triton.jit
         def _negate(x, count, N: tl.constexpr):
-            at = tl.arange(0, N)
+            at = tl.program_id(0) * N + tl.arange(0, N)
             tl.store(x + at, -tl.load(x + at, at < count), at < count)
 
         @rope_bench.kernel(inplace=True)
         def rope(x, cos, sin):
-            _negate[(1,)](x.copy_(-right(x, cos, sin)), x.numel())
+            blocks = lambda meta: (triton.cdiv(x.numel(), meta["N"]),)
+            _negate[blocks](x.copy_(-right(x, cos, sin)), x.numel())
         """
     )
     ran = cli("verify", "-b", f"{path}:rope", "--case", "seq=3 batch=1", "--device", "cpu")

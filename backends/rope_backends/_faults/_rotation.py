@@ -48,6 +48,11 @@ class Rotation:
         return x if call.inplace else x.clone()
 
 
+def looked_up(cos_sin_cache: Tensor, positions: Tensor) -> Call:
+    cos, sin = cos_sin_cache[positions][:, :, None].chunk(2, -1)
+    return Call(cos, sin)
+
+
 def variant(base: type[Any], fault: str | None) -> Backend:
     """The base itself, or its subclass that is named for the fault: SineFlipped for sine-flipped."""
     kind = getattr(sys.modules[base.__module__], fault.title().replace("-", "")) if fault else base

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rope_bench
-from rope_backends._faults._rotation import Call, Rotation, as_contiguous, variant
+from rope_backends._faults._rotation import Call, Rotation, as_contiguous, looked_up, variant
 
 
 @rope_bench.kernel(table_dtype="float32")
@@ -27,8 +27,7 @@ class Fused(Rotation):
         k_scale: Tensor,
         v_scale: Tensor,
     ) -> Tensor:
-        cos, sin = cos_sin_cache[positions][:, :, None].chunk(2, -1)
-        self.call, self.dtype = Call(cos, sin), q.dtype
+        self.call, self.dtype = looked_up(cos_sin_cache, positions), q.dtype
         q_weight, k_weight = (weight.float() for weight in self.weights(q_weight, k_weight))
         keys, values = self.stored(self.normed(k.float(), k_weight, eps), v.float())
         for cache, x, scale in zip(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rope_bench
-from rope_backends._faults._rotation import Call, Rotation, variant
+from rope_backends._faults._rotation import Rotation, looked_up, variant
 
 
 @rope_bench.kernel(group=32, scale_floor=1e-4, scale_rounding="power-of-two", table_dtype="float32")
@@ -22,7 +22,7 @@ class GroupScales(Rotation):
         k_cache: Tensor,
         slots: Tensor,
     ) -> Tensor:
-        self.call, self.dtype = Call(*cos_sin_cache[positions][:, :, None].chunk(2, -1)), q.dtype
+        self.call, self.dtype = looked_up(cos_sin_cache, positions), q.dtype
         codes, scales = self.quantised(k)
         self.write(k_cache.view(torch.uint8), codes.view(torch.uint8), slots)
         self.write_scales(k_scales, scales, slots)

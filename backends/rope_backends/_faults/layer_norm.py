@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import rope_bench
-from rope_backends._faults._rotation import Call, Rotation, variant
+from rope_backends._faults._rotation import Call, Rotation, looked_up, variant
 
 
 @rope_bench.kernel(centred=True, norm_place="after", weight_dtype="float32", table_dtype="float32")
@@ -24,7 +24,7 @@ class LayerNorm(Rotation):
         eps: float,
     ) -> list[Tensor]:
         self.call, self.eps, self.dtype = (
-            Call(*cos_sin_cache[positions][:, :, None].chunk(2, -1)),
+            looked_up(cos_sin_cache, positions),
             eps,
             q.dtype,
         )

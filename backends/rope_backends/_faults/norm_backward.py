@@ -1,13 +1,13 @@
 """Faults in the hand-written backward pass of an RMSNorm and a rotation."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 import rope_bench
-from rope_backends._faults._rotation import Call, Rotation, variant
+from rope_backends._faults._rotation import Call, Rotation, looked_up, variant
 
 
 class _NormAndRotation(torch.autograd.Function):
@@ -41,10 +41,8 @@ class NormBackward(Rotation):
         k_weight: Tensor,
         eps: float,
     ) -> list[Tensor]:
-        call = Call(*cos_sin_cache[positions][:, :, None].chunk(2, -1))
-        return [
-            _NormAndRotation.apply(x, weight, self, call, eps) for x, weight in ((q, q_weight), (k, k_weight))
-        ]
+        call, apply = looked_up(cos_sin_cache, positions), cast(Any, _NormAndRotation).apply
+        return [apply(x, weight, self, call, eps) for x, weight in ((q, q_weight), (k, k_weight))]
 
     def turned_back(self, gradient: Tensor, call: Call) -> Tensor:
         return self.rotated(gradient, Call(call.cos, -call.sin))

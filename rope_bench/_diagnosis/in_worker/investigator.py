@@ -11,7 +11,7 @@ from rope_bench._cases.case import Case, case_text, element_count
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import table_entries
 from rope_bench._checks.session import launch_once
-from rope_bench._checks.subject import Subject
+from rope_bench._checks.subject import USUAL_THREADS, Subject
 from rope_bench._checks.trial import Trial, run_trial
 from rope_bench._devices.blame import EXHAUSTED
 from rope_bench._diagnosis import simplify
@@ -169,9 +169,14 @@ class Investigator:
         """Words for how it must be run to fail."""
         if case.tuning in trial.configs:
             return f"under its autotune config {trial.configs[case.tuning]}, "
-        if self._subject.device.kind == "cpu" and trial.errors and self._passes_with(case, threads=1):
-            return "" if set(trial.symptoms) & {*MISUSES, Symptom.FLAKY} else "on several threads, "
-        return ""
+        on_cpu = self._subject.device.kind == "cpu"
+        if not (on_cpu and trial.errors) or set(trial.symptoms) & {*MISUSES, Symptom.FLAKY}:
+            return ""
+        # A fault of the first call alone passes on any count of threads.
+        by_threads = self._passes_with(case, threads=1) and not self._passes_with(
+            case, threads=case.threads or USUAL_THREADS
+        )
+        return "on several threads, " if by_threads else ""
 
     def _found(self, case: Case, trial: Trial) -> Explanation:
         symptoms, passes_with = trial.symptoms, partial(self._passes_with, case)

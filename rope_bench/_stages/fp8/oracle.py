@@ -107,7 +107,7 @@ class Fp8(Stage):
         # A rotation mixes a head's groups, so in every other head they are all of one size.
         groups = torch.arange(width // self.group(width), device=self.device) * (row % 2)
         sizes = torch.tensor(_GROUP_SIZES, device=self.device)[(row + groups) % len(_GROUP_SIZES)]
-        sized = x.unflatten(-1, (-1, self.group(width))) * sizes[..., None]
+        sized: torch.Tensor = x.unflatten(-1, (-1, self.group(width))) * sizes[..., None]
         return sized.flatten(-2).clamp_(-_LARGEST_INPUT, _LARGEST_INPUT).to(x.dtype)
 
     @cached_property

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from msgspec import structs
 from rope_bench._cases.case import Case
 from rope_bench._devices.device import Device
 from rope_bench._operands.layouts import dense
-from rope_bench._operands.operand import Operand, Piece, Role, constant
+from rope_bench._operands.operand import Follows, Operand, Piece, Role, constant
 from rope_bench._stages.rotation.oracle import Rotation
 from rope_bench._stages.stage import Bounded, Contract, Draw, Evidence, Result, Stage, Tensors
 from rope_reference._norm import Norm as Formula
@@ -28,7 +29,7 @@ _LARGEST_INPUT = 2.0**15  # finite in float16
 
 class Norm(Stage):
     name = "norm"
-    follows = ("weights",)
+    follows: ClassVar[tuple[Follows, ...]] = ("weights",)
 
     def results(self, earlier: Mapping[str, Result]) -> Iterator[Result]:
         for result in super().results(earlier):

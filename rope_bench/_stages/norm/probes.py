@@ -76,7 +76,10 @@ def _normed_by_mistake(norm: Norm, seen: Observation) -> Explanation | None:
         norm.formula(contract).normed(torch, seen.x),
         seen.x.shape[-1] == seen.case.head_dim,
     )
-    for weights, biases in [(1.0, None), (norm.weights("k"), norm.biases("k"))][: 2 if as_wide_as_k else 1]:
+    guesses: list[tuple[torch.Tensor | float, torch.Tensor | None]] = [(1.0, None)]
+    if as_wide_as_k:
+        guesses.append((norm.weights("k"), norm.biases("k")))
+    for weights, biases in guesses:
         if seen.follows(norm, norm.weighted(normed, weights, biases, contract)):
             return Explanation("norm", "v-normed", "v is normed, though it should only be stored")
     return None
