@@ -50,14 +50,21 @@ def arithmetic_dtype(dtype: str, arithmetic: Arithmetic) -> str:
 def ulp(xp: ModuleType, size: Array, dtype: str) -> Array:
     """The spacing of `dtype` at a non-negative size."""
     layout = FORMATS[dtype]
-    size = xp.clip(size, 2.0**layout.min_exponent, None)
+    spacing = xp.clip(size, 2.0**layout.min_exponent, None)
     # With its mantissa cleared, a float64 is the power of two below it.
-    return (size.view(xp.int64) & (0x7FF << 52)).view(xp.float64) * (2 * layout.roundoff)
+    bits = spacing.view(xp.int64)
+    bits &= 0x7FF << 52
+    spacing = bits.view(xp.float64)
+    spacing *= 2 * layout.roundoff
+    return spacing
 
 
 def stored(xp: ModuleType, size: Array, error: Array, dtype: str) -> Array:
     """The error of a value of that size, once it is rounded to the nearest of `dtype`."""
-    return error + ulp(xp, size + error, dtype) / 2
+    total = ulp(xp, size + error, dtype)
+    total /= 2
+    total += error
+    return total
 
 
 def scaled_error(xp: ModuleType, size: Array, carried: Array, gain: Array, dtype: str) -> Array:
@@ -135,7 +142,10 @@ class Rounding:
         # The oracle's own two float64 roundings count only against float64 kernels.
         relative = roundings * arithmetic.roundoff + 2 * FORMATS["float64"].roundoff
         per_input = abs(self.magnitude) * angle_error + arithmetic.underflow
-        return relative * products + inputs * per_input + (3 + factors) * arithmetic.underflow
+        error = relative * products
+        error += inputs * per_input
+        error += (3 + factors) * arithmetic.underflow
+        return error
 
 
 class AngleError(NamedTuple):

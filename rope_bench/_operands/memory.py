@@ -1,6 +1,5 @@
 """Buffers with guards: canaries around and between the elements, and on a CPU forbidden pages beyond."""
 
-import ctypes
 import mmap
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,10 +9,10 @@ import torch
 
 from rope_bench._devices.device import Device
 from rope_bench._operands.layouts import Placement
+from rope_bench._operands.pages import FORBIDDEN_BYTES, allow, forbidden_pages
 
 _PAGE = mmap.PAGESIZE
 _GUARD_BYTES, _UNFENCED_GUARD_BYTES = 2 * _PAGE, 2**16
-_FORBIDDEN_BYTES = 2**20
 _SCAN_ELEMENTS = 2**26
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # An exponent of all ones, and the bit that makes a NaN quiet.
@@ -24,7 +23,6 @@ _NAN_BITS = {
     torch.float64: (0x7FF0 << 48, 1 << 51),
     torch.complex64: (0x7FC0_0000_7F80_0000, 0x0040_0000),
 }
-_libc = ctypes.CDLL(None, use_errno=True)
 _live: "weakref.WeakSet[Buffer]" = weakref.WeakSet()
 
 
@@ -111,16 +109,11 @@ class Buffer:
         return (guard + -(length + back) % _PAGE) // self._size, back // self._size
 
     def _map(self, count: int, dtype: torch.dtype, wraps: bool) -> tuple[torch.Tensor, list[tuple[int, int]]]:
-        margin = 2**31 * self._size if wraps else _FORBIDDEN_BYTES
-        # Reserved with no access, so that a vast sparse buffer costs no memory.
-        size, flags = count * self._size + 2 * margin, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        region = mmap.mmap(-1, size, flags=flags | getattr(mmap, "MAP_NORESERVE", 0x4000))
-        flat = torch.frombuffer(region, dtype=dtype, count=count, offset=margin)
+        margin = 2**31 * self._size if wraps else FORBIDDEN_BYTES
+        flat = torch.frombuffer(forbidden_pages(count * self._size, margin), dtype=dtype)
         usable = list(self._slabs(count)) if wraps else [(0, count)]
-        _protect(flat.data_ptr() - margin, size, 0)
         for start, stop in usable:
-            access = mmap.PROT_READ | mmap.PROT_WRITE
-            _protect(flat.data_ptr() + start * self._size, (stop - start) * self._size, access)
+            allow(flat.data_ptr() + start * self._size, (stop - start) * self._size)
         return flat, usable
 
     def _slabs(self, count: int) -> Iterator[tuple[int, int]]:
@@ -145,7 +138,9 @@ class Buffer:
             without_overlap(view).fill_(self._canary)
         for start, stop in self._usable:
             for first in range(start, stop, _SCAN_ELEMENTS):
-                if (damaged := flat[first : min(first + _SCAN_ELEMENTS, stop)] != self._canary).any():
+                part = flat[first : min(first + _SCAN_ELEMENTS, stop)]
+                if any(extreme != self._canary for extreme in torch.stack(part.aminmax()).tolist()):
+                    damaged = part != self._canary
                     return self._describe(first + int(damaged.byte().argmax()) // flat.stride(0))
         return None
 
@@ -162,7 +157,7 @@ class Buffer:
 
     def describe_address(self, address: int) -> Damage | None:
         element = (address - self._flat.data_ptr()) // self._size
-        reach = 2**31 if len(self._usable) > 1 else _FORBIDDEN_BYTES // self._size
+        reach = 2**31 if len(self._usable) > 1 else FORBIDDEN_BYTES // self._size
         return self._describe(element) if -reach <= element < len(self._flat) + reach else None
 
 
@@ -176,8 +171,3 @@ def without_overlap(tensor: torch.Tensor) -> torch.Tensor:
 def describe_address(address: int) -> Damage | None:
     """Where a faulting address lies, if it is near a guarded buffer."""
     return next(filter(None, (buffer.describe_address(address) for buffer in list(_live))), None)
-
-
-def _protect(address: int, size: int, access: int) -> None:
-    if _libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), access):
-        raise MemoryError(f"could not set guard pages (errno {ctypes.get_errno()})")

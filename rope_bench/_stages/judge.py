@@ -41,7 +41,7 @@ def judge(operation: Operation, evidence: Evidence) -> Errors:
                 found.error.masked_fill_(found.ratio == 0, 0.0)  # a NaN where one is due
             error, size = found.error.nan_to_num_(math.inf, math.inf), found.expected.abs().nan_to_num_(0, 0)
             ulps = error / ulp(torch, size, dtype_name(dtype))
-            sums = (error / scale).square().sum(), (size / scale).square().sum()
+            sums = _sum_of_squares(error, scale), _sum_of_squares(size, scale)
             figures = torch.stack([error.max(), ulps.max(), found.ratio.max(), *sums]).tolist()
             # A right scale or sum has a size of its own, which would drown the figures of q and k.
             if not result.maker or figures[2] > 1:
@@ -60,6 +60,11 @@ def judge(operation: Operation, evidence: Evidence) -> Errors:
     if (case.source, case.positions) == ("angles", "upper") and not any(s.casts_to for s in stages_of(case)):
         errors.precision_ratio = _precision_ratio(operation, evidence)
     return errors
+
+
+def _sum_of_squares(x: torch.Tensor, scale: float) -> torch.Tensor:
+    flat = (x if scale == 1 else x / scale).flatten()
+    return flat.dot(flat)
 
 
 def _precision_ratio(operation: Operation, evidence: Evidence) -> float | None:

@@ -17,6 +17,7 @@ from rope_reference._angles import reduced_angles, turn_fractions
 from rope_reference._pairs import Factors
 
 _FIRST_TABLE_POSITION = 3  # row 0 of a table by sequence index is not the identity
+_BLOCK_ROWS = 256
 _SECOND_HALF, _REWRITTEN = 11, 17  # added to the positions of a full table's second half, and of a new draw
 
 
@@ -135,7 +136,8 @@ class FactorSource:
         # q, k and the tables mostly ask for the same tokens in turn.
         index = piece.index[: 3 if self.case.source == "head-table" else 2]
         if self._latest is None or self._latest[0] != index:
-            first = self._at(positions := self.table_positions(piece))
+            positions = self.table_positions(piece)
+            first = self._looked_up(positions) if self._is_long else self._at(positions)
             second = self._at(positions + _SECOND_HALF) if self.case.source == "full-table" else first
             self._latest = index, Factors(*first, *second)
         return self._latest[1]
@@ -152,8 +154,37 @@ class FactorSource:
     def tables(self) -> list[torch.Tensor]:
         """cos and sin, in the shape that the source has."""
         if not self._tables:
-            self._tables += self._tabulated(lambda at: [t.to(self.table_dtype) for t in self._at(at)])
+            self._tables += self._long_tables() if self._is_long else self._tabulated(self._rounded_at)
         return self._tables
+
+    def _rounded_at(self, positions: torch.Tensor) -> list[torch.Tensor]:
+        return [table.to(self.table_dtype) for table in self._at(positions)]
+
+    @cached_property
+    def _is_long(self) -> bool:
+        by_position = self.case.source == "position-table" and not self.makes_sines
+        return by_position and scaling.table_rows(self.case) > 4 * _BLOCK_ROWS
+
+    def _long_tables(self) -> list[torch.Tensor]:
+        """By the sum of two angles, as a sine for each entry would take longer than the rest of a case."""
+        rows = scaling.table_rows(self.case)
+        starts = torch.arange(0, rows, _BLOCK_ROWS, device=self.device) + _REWRITTEN * self.draw.tables
+        steps = torch.arange(_BLOCK_ROWS, device=self.device)
+        coarse, fine = (
+            torch.exp(1j * reduced_angles(torch, at[:, None], *self._turns)) for at in (starts, steps)
+        )
+        tables = torch.empty(
+            2, len(starts), _BLOCK_ROWS, self.pairs, dtype=self.table_dtype, device=self.device
+        )
+        count = max(1, self._room // fine.numel())
+        for first, part in zip(coarse.split(count), tables.split(count, 1), strict=True):
+            part.copy_(torch.view_as_real(self.magnitude * first[:, None] * fine).movedim(-1, 0))
+        return list(tables.flatten(1, 2)[:, :rows])
+
+    def _looked_up(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those tables may differ from `_at` in their last bit."""
+        (cos, sin), pairs = self.tables, torch.arange(self.pairs, device=self.device)
+        return cos[positions, pairs].double(), sin[positions, pairs].double()
 
     @cached_property
     def _angle_table(self) -> torch.Tensor:
