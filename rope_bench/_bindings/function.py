@@ -86,7 +86,7 @@ class _Caller:
         self.arrays, self._backend = backend.arrays, backend
 
     def prepare(self, job: Job) -> Launch:
-        case = job.case
+        case, self._operation = job.case, rig_of(job).operation
         if case.backward and "q_input" not in self._names:
             return self._backward(job)
         may_overwrite = self.declared.inplace == "may" and not case.inplace
@@ -137,7 +137,7 @@ class _Caller:
 
     def _restored(self, inputs: _Tensors, outs: _Tensors | None, results: Any) -> Any:
         """As a Backend would return them. The function may return anything; the harness judges that."""
-        if outs is not None or self._names & {"qkv", "q_out"}:
+        if outs is not None or "q_out" in self._names or ("qkv" in self._names and self._operation.in_place):
             return outs
         if "q" in self._names and "k" not in self._names:
             # Without its optional k, it may return q alone, or None in k's place.
@@ -146,25 +146,24 @@ class _Caller:
             # With an optional store, it may return k as it does without one.
             counts = (1,) if self._backend.always_stores else (1, 2)
             alone = results[0] if isinstance(results, tuple | list) and len(results) in counts else results
-            return self._shaped(self.arrays.tensor(alone), inputs[0], "q")
+            return self._shaped(self.arrays.tensor(alone), "q")
         if not isinstance(results, tuple | list) or len(results) != (1 if self._skips_k(inputs) else 2):
             return results
         if results[0] is None:
             return None  # an in-place kernel need not return any
-        shaped = [
-            self._shaped(self.arrays.tensor(r), x, n) for r, x, n in zip(results, inputs, "qk", strict=False)
-        ]
+        shaped = [self._shaped(self.arrays.tensor(r), name) for r, name in zip(results, "qk", strict=False)]
         return [*shaped, *inputs[len(shaped) :]]
 
     def _skips_k(self, inputs: _Tensors) -> bool:
         return "k" not in self._names and not inputs[1].shape[2]
 
-    def _shaped(self, result: object, like: torch.Tensor, name: str) -> object:
+    def _shaped(self, result: object, name: str) -> object:
         if not isinstance(result, torch.Tensor) or result.layout != torch.strided or result.is_nested:
             return result
-        if (found := list(result.shape)) != (due := shape_in(self.declared.order, like.shape)):
+        shape = self._operation.results[name].shape
+        if (found := list(result.shape)) != (due := shape_in(self.declared.order, shape)):
             raise WrongShape(f"returned {name} with shape {found}, not {due}")
-        return restored(result, self.declared.order, like.shape)
+        return restored(result, self.declared.order, shape)
 
     def _backward(self, job: Job) -> Launch:
         """The forward pass is preparation; the launch is autograd's backward pass."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 
@@ -77,8 +78,10 @@ class Job:
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
 
-    def __getattr__(self, name: str) -> torch.Tensor:
-        """The operands of the case's other stages."""
+    def __getattr__(self, name: str) -> Any:
+        """The operands and settings of the case's other stages."""
+        if not name.startswith("_") and name in self._rig.operation.settings:
+            return self._rig.operation.settings[name]
         if name.startswith("_") or name not in self._rig.memory.operands:
             raise AttributeError(f"a Job has no {name!r} in this case")
         return self._tensor(name)

@@ -275,7 +275,7 @@ PARAMETERS = {
     ),
     "head_dim": Parameter(_named("head_dim"), "head_size"),
     **{
-        name: Parameter(_named(name), together=group[0])
+        name: Parameter(_named(name), kind="place" if name in spec.places else "", together=group[0])
         for spec in OPTIONAL
         for group in spec.parameters
         for name in group

@@ -12,7 +12,7 @@ from rope_bench._cases.resolve import vary
 from rope_bench._cases.spelling import CHOICES
 from rope_bench._errors import NotDeclared, OutsideWhen, Refusal, UsageError
 from rope_bench._operands.layouts import place
-from rope_bench._stages.specs import OPTIONAL
+from rope_bench._stages.specs import stages_named
 from rope_bench._wording import OUTSIDE_WHEN
 from rope_reference._bound import Frequencies
 
@@ -25,9 +25,9 @@ class Signature:
         # What the names imply need not be declared.
         declared = replace(declared, inplace=True) if "qkv" in names else declared
         self.declared = replace(declared, table_dtype="float32") if "freqs_cis" in names else declared
-        self.takes_k, self._tables = bool(self.names & {"k", "qkv"}), bool(self.names & TABLES)
+        self.takes_k, self._tables = bool(self.names & {"k", "qkv", "k_cache"}), bool(self.names & TABLES)
         self._rows = {name: row for name, row in PARAMETERS.items() if name in names}
-        self.stages = [s for s in OPTIONAL if any(self.names.intersection(group) for group in s.parameters)]
+        self.stages = stages_named(names, self.declared)
         if problem := next(self._problems(), None):
             raise UsageError(f"{function}{problem}")
         self._stage_axes: Taken = {}
@@ -56,7 +56,7 @@ class Signature:
         declared, names = self.declared, self.names
         if names & {"x", "q", "k", "qkv"} not in ({"x"}, {"q"}, {"q", "k"}, {"qkv"}):
             yield " must take either x, or q and k, or qkv"
-        if self.stages and not self.takes_k:
+        if self.stages and ("x" in names or not self.takes_k):
             yield ": a fused kernel takes q and k, or qkv"
         if len(names & {"cos", "sin"}) == 1 or not names & {*TABLES, "inv_freq", "base", "config"}:
             yield " must take cos and sin, or inv_freq, or base, or config, or a table of another form"
@@ -102,7 +102,7 @@ class Signature:
         if self._tables:
             # float32 tables beside float32 tensors are spelled "same".
             axes["table_dtype"] = ("same",) if declared.table_dtype == "same" else ("float32", "same")
-        if "q" in names and "k" not in names:
+        if "q" in names and not self.takes_k:
             axes["k_heads"] = (0,)
         if declared.arrays == "jax":
             axes["layout"] = ("contiguous",)  # it has no strides
@@ -178,7 +178,7 @@ class Signature:
         layouts = {case.layout, "contiguous" if case.out_layout != "same" else case.layout}
         if not all(can_view(view, order) for layout in layouts for _, view in place(case, layout).values()):
             yield f'this layout cannot be viewed in the order "{order}"'
-        told = names & {"positions", "cu_seqlens"} or (self._tables and self.declared.tables != "pairs")
+        told = names & (PLACES - {"offsets"}) or (self._tables and self.declared.tables != "pairs")
         if case.batch > 1 and (not told or (case.arguments == "sliced-positions" and case.seq > 1)):
             yield "takes the tokens of one sequence"
         if order == "flat" and case.partial and not names & {"head_dim", "heads", "config"}:

@@ -116,5 +116,9 @@ def stage_elements(case: Case) -> int:
     return max(spec.elements(case) for spec in stages_of(case))
 
 
+def stage_work(case: Case) -> int:
+    return sum(spec.work(case) for spec in OPTIONAL if getattr(case, spec.name) != "none")
+
+
 def table_dtype(case: Case) -> str:
     return case.dtype if case.table_dtype == "same" else case.table_dtype

@@ -12,7 +12,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from rope_bench._cases.case import Case, all_axes, element_count
+from rope_bench._cases.case import Case, all_axes, element_count, stage_work
 from rope_bench._cases.grid import Axes
 from rope_bench._cases.resolve import Impossible, has_value, resolve
 from rope_bench._cases.scaling import table_entries
@@ -177,7 +177,7 @@ class _Crossing:
 
     def _work(self, case: Case) -> int:
         tokens = case.batch * case.seq if self._scope.interpreted else 0
-        elements = element_count(case) + table_entries(case) // 2
+        elements = element_count(case) + table_entries(case) // 2 + stage_work(case)
         return _WORK_OF_A_CASE + elements + tokens * _WORK_OF_AN_INTERPRETED_TOKEN
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rope_bench._cases.case import INDEXED_TABLES, Case
+from rope_bench._cases.case import AXES, INDEXED_TABLES, Case
 from rope_bench._cases.crossing import crossed_in_threes
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.resolve import Impossible, resolve
@@ -140,6 +140,8 @@ def _all_axes(grid: Grid, scope: Scope) -> Axes:
 def _open_axes(grid: Grid, scope: Scope) -> Axes:
     """An axis that a grid leaves open takes the grid's preference, or else the backend's first choice."""
     chosen: dict[str, tuple[object, ...]] = {axis: (own[0],) for axis, own in scope.axes.items() if own}
+    if grid.sample:
+        chosen |= {axis: tuple(scope.axes[axis]) for axis in chosen if AXES[axis].drawn}
     if len(scope.axes.get("output_pairing", ())) != 1:
         chosen.pop("output_pairing", None)
     if {*grid.axes.get("positions", ()), *grid.axes.get("sections", ())} - {"sequence", "none"}:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from functools import cache
 from typing import Any
 
 from rope_bench._cases import scaling
@@ -18,11 +19,10 @@ from rope_bench._cases.case import (
     all_axes,
 )
 from rope_bench._stages.spec import Impossible as Impossible
+from rope_bench._stages.spec import Spec
 from rope_bench._stages.specs import OPTIONAL
 
 _OPEN: dict[str, Any] = all_axes(Case()) | {"rotary_dim": 1.0, "output_pairing": "same"}
-# The axes of each stage that can be turned off, with their defaults.
-_STAGE_AXES = {s.name: {name: a.default for name, a in AXES.items() if a.stage == s.name} for s in OPTIONAL}
 _RELATIVE_AXES = ("k_heads", "rotary_dim", "rotary_start", "output_pairing", "sections")
 _LARGEST_TABLE = 2**24
 _DEFAULT_MAX_POSITION = 40
@@ -156,11 +156,16 @@ def _fit_sections(sections: str, pairs: int, rope_type: str) -> str:
     return f"{layout}:{','.join(map(str, sizes))}"
 
 
+@cache
+def _idle_axes(chain: tuple[Spec, ...]) -> dict[str, Any]:
+    """The axes that belong to no stage of this chain, with their defaults."""
+    names = {"", *(spec.name for spec in chain)}
+    return {name: a.default for name, a in AXES.items() if names.isdisjoint((a.stage, *a.shared_with))}
+
+
 def _fit_stages(axes: dict[str, Any]) -> None:
-    for stage, defaults in _STAGE_AXES.items():
-        if axes[stage] == "none":
-            axes |= defaults
-    chain = [spec for spec in OPTIONAL if axes[spec.name] != "none"]
+    chain = tuple(spec for spec in OPTIONAL if axes[spec.name] != "none")
+    axes |= _idle_axes(chain)
     if axes["arguments"] == "rewritten-weights" and not any(spec.has_weights(axes) for spec in chain):
         raise Impossible("no stage of this chain has weights or scales to rewrite")
     for spec in chain:

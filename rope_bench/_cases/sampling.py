@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import Case, stage_work
 from rope_bench._cases.grid import Axes
 from rope_bench._cases.positions import axes_agree
 from rope_bench._cases.resolve import Impossible, resolve, vary
@@ -16,6 +16,8 @@ _CANDIDATES_PER_CASE = 3
 _DRAWS_PER_CASE = 100
 _MIN_DRAWS = 3000
 _MOST_TOKENS_LOOKED_AT = 2**24  # planning comes before the check that a case fits in memory
+# The work that the stages may add to a whole sample, and to one case of any sample.
+_STAGE_WORK, _LEAST_STAGE_WORK = {"cpu": 2**27, "gpu": 2**29}, 2**20
 
 
 def possible(combinations: Iterable[Mapping[str, Any]]) -> Iterator[Case]:
@@ -52,12 +54,13 @@ def sampled(seed: str, listed: Axes, limit: int, scope: Scope) -> list[Case]:
     axes = scope.narrowed(dict(sorted(listed.items())))
     varied = [axis for axis, values in axes.items() if len(set(values)) > 1]
     candidates: dict[Case, list[tuple[str, Any]]] = {}
+    most_work = max(_STAGE_WORK[scope.device_kind] // limit, _LEAST_STAGE_WORK)
     for values in itertools.islice(shuffled(axes, seed, limit), max(limit * _DRAWS_PER_CASE, _MIN_DRAWS)):
         try:
             case = resolve(values)
         except Impossible:
             continue
-        if scope.supports(case):
+        if scope.supports(case) and stage_work(case) <= most_work:
             candidates.setdefault(case, [(axis, values[axis]) for axis in varied])
             if len(candidates) >= limit * _CANDIDATES_PER_CASE:
                 break

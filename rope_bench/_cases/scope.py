@@ -51,7 +51,9 @@ class Scope:
         if axis == "arguments":
             return ASSUMPTIONS.get(str(value)) not in self.assumes
         known = AXES[axis]
-        return not known.feature or value == known.default or known.feature in self.accepts
+        if not known.feature or value == known.default:
+            return True
+        return any(feature in self.accepts for feature in (known.feature, *known.shared_with))
 
     def supports(self, case: Case | None) -> bool:
         return case is not None and self.why_unsupported(case) is None

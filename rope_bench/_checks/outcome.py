@@ -59,7 +59,7 @@ def collected(rig: Rig, results: Any) -> Outcome:
         name: rig.memory[result.holder] for name, result in operation.results.items() if not result.returned
     }
     returned = {name: r.detach().resolve_neg() for name, r in zip(operation.returned, results, strict=True)}
-    if not operation.case.inplace:
+    if not operation.in_place:
         return Outcome(rig, outputs=operation.gathered(returned | kept))
     held = {name: rig.memory[holder] for name, holder in zip(operation.returned, own, strict=True)}
     apart = {name: r for name, r in returned.items() if not r.is_set_to(held[name]) and r.numel()}

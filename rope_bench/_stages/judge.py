@@ -32,7 +32,7 @@ class Errors:
 def judge(operation: Operation, evidence: Evidence) -> Errors:
     case, scale, errors = operation.case, operation.scale, Errors()
     squared_error = squared_size = 0.0
-    clarity = (False, False, 0.0)
+    clarity = (False, False, False, 0.0)
     for name, result in operation.results.items():
         dtype = operation.operands[result.holder].dtype
         for piece in operation.pieces(name):
@@ -53,7 +53,8 @@ def judge(operation: Operation, evidence: Evidence) -> Errors:
                 errors.wrong += int((found.ratio > 1).sum())
                 if ratio > errors.bound_ratio:
                     errors.worst = _worst(piece, found)
-                if (rank := (result.maker is None, dtype.itemsize > 1, ratio)) > clarity:
+                rank = (result.maker is None, not result.indirect, dtype.itemsize > 1, ratio)
+                if rank > clarity:
                     errors.clearest, clarity = _worst(piece, found), rank
             errors.bound_ratio = max(errors.bound_ratio, ratio)
     errors.nmse = squared_error / squared_size if squared_size else squared_error

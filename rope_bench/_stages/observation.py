@@ -60,7 +60,8 @@ class Observation:
             found.ratio > 1,
         )
         # Carried back to the rotation's result, where its probes can read the pairs.
-        self._later = self.after(rotation := self.operation.rotation)
+        later = self.after(rotation := self.operation.rotation)
+        self._later = [] if any(stage.mixes for stage in later) else later
         if self._later:
             self._gain = math.prod(
                 stage.gain(piece, self.given_to(stage), self.evidence) for stage in self._later

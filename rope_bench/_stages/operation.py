@@ -45,6 +45,9 @@ class Operation:
     def _assemble(self, draw: Draw, stages: list[Stage]) -> None:
         self.draw, self.stages = draw, stages
         self.rotation = next(stage for stage in stages if isinstance(stage, Rotation))
+        for number, stage in enumerate(stages):
+            stage.join(stages[:number])
+        self.settings = {name: value for stage in stages for name, value in stage.settings().items()}
         activations = Activations(self.case, self._oracle, self.rotation, draw)
         self.scale = activations.scale
         self.operands: dict[str, Operand] = {operand.name: operand for operand in activations.operands()}
@@ -53,6 +56,7 @@ class Operation:
             self.operands |= {operand.name: operand for operand in stage.operands(self.operands)}
             self.results |= {result.name: result for result in stage.results(self.results)}
         self.returned = [name for name, result in self.results.items() if result.returned]
+        self.in_place = self.results["q"].holder == "q"
 
     def redrawn(self, draw: Draw) -> Self:
         """The same shapes with other contents. A stage is shared if it reads nothing that changes."""

@@ -24,6 +24,8 @@ class Axis:
     plainest: Any = None  # what a diagnosis shrinks it to, if not to the default
     words: str = ""  # for a failure that shows only away from the default
     tabulated: bool = False  # reports count the passes for each value
+    drawn: bool = False  # a sample that leaves it open draws from all the values that a backend lists
+    shared_with: tuple[str, ...] = ()  # the later stages that have this axis too
     # The rest is filled in from the attribute.
     stage: str = ""  # empty for those of the rotation, which every case has
     type: Any = None
@@ -42,10 +44,17 @@ class Spec:
     causes: ClassVar[tuple[str, ...]]
     # Its operands and axes that a function may name, in groups that are passed or left out together.
     parameters: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    shares: ClassVar[tuple[str, ...]] = ()  # the parameters of another stage that it takes as its own
+    places: ClassVar[tuple[str, ...]] = ()  # those of its parameters that say where each token stands
     # The terms of a contract that it obeys, each from its tightest value to its loosest.
     precision: ClassVar[Mapping[str, tuple[str, ...]]] = {}
     casts_to: ClassVar[str] = ""  # a format so coarse that reports keep its errors apart
     differentiable: ClassVar[bool] = False
+    like_a_copy: ClassVar[bool] = True  # moving its bytes is its cost, so a copy's time is the least
+
+    def is_declared(self, options: Any) -> bool:
+        """Whether a function has it by an option, whatever its parameters."""
+        return False
 
     def fit(self, axes: dict[str, Any]) -> None:
         """Reset the axes that have no effect, or raise Impossible. Called only when the stage is on."""
@@ -76,4 +85,8 @@ class Spec:
 
     def elements(self, case: Any) -> int:
         """Of its largest operand, if that can outgrow q and k."""
+        return 0
+
+    def work(self, case: Any) -> int:
+        """What it adds to the cost of a case, in elements. A sample leaves out those that cost too much."""
         return 0

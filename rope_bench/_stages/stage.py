@@ -109,6 +109,7 @@ class Result:
     least_piece: int = 0  # the elements that can only be worked out together
     made_from: int = 1  # how many elements of the inputs go into one of its own
     repeatable: bool = True  # the same call must give the same bits
+    indirect: bool = False  # other results go into it, so a mistake is easier to read in those
 
     def through(self, stage: "Stage") -> Self:
         return replace(self, path=(*self.path, stage))
@@ -146,12 +147,20 @@ class Stage:
     name: ClassVar[str]  # of its spec
     follows: ClassVar[tuple[Follows, ...]] = ()  # the parts of a draw that it reads
     casts: ClassVar[bool] = False  # to another format, so that an input cannot hold its result
+    mixes: ClassVar[bool] = False  # no element of its result stands for one of its input
 
     def __init__(self, case: Case, device: Device, draw: Draw) -> None:
         self.case, self.device, self.draw = case, device.tensors, draw
 
     def redrawn(self, device: Device, draw: Draw) -> "Stage":
         return type(self)(self.case, device, draw)
+
+    def join(self, earlier: Sequence["Stage"]) -> None:
+        """Called first, with the stages that run before it."""
+
+    def settings(self) -> Mapping[str, float]:
+        """The numbers that a kernel is given beside its operands."""
+        return {}
 
     def operands(self, earlier: Mapping[str, Operand]) -> Iterable[Operand]:
         """Its own, and any that take the place of earlier ones."""
@@ -172,7 +181,7 @@ class Stage:
         return ratio
 
     def gain(self, piece: Piece, given: Bounded, evidence: Evidence) -> torch.Tensor | float:
-        """By how much an element of its result moves with the same element of its input."""
+        """By how much an element of its result moves with the same element of its input, unless it mixes."""
         return 1.0
 
     def side_effects(

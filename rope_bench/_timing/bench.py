@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import Case, stage_elements, stages_of
 from rope_bench._checks.session import case_context
 from rope_bench._checks.subject import Subject
 from rope_bench._devices import GRAPH_TIMER, HOST_TIMER
@@ -21,6 +21,10 @@ _FEWEST_CACHES, _LEAD_IN_CACHES = 4, 2
 _MEMORY_SHARE = 1 / 48
 _MOST_LAYERS = 32
 _MOST_TABLE_BYTES = 2**30
+_MOST_STAGE_ELEMENTS = {
+    "cpu": 2**26,
+    "gpu": 2**31,
+}  # of the caches of all sets
 _FLOOR_BYTES = 2**24  # past this, the least launch is a small part of any time
 _HOST_CALLS = 16
 _SHORTEST_US = 0.01  # a disturbed difference of two times can be under 0
@@ -49,9 +53,10 @@ class Bench:
         self._fresh = fresh = cache == "model" and size <= self._runtime.cache_bytes
         self._lead_in, count = self._set_counts(max(size, 1))
         # The copy comes first, so that a fault in the timer itself is not blamed on the kernel.
-        ways = zip(*(self._copies(size // 2) for _ in range(count)), strict=True)
-        self._copy = _Fastest(self._stopwatch(self._self_fed(way))[1] for way in ways)
-        self._floor = None
+        self._copy = self._floor = None
+        if all(spec.like_a_copy for spec in stages_of(case)):
+            ways = zip(*(self._copies(size // 2) for _ in range(count)), strict=True)
+            self._copy = _Fastest(self._stopwatch(self._self_fed(way))[1] for way in ways)
         if self._runtime.kind == "gpu" and size <= _FLOOR_BYTES:
             least = self._runtime.least_launches()
             self._floor = _Fastest(self._stopwatch(self._self_fed([way] * count))[1] for way in least)
@@ -69,7 +74,8 @@ class Bench:
         with self._kernel_code():
             host_us = kernel_us if self.setup.timer == HOST_TIMER else self._host_us()
         floor_us = self._floor() if self._floor else None
-        return Sample(kernel_us, self._copy(), host_us, self._subject.device.throttled(), floor_us)
+        copy_us = self._copy() if self._copy else None
+        return Sample(kernel_us, copy_us, host_us, self._subject.device.throttled(), floor_us)
 
     def conclude(self) -> None:
         """One more sample, with a whole set judged."""
@@ -95,7 +101,8 @@ class Bench:
         total = (
             max(_FEWEST_CACHES * cache, _MEMORY_SHARE * self._runtime.memory_bytes) if on_gpu else cache / 8
         )
-        count = min(math.ceil(total / size), _MOST_LAYERS)
+        room = _MOST_STAGE_ELEMENTS[self._runtime.kind] // (stage_elements(self._operation.case) + 1)
+        count = min(math.ceil(total / size), _MOST_LAYERS, max(room, 1))
         if self._fresh:
             return 1, count + 1  # the first brings in the kernel's code, and what the layers share
         tables = [operand for operand in self._operation.operands.values() if operand.follows == "tables"]

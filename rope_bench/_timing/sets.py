@@ -39,7 +39,7 @@ class BufferSets:
         self._turns, self._latest = itertools.cycle(self._sessions), list[Session]()
         room = int(operation.room * _SPOT_SHARE) // self._renewed
         # A sum over all tokens is left to the last check.
-        results = (result for result in operation.results.values() if result.repeatable)
+        results = (result for result in operation.results.values() if result.repeatable or not result.maker)
         self._spots = [piece for result in results for piece in result.pieces(room)]
         self.replayed: bool | None = None  # whether the launches run from a graph, once that is known
 

@@ -33,7 +33,7 @@ class Sample:
     """Microseconds a call."""
 
     kernel_us: float
-    copy_us: float
+    copy_us: float | None  # None where a copy is no measure of the job
     host_us: float
     throttled: bool
     floor_us: float | None = None
@@ -60,13 +60,14 @@ def _is_within(samples: Sequence[float], share: float, us: float) -> bool:
 def is_settled(samples: Sequence[Sample]) -> bool:
     if not FEWEST_SAMPLES <= len(samples) < _MOST_SAMPLES:
         return len(samples) >= _MOST_SAMPLES
-    series = [s.kernel_us for s in samples], [s.copy_us for s in samples]
-    return all(_is_within(times, _TIGHT, _TIGHT_US) for times in series)
+    series = [s.kernel_us for s in samples], [s.copy_us for s in samples if s.copy_us is not None]
+    return all(_is_within(times, _TIGHT, _TIGHT_US) for times in series if times)
 
 
 def timing_columns(setup: TimingSetup, samples: Sequence[Sample]) -> dict[str, Any]:
-    kernel, copy = [round(s.kernel_us, 4) for s in samples], [round(s.copy_us, 4) for s in samples]
-    (low, median, high), ceiling = median_interval(kernel), statistics.median(copy)
+    kernel = [round(s.kernel_us, 4) for s in samples]
+    copy = [round(s.copy_us, 4) for s in samples if s.copy_us is not None]
+    (low, median, high), ceiling = median_interval(kernel), statistics.median(copy) if copy else None
     floors = [round(s.floor_us, 4) for s in samples if s.floor_us is not None]
     return {
         "bytes": setup.bytes,
@@ -75,13 +76,13 @@ def timing_columns(setup: TimingSetup, samples: Sequence[Sample]) -> dict[str, A
         "time_high_us": high,
         "gbps": setup.bytes / median / 1e3,
         "copy_us": ceiling,
-        "copy_ratio": ceiling / median,
+        "copy_ratio": None if ceiling is None else ceiling / median,
         "floor_us": statistics.median(floors) if floors else None,
         "host_us": statistics.median(round(s.host_us, 4) for s in samples),
         "timer": setup.timer,
         "noisy": not _is_within(kernel, _NOISY, _NOISY_US),
         "throttled": sum(s.throttled for s in samples) > len(samples) / 10,
-        "above_ceiling": ceiling / (median + _HEAD_START_US.get(setup.timer, 0))
+        "above_ceiling": (ceiling or 0) / (median + _HEAD_START_US.get(setup.timer, 0))
         > _ABOVE_CEILING * setup.ceiling,
         "samples_us": kernel,
         "copy_samples_us": copy,

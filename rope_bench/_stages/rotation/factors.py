@@ -1,8 +1,10 @@
 """A case's positions, and the exact factors and the tables that come from them."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Self
 
 import torch
 
@@ -24,7 +26,8 @@ _SECOND_HALF, _REWRITTEN = 11, 17  # added to the positions of a full table's se
 class FactorSource:
     def __init__(self, case: Case, device: Device, draw: Draw) -> None:
         self.draw, self.makes_sines = draw, "angles" in (case.source, case.table_of)
-        self._latest: tuple[tuple[slice, ...], Factors] | None = None
+        self._latest: tuple[object, Factors] | None = None
+        self.moved: dict[str, torch.Tensor] = {}  # the positions of a tensor that does not turn by the usual
         self.case, self.device, self._room = case, device.tensors, device.piece_elements
         self.pairs, self.table_dtype = case.rotary_dim // 2, getattr(torch, table_dtype(case))
         self.inv_freq, self.magnitude = scaling.frequencies(case)
@@ -35,6 +38,12 @@ class FactorSource:
         return torch.from_numpy(make_positions(self.case, self.draw.positions, self.draw.steps_back)).to(
             self.device
         )
+
+    def moved_to(self, positions: torch.Tensor) -> Self:
+        """The same rotation, with every tensor at these positions: [axes, batch, seq]."""
+        other = copy.copy(self)
+        other.positions, other.moved, other._latest = positions, {}, None
+        return other
 
     @cached_property
     def pair_axis(self) -> torch.Tensor:
@@ -94,7 +103,8 @@ class FactorSource:
 
     def pair_positions(self, piece: Piece) -> torch.Tensor:
         """[batch, seq, 1, pairs or 1]: the position that drives each pair."""
-        tokens = self.positions[:, *piece.index[:2], None].movedim(0, -1)
+        positions = self.moved.get(piece.tensor, self.positions)
+        tokens = positions[:, *piece.index[:2], None].movedim(0, -1)
         return tokens if tokens.shape[-1] == 1 else tokens[..., self.pair_axis]
 
     def factors(self, piece: Piece) -> Factors:
@@ -134,7 +144,8 @@ class FactorSource:
 
     def _forward_factors(self, piece: Piece) -> Factors:
         # q, k and the tables mostly ask for the same tokens in turn.
-        index = piece.index[: 3 if self.case.source == "head-table" else 2]
+        index: tuple[object, ...] = piece.index[: 3 if self.case.source == "head-table" else 2]
+        index += (piece.tensor,) if piece.tensor in self.moved else ()
         if self._latest is None or self._latest[0] != index:
             positions = self.table_positions(piece)
             first = self._looked_up(positions) if self._is_long else self._at(positions)
@@ -197,7 +208,7 @@ class FactorSource:
             parts = map(make, rows.split(max(1, self._room // self.pairs)))
             return [torch.cat(column) for column in zip(*parts, strict=True)]
         positions = self.table_positions(
-            Piece("q", (slice(case.batch), slice(case.seq), slice(0, case.heads)))
+            Piece("", (slice(case.batch), slice(case.seq), slice(0, case.heads)))
         )
         tables = make(positions)
         if case.source == "full-table":

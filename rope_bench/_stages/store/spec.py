@@ -56,8 +56,9 @@ class StoreSpec(Spec):
 
     def takes(self, names: Collection[str], options: StoreOptions) -> dict[str, tuple[object, ...]]:
         with_v, packed = "v_cache" in names, "qkv" in names
-        if "k_cache" not in names or "slots" not in names or (not packed and with_v != ("v" in names)):
-            raise ValueError("a store takes k_cache and slots, and v with v_cache or neither")
+        given = packed or ("k" in names and with_v == ("v" in names))
+        if "k_cache" not in names or "slots" not in names or not given:
+            raise ValueError("a store takes k, k_cache and slots, and v with v_cache or neither")
         axes = {
             "store": ("kv" if with_v else "k",),
             "padding": tuple(dict.fromkeys((options.padding, "none"))),
