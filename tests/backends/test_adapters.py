@@ -109,10 +109,18 @@ def test_liger_passes_in_the_interpreter(quick_start):
 def test_liger_is_timed_in_place_where_a_workload_only_prefers_otherwise():
     subject = open_subject(LigerBackend(), "cpu", None, None)
     planned = plan(select("perf", ["train"]).grids, subject.scope)
-    assert [(p.case.backward, p.case.inplace, p.unsupported) for p in planned] == [
-        (False, True, None),
-        (True, False, None),
-    ]
+    assert {(p.case.norm, p.case.backward, p.case.inplace, p.unsupported) for p in planned} == {
+        ("none", False, True, None),
+        ("none", True, False, None),
+        ("head", False, False, None),
+        ("head", True, False, None),
+    }
+
+
+def test_ligers_norm_and_rotation_pass_forward_and_backward(quick_start):
+    axes = {"batch": 1, "seq": 2, "heads": 2, "k_heads": 1, "norm": "token", "inplace": False}
+    rows = rope_bench.verify("liger", suite="train", axes=axes, device="cpu")
+    assert set(zip(rows.backward, rows.status, strict=True)) == {(False, "pass"), (True, "pass")}
 
 
 def test_flash_attn_is_given_offsets_and_packed_sequences(tmp_path):

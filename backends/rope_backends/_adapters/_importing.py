@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -46,6 +47,31 @@ def import_file(path: Path) -> ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def import_lone_file(path: Path, stand_ins: Mapping[str, Mapping[str, object]]) -> ModuleType:
+    """One file of a large package, with stand-ins for the names that it imports from the rest."""
+    hidden = {name: sys.modules[name] for name in stand_ins if name in sys.modules}
+    for name, contents in stand_ins.items():
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name]).update(contents)
+    try:
+        return import_file(path)
+    except ImportError as error:
+        raise Unavailable(f"the adapter does not fit this version of {path.name}: {error}") from None
+    finally:
+        for name in stand_ins:
+            del sys.modules[name]
+        sys.modules.update(hidden)
+
+
+def installed_file(package: str, file: str, advice: str) -> Path:
+    """Found without importing the package."""
+    spec = importlib.util.find_spec(package)
+    for folder in (spec and spec.submodule_search_locations) or ():
+        if (path := Path(folder, file)).is_file():
+            return path
+    raise Unavailable(f"{package}/{file} is not installed: {advice}")
 
 
 def file_version(path: Path) -> str:

@@ -44,15 +44,22 @@ def doubled_tables(job: Job) -> list[torch.Tensor]:
 
 def autograd_launch(
     job: Job,
-    forward: Callable[[torch.Tensor, torch.Tensor], Sequence[torch.Tensor]],
+    forward: Callable[..., Sequence[torch.Tensor]],
     gradients: Sequence[torch.Tensor] | None = None,
 ) -> Launch:
-    """The forward pass is preparation; the launch is autograd's backward pass."""
-    leaves = [torch.ones_like(x).requires_grad_() for x in (job.q, job.k)]
+    """The forward pass is preparation; the launch is autograd's backward pass.
+
+    `forward` takes q, k and any weights of a norm.
+    """
+    leaves = [x.detach().requires_grad_() for x in (job.q_input, job.k_input, *norm_weights(job))]
     # Not the leaves themselves, which a kernel may not overwrite.
-    results = forward(leaves[0].clone(), leaves[1].clone())
+    results = forward(leaves[0].clone(), leaves[1].clone(), *leaves[2:])
     incoming = gradients or (job.q, job.k)
     return lambda: torch.autograd.grad(results, leaves, incoming, retain_graph=True)
+
+
+def norm_weights(job: Job) -> list[torch.Tensor]:
+    return [job.q_weight, job.k_weight] if job.case.norm != "none" and job.case.weights != "none" else []
 
 
 def whole_rows(first: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 import torch._inductor.config
 import torch.fx.experimental._config
 
@@ -56,7 +57,7 @@ class TorchCompileBackend:
         return Profile(
             tensors=tensors,
             axes=axes,
-            accepts=("norm", "fp8", "store") if self._static else (),
+            accepts=("norm", "norm-backward", "fp8", "store") if self._static else (),
             library=f"{library}, {_SHAPES[self._static]} shapes",
             for_timing=None if self._static else TorchCompileBackend("static"),
         )
@@ -85,7 +86,16 @@ class TorchCompileBackend:
             torch._dynamo.reset()
             self._compiled_for = case
         positions = job.positions[0] if case.source == "position-table" else None
-        if chain := chain_of(job):
+        if (chain := chain_of(job)) and case.backward:
+
+            def differentiable(q: torch.Tensor, k: torch.Tensor, *weights: torch.Tensor) -> Any:
+                own = chain._replace(q_weight=weights[0], k_weight=weights[1]) if weights else chain
+                return self._compiled_chain(q, k, cos, sin, positions, adjacent, own, [])
+
+            # The backward pass runs many times, so it may not reuse the memory of what was saved for it.
+            with torch._functorch.config.patch(donated_buffer=False):
+                return autograd_launch(job, differentiable)
+        if chain:
             caches = [] if chain.slots is None else [operands_of(job).k_out]
             if chain.v_out is not None:
                 shared = case.cache_layout == "v-then-k"
