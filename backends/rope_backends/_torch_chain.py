@@ -24,7 +24,7 @@ class TorchChain:
 
     def forward(self) -> None:
         case, o = self._case, self._operands
-        q, k = _wide(o.q), _wide(o.k)
+        q, k = wide_copy(o.q), wide_copy(o.k)
         if case.norm != "none" and case.norm_place == "before":
             q, k = self._normed("q", q), self._normed("k", k)
         rotate_eagerly(o._replace(q=q, k=k, q_out=q, k_out=k))
@@ -37,7 +37,7 @@ class TorchChain:
 
     def backward(self) -> None:
         o, late = self._operands, self._case.norm_place == "after"
-        q, k, dq, dk = map(_wide, (self._own["q_input"], self._own["k_input"], o.q, o.k))
+        q, k, dq, dk = map(wide_copy, (self._own["q_input"], self._own["k_input"], o.q, o.k))
         turn_back = o._replace(q=dq, k=dk, q_out=dq, k_out=dk)
         rotate_eagerly(self._forward_operands._replace(q=q, k=k, q_out=q, k_out=k) if late else turn_back)
         self._norm_backward("q", q, dq)
@@ -78,7 +78,7 @@ class TorchChain:
     def _finish(self, name: str, y: Tensor, out: Tensor) -> None:
         case = self._case
         if (scales := self._own.get(f"{name}_scales")) is not None:
-            groups = _wide(y).unflatten(3, (scales.shape[3], y.shape[3] // scales.shape[3]))
+            groups = wide_copy(y).unflatten(3, (scales.shape[3], y.shape[3] // scales.shape[3]))
             found = (groups.abs().amax(4).clamp(min=case.scale_floor) / _FP8_LARGEST).float()
             if case.scale_rounding == "power-of-two":
                 found = ((found.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
@@ -95,7 +95,7 @@ class TorchChain:
             out.copy_(y)
 
 
-def _wide(x: Tensor) -> Tensor:
+def wide_copy(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
 
 

@@ -100,7 +100,10 @@ def _needs(name: str, layer: Layer, anywhere: Axes, context: int) -> Iterator[Gr
     yield end
     large = context * layer.rotary_dim > _LARGE_TABLE_ELEMENTS
     yield replace(end.with_axes({"source": ("position-table",)}), sample=1 if large else 2)
-    # Past the longest prompt, such a kernel only ever gets rows that its caller has chosen.
+    # A kernel that takes a cache of all earlier tokens can be given one head of it.
+    one_head = {"batch": (1,), "heads": (1,), "k_heads": (1,), "source": anywhere["source"]}
+    yield replace(end.with_axes(one_head), spare=True, sample=1)
+    # Past the longest prompt, a kernel that knows no positions only gets rows that its caller has chosen.
     longest = (min(context, _LONGEST_PROMPT),)
     yield by_rows(end, batch=(1,), seq=longest, heads=(1,), k_heads=(1,))
     yield by_rows(end, batch=(1,), seq=(whole,))

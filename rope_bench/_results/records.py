@@ -18,7 +18,7 @@ XZ_MAGIC = b"\xfd7zXZ"  # how a compressed file starts
 Status: TypeAlias = Literal["pass", "fail", "error", "crash", "timeout", "unsupported", "xfail"]
 Cause: TypeAlias = str
 CAUSES = (
-    *(cause for spec in SPECS for cause in spec.causes),
+    *dict.fromkeys(cause for spec in SPECS for cause in spec.causes),
     *("arithmetic-precision", "layout", "unwritten", "out-of-bounds", "input-modified", "aliasing", "state"),
     "unknown",
 )

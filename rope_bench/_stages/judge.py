@@ -52,10 +52,10 @@ def judge(operation: Operation, evidence: Evidence) -> Errors:
                 errors.wrong_results = tuple(dict.fromkeys((*errors.wrong_results, name)))
                 errors.wrong += int((found.ratio > 1).sum())
                 if ratio > errors.bound_ratio:
-                    errors.worst = _worst(piece, found)
+                    errors.worst = worst_of(piece, found)
                 rank = (result.maker is None, not result.indirect, dtype.itemsize > 1, ratio)
                 if rank > clarity:
-                    errors.clearest, clarity = _worst(piece, found), rank
+                    errors.clearest, clarity = worst_of(piece, found), rank
             errors.bound_ratio = max(errors.bound_ratio, ratio)
     errors.nmse = squared_error / squared_size if squared_size else squared_error
     if (case.source, case.positions) == ("angles", "upper") and not any(s.casts_to for s in stages_of(case)):
@@ -91,7 +91,7 @@ def _contracts_from(contract: Contract, case: Case) -> list[Contract]:
     return [replace(contract, **terms) for terms in chosen]  # type: ignore[arg-type]
 
 
-def _worst(piece: Piece, found: Comparison) -> Worst:
+def worst_of(piece: Piece, found: Comparison) -> Worst:
     # torch's own unravel_index imports sympy, which takes longer than most diagnoses.
     at = tuple(map(int, np.unravel_index(int(found.ratio.argmax()), found.ratio.shape)))
     starts = (*(part.start for part in piece.index), 0)

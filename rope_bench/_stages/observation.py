@@ -93,8 +93,8 @@ class Observation:
     def compared_under(self, contract: Contract) -> Comparison:
         return self.result.compare(self.piece, self.evidence._replace(contract=contract))
 
-    def given_to(self, stage: Stage) -> Bounded:
-        return self._through(self.operation.stages[: self.operation.stages.index(stage)], self.piece)
+    def given_to(self, stage: Stage, piece: Piece | None = None) -> Bounded:
+        return self._through(self.operation.stages[: self.operation.stages.index(stage)], piece or self.piece)
 
     def result_of(self, stage: Stage, piece: Piece) -> Bounded:
         """For the same place in any tensor."""

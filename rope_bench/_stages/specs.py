@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from rope_bench._stages.append.spec import AppendOptions, AppendSpec
+from rope_bench._stages.attention.spec import AttentionAxes, AttentionOptions, AttentionSpec
 from rope_bench._stages.fp8.spec import Fp8Axes, Fp8Options, Fp8Spec
 from rope_bench._stages.norm.spec import NormAxes, NormOptions, NormSpec, NormTerms
 from rope_bench._stages.rotation.spec import RotationAxes, RotationSpec, RotationTerms
@@ -13,7 +15,7 @@ from rope_bench._stages.spec import Spec
 from rope_bench._stages.store.spec import StoreAxes, StoreOptions, StoreSpec, StoreTerms
 
 # In the order in which they usually run.
-SPECS = (NormSpec(), ROTATION := RotationSpec(), Fp8Spec(), StoreSpec())
+SPECS = (NormSpec(), ROTATION := RotationSpec(), Fp8Spec(), StoreSpec(), AppendSpec(), AttentionSpec())
 OPTIONAL = tuple(spec for spec in SPECS if spec is not ROTATION)
 # Each term from its tightest value to its loosest.
 PRECISION = {term: values for spec in (ROTATION, *OPTIONAL) for term, values in spec.precision.items()}
@@ -25,13 +27,13 @@ class Terms(StoreTerms, NormTerms, RotationTerms):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StageOptions(StoreOptions, Fp8Options, NormOptions):
+class StageOptions(AttentionOptions, AppendOptions, StoreOptions, Fp8Options, NormOptions):
     """What a function declares about what it computes. A Backend reads that off the case."""
 
 
 if TYPE_CHECKING:
 
-    class Case(NormAxes, Fp8Axes, StoreAxes, frozen=True, kw_only=True): ...
+    class Case(NormAxes, Fp8Axes, StoreAxes, AttentionAxes, frozen=True, kw_only=True): ...
 
 else:
     # At run time, a Struct can have only one base with fields.

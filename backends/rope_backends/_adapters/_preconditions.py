@@ -2,6 +2,17 @@
 
 from rope_bench import Case
 
+# The axes that libraries restrict alike, where they append or attend.
+WITH_A_CACHE: dict[str, tuple[object, ...]] = {
+    "conjugate": (False,),
+    "backward": (False,),
+    "inplace": (False,),
+    "out_layout": ("same",),
+    "positions": ("offset", "sequence", "scattered", "shared", "upper", "boundary"),
+    "sections": ("none",),
+    "v_dim": (0,),
+}
+
 
 def why_not_plain_span(case: Case) -> str | None:
     """Most libraries rotate from channel 0, and write each pair where they read it."""

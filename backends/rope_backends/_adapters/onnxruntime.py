@@ -1,6 +1,7 @@
 """onnxruntime's two RotaryEmbedding operators on the CPU, bound to the job's own memory."""
 
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, torc
 TESTED = Tested("onnxruntime", "1.23.0", "1.32.0")  # 1.22 cannot load a model of opset 23
 _ADVICE = "pip install onnxruntime onnx"
 _DOMAINS = {"onnx": ("", 23), "microsoft": ("com.microsoft", 1)}
-_ELEMENT_TYPES = {torch.float32: 1, torch.int64: 7, torch.float16: 10}  # ONNX's TensorProto.DataType
+ELEMENT_TYPES = {torch.float32: 1, torch.int32: 6, torch.int64: 7, torch.float16: 10}  # of TensorProto
 _IR_VERSION = 11  # the first with opset 23; onnx's own default may be too new for the runtime
+_Node = tuple[str, Sequence[str], Sequence[str], Mapping[str, float]]  # operator, inputs, outputs, attributes
 
 
 class OnnxRuntimeBackend:
@@ -24,10 +26,7 @@ class OnnxRuntimeBackend:
         self._domain = domain
 
     def open(self, device: str | None) -> Profile:
-        if torch_device(device or "cpu") != "cpu":
-            raise Unavailable("this adapter uses onnxruntime's CPU provider; use --device cpu")
-        library = TESTED.admit(require("onnxruntime", _ADVICE).__version__)
-        require("onnx", _ADVICE)
+        library = cpu_library(device)
         standard = self._domain == "onnx"
         return Profile(
             tensors="cpu",
@@ -59,24 +58,14 @@ class OnnxRuntimeBackend:
         packed = {"is_packed_batching": 1} if self._domain == "microsoft" and case.seq > len(job.cos) else {}
         session = _session(
             self._domain,
-            tuple((name, _ELEMENT_TYPES[x.dtype]) for name, x in inputs.items()),
+            tuple((name, ELEMENT_TYPES[x.dtype]) for name, x in inputs.items()),
             shared,
             tuple(heads.items()),
             interleaved=case.pairing == "adjacent",
             rotary_embedding_dim=case.rotary_dim if case.partial else 0,
             **packed,
         )
-        binding = session.io_binding()
-        for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-            for name, x in tensors.items():
-                # An empty tensor's data_ptr() is null, which onnxruntime refuses.
-                address = x.data_ptr() or x.untyped_storage().data_ptr()
-                bind(name, "cpu", 0, _ELEMENT_TYPES[x.dtype], tuple(x.shape), address)
-
-        def launch() -> None:
-            session.run_with_iobinding(binding)
-
-        return launch
+        return bound_to(session, inputs, outputs)
 
     def _shared_inputs(self, job: Job) -> dict[str, torch.Tensor]:
         """The inputs after the first, in the operator's order."""
@@ -86,6 +75,24 @@ class OnnxRuntimeBackend:
         if job.case.source == "table":
             return {"positions": job.constant("the first position", torch.tensor([0]))} | tables
         return {"positions": job.positions[0]} | tables
+
+
+def cpu_library(device: str | None) -> str:
+    if torch_device(device or "cpu") != "cpu":
+        raise Unavailable("this adapter uses onnxruntime's CPU provider; use --device cpu")
+    library = TESTED.admit(require("onnxruntime", _ADVICE).__version__)
+    require("onnx", _ADVICE)
+    return library
+
+
+def bound_to(session: Any, inputs: dict[str, torch.Tensor], outputs: dict[str, torch.Tensor]) -> Launch:
+    binding = session.io_binding()
+    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, x in tensors.items():
+            # An empty tensor's data_ptr() is null, which onnxruntime refuses.
+            address = x.data_ptr() or x.untyped_storage().data_ptr()
+            bind(name, "cpu", 0, ELEMENT_TYPES[x.dtype], tuple(x.shape), address)
+    return partial(session.run_with_iobinding, binding)
 
 
 def _dense(x: torch.Tensor, case: Case) -> torch.Tensor:
@@ -104,19 +111,21 @@ def _session(
     **attributes: int,
 ) -> Any:
     """One graph with a node for q and a node for k."""
-    runtime, helper = require("onnxruntime", _ADVICE), require("onnx.helper", _ADVICE)
-    prefix, opset = _DOMAINS[domain]
     nodes = [
-        helper.make_node(
-            "RotaryEmbedding", [x, *shared], [f"{x}_out"], domain=prefix, num_heads=n, **attributes
-        )
-        for x, n in heads
+        ("RotaryEmbedding", [x, *shared], [f"{x}_out"], {"num_heads": n, **attributes}) for x, n in heads
     ]
+    return one_graph(domain, nodes, inputs)
+
+
+def one_graph(domain: str, nodes: Sequence[_Node], inputs: Sequence[tuple[str, int]]) -> Any:
+    """Its session. Every output has the type of its node's first input."""
+    runtime, helper = require("onnxruntime", _ADVICE), require("onnx.helper", _ADVICE)
+    (prefix, opset), kinds = _DOMAINS[domain], dict(inputs)
     graph = helper.make_graph(
-        nodes,
+        [helper.make_node(*node[:3], domain=prefix, **node[3]) for node in nodes],
         "rope",
         [helper.make_tensor_value_info(name, kind, None) for name, kind in inputs],
-        [helper.make_tensor_value_info(f"{x}_out", dict(inputs)[x], None) for x, _ in heads],
+        [helper.make_tensor_value_info(x, kinds[ins[0]], None) for _, ins, outs, _ in nodes for x in outs],
     )
     model = helper.make_model(
         graph, opset_imports=[helper.make_opsetid(prefix, opset)], ir_version=_IR_VERSION

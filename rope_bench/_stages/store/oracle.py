@@ -59,7 +59,7 @@ class Store(Stage):
     def _own_operands(self) -> list[Operand]:
         case, tokens = self.case, self.case.batch * self.case.seq
         operands = [constant("slots", torch.int64, (tokens,), lambda: self.slots, lambda: tokens, "slots")]
-        for name, (buffer, view) in _place_caches(case).items():
+        for name, (buffer, view) in place_caches(case, (page_count(case), case.page), case.store).items():
             dtype = torch.float8_e4m3fn if name in case.fp8 else getattr(torch, case.dtype)
             operands.append(self._cache(f"{name}_cache", dtype, view, buffer))
         return operands
@@ -114,22 +114,11 @@ class Store(Stage):
 
     def _in_live_keys(self, k: torch.Tensor, stored: Result, evidence: Evidence) -> str:
         """In place, k itself must hold its result too, unscaled. Words for what it holds if not."""
-        live = evidence._replace(outputs=lambda piece: k[piece.index].to(self.device))
         path = tuple(stage for stage in stored.path if not stage.casts)
         # Unless it declares otherwise, slot -1 skips only the store.
         unjudged = stored.unjudged if self.case.padding == "token" else None
         result = replace(stored, path=path, rule=rounded_once, unjudged=unjudged)
-        for piece in result.pieces(_CHECKED_AT_ONCE):
-            right = (result.compare(piece, live).ratio <= 1).all(-1)
-            kept = (bits(live.outputs(piece)) == bits(live.inputs(piece))).all(-1)
-            if right.all() or (evidence.contract.keys == "cache" and (right | kept).all()):
-                continue
-            return (
-                "what it held, and not its result"
-                if (right | kept).all()
-                else "neither its result nor what it held"
-            )
-        return ""
+        return held_in_place(k, result, evidence, may_stay=evidence.contract.keys == "cache")
 
     def _stray_write(self, name: str, cache: torch.Tensor) -> str:
         slots = self.slots[self.slots >= 0]
@@ -148,14 +137,32 @@ class Store(Stage):
 STAGE = Store
 
 
+def held_in_place(x: torch.Tensor, result: Result, evidence: Evidence, may_stay: bool) -> str:
+    """Words for what an input holds after a call, unless that is its result."""
+    for piece in result.pieces(_CHECKED_AT_ONCE):
+        before = evidence.inputs(piece)
+        live = evidence._replace(outputs=partial(_part_of, x, before.device))
+        right = (result.compare(piece, live).ratio <= 1).all(-1)
+        kept = (bits(live.outputs(piece)) == bits(before)).all(-1)
+        if not (right | kept).all():
+            return "neither its result nor what it held"
+        if not (may_stay or right.all()):
+            return "what it held, and not its result"
+    return ""
+
+
+def _part_of(x: torch.Tensor, device: torch.device, piece: Piece) -> torch.Tensor:
+    return x[piece.index].to(device)
+
+
 def _filled(filler: torch.Tensor, width: int, piece: Piece) -> torch.Tensor:
     return filler.expand(*(part.stop - part.start for part in piece.index), width)
 
 
-def _place_caches(case: Case) -> dict[str, tuple[str, Placement]]:
-    """For k, and v if it is stored: the name of its buffer, and its view of [pages, page, k_heads, width]."""
-    rows, layout = (page_count(case), case.page, case.k_heads), case.cache_layout
-    widths = {name: case.v_dim or case.head_dim if name == "v" else case.head_dim for name in case.store}
+def place_caches(case: Case, pages: tuple[int, int], names: str) -> dict[str, tuple[str, Placement]]:
+    """For each of k and v that is named: its buffer's name, and its view of [*pages, k_heads, width]."""
+    rows, layout = (*pages, case.k_heads), case.cache_layout
+    widths = {name: case.v_dim or case.head_dim if name == "v" else case.head_dim for name in names}
     if layout not in SHARED_ROWS:
         return {
             name: ("", laid_out((*rows, width), _AS_FOR_Q.get(layout, layout)))

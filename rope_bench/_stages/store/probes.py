@@ -15,7 +15,7 @@ _MOST_ROWS_MATCHED = 512
 def _explain(store: Store, seen: Observation) -> Explanation | None:
     if seen.piece.tensor not in seen.case.store or seen.meets:
         return None
-    return _unstored(store, seen) or _other_data(seen) or _other_rows(seen)
+    return _unstored(store, seen) or _other_data(seen) or other_rows(seen)
 
 
 def _remedies(store: Store, seen: Observation | None) -> Iterator[Remedy]:
@@ -77,7 +77,7 @@ def _other_data(seen: Observation) -> Explanation | None:
 
 
 @probe
-def _other_rows(seen: Observation) -> Explanation | None:
+def other_rows(seen: Observation) -> Explanation | None:
     """Whether each wrong head holds the result of another head or token."""
     got, due, allowed = (
         x.flatten(0, 2)[:_MOST_ROWS_MATCHED] for x in (seen.got, seen.expected, seen.allowed)

@@ -10,18 +10,27 @@ from rope_bench._stages.rotation.spec import RotationAxes
 from rope_bench._stages.spec import TABULATED, Axis, Changes, Impossible, Spec
 from rope_reference._arguments import WIDEST_HEAD
 
-CacheLayout: TypeAlias = Literal[
+_Layout: TypeAlias = Literal[
     "dense", "heads-first", "k-then-v", "v-then-k", "padded", "strided", "misaligned", "sparse"
 ]
 SHARED_ROWS = ("k-then-v", "v-then-k")
+# The axes of any cache.
+_OF_CACHES = ("append",)
+VDim: TypeAlias = Annotated[
+    int, Meta(ge=0, le=WIDEST_HEAD), Axis(words="v and k differ in width", shared_with=_OF_CACHES)
+]
+Page: TypeAlias = Annotated[
+    int, Meta(ge=1, le=2**20), Axis(words="pages do not hold 16 tokens", shared_with=_OF_CACHES)
+]
+CacheLayout: TypeAlias = Annotated[_Layout, Axis(tabulated=True, shared_with=_OF_CACHES)]
 
 
 class StoreAxes(RotationAxes, frozen=True, kw_only=True):
     store: Annotated[Literal["none", "kv", "k"], TABULATED] = "none"
-    v_dim: Annotated[int, Meta(ge=0, le=WIDEST_HEAD), Axis(words="v and k differ in width")] = 0
-    page: Annotated[int, Meta(ge=1, le=2**20), Axis(words="pages do not hold 16 tokens")] = 16
+    v_dim: VDim = 0
+    page: Page = 16
     spare_pages: Annotated[int, Meta(ge=1, le=2**24)] = 2
-    cache_layout: Annotated[CacheLayout, TABULATED] = "dense"
+    cache_layout: CacheLayout = "dense"
     slot_order: Literal["scattered", "paged"] = "scattered"
     padding: Literal["none", "store", "token"] = "none"
 

@@ -1,0 +1,1 @@
+"""Attention over the caches of an append. Its output takes the place of q, which is then hidden."""
