@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from rope_bench._bindings.spec import loading_kernel
+from rope_bench._cases.model_source import ModelSource
 from rope_bench._cases.selection import Command
 from rope_bench._cases.spelling import spelled_axes
 from rope_bench._devices import DEFAULT_CACHE
@@ -23,7 +24,7 @@ from rope_bench._runs.run import execute
 def verify(
     *backends: object,
     suite: AnyPath | Sequence[AnyPath] = (),
-    model: AnyPath | Mapping[str, Any] | None = None,
+    model: ModelSource | None = None,
     axes: Mapping[str, object] | None = None,
     device: str | None = None,
     arithmetic: str | None = None,
@@ -45,7 +46,7 @@ def verify(
 def perf(
     *backends: object,
     suite: AnyPath | Sequence[AnyPath] = (),
-    model: AnyPath | Mapping[str, Any] | None = None,
+    model: ModelSource | None = None,
     axes: Mapping[str, object] | None = None,
     device: str | None = None,
     arithmetic: str | None = None,

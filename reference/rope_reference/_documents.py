@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, AnyStr
+from typing import Any, AnyStr, TypeAlias
 
+# A mapping as in config.json, or an object: one with to_dict, a dataclass or a SimpleNamespace.
+Config: TypeAlias = Mapping[str, Any] | object
 _LARGEST_MIB = 64
 _DEEPEST = 64
 _TOO_DEEP = f"its lists and tables are nested more than {_DEEPEST} deep"

@@ -3,17 +3,17 @@
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from rope_reference._angles import reduced_angles, turn_fractions
 from rope_reference._arguments import divisors, even, finite, positive, reals, whole
-from rope_reference._documents import shallow
+from rope_reference._documents import Config
 from rope_reference._formats.files import read_path
 from rope_reference._ggml import Mode, axes_and_rungs, yarn_ramp
 from rope_reference._layer import Layer
@@ -84,10 +84,10 @@ class Rope:
 
     @classmethod
     def from_transformers(
-        cls, config: Mapping[str, Any], *, layer_type: str | None = None, seq_len: int | None = None
+        cls, config: Config, *, layer_type: str | None = None, seq_len: int | None = None
     ) -> Self:
-        """From a config.json. `seq_len` is the largest position plus one; None means a short sequence."""
-        return cls._from_layer(read_model(shallow(config)).layer(layer_type), seq_len)
+        """From a config.json or a config object. `seq_len` is the largest position plus one, if not small."""
+        return cls._from_layer(read_model(config).layer(layer_type), seq_len)
 
     @classmethod
     def all_from(cls, path: str | os.PathLike[str], *, seq_len: int | None = None) -> dict[str, Self]:

@@ -1,28 +1,30 @@
 """A model, from a config, a file, a folder or Hugging Face."""
 
 import os.path
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from rope_bench._errors import UsageError
 from rope_bench._paths import typed_path
+from rope_reference._documents import Config
 from rope_reference._formats.files import read_config, read_path, read_repository
 from rope_reference._formats.reading import Reading
 
+ModelSource: TypeAlias = str | os.PathLike[str] | Config
 _NAMED_BY_FOLDER = ("config.json", "params.json", "model_index.json")
 
 
-def understood(name: str, config: Mapping[str, Any]) -> Reading:
+def understood(name: str, config: Config) -> Reading:
     with _refusing(name):
         return read_config(config)
 
 
-def fetch_model(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[str, Reading]:
+def fetch_model(source: ModelSource) -> tuple[str, Reading]:
     """A short name, and what was read."""
-    if isinstance(source, Mapping):
+    if not isinstance(source, str | os.PathLike):
         return "model", understood("model", source)
     path = typed_path(source := str(source))
     with _refusing(source):

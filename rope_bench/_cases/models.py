@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
+from rope_bench._cases.case import Case
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.model_checks import checks_of
+from rope_bench._cases.resolve import resolve
 from rope_bench._cases.scaling import PARAMETER_TYPES
 from rope_bench._cases.spelling import axis_value
 from rope_reference._formats.reading import MAIN_PARTS, Reading
@@ -116,6 +119,11 @@ def _axes(layer: Layer) -> Axes:
     kept = {key: value for key, value in kept.items() if value or not key.startswith("beta")}
     if parameters["rope_type"] != "proportional":
         kept.pop("partial_rotary_factor", None)
+    # What a config means by leaving these out is not what a suite means.
+    if parameters["rope_type"] == "proportional":
+        kept.setdefault("partial_rotary_factor", 1.0)
+    if parameters["rope_type"] == "yarn" and "factor" not in kept:
+        kept["factor"] = layer.max_position_embeddings / kept["original_max_position_embeddings"]
     same = layer.output_pairing == layer.pairing
     as_read = ("heads", "k_heads", "head_dim", "rotary_dim", "rotary_start", "pairing")
     values = {axis: getattr(layer, axis) for axis in as_read} | {
@@ -131,6 +139,12 @@ def _axes(layer: Layer) -> Axes:
         del axes["scaling_parameters"]
         return axes | {"scaling": ("axial", axis_value("scaling", {"rope_type": "per-axis"} | kept))}
     return axes
+
+
+def layer_case(layer: Layer, **axes: Any) -> Case:
+    """The layer's own rotation. Its position axes are the layer's sections, in their order."""
+    own = {axis: values[-1] for axis, values in _axes(layer).items()}
+    return resolve(own | {"sections": _sections(layer)[0], "source": "angles"} | axes)
 
 
 def _sections(layer: Layer) -> tuple[str, ...]:

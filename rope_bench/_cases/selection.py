@@ -1,7 +1,7 @@
 """The cases that a run asks for: suites, models, settings and single cases."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from typing import Any, Literal
 from rope_bench._cases import models
 from rope_bench._cases.case import Case, all_axes
 from rope_bench._cases.grid import Axes, Grid
-from rope_bench._cases.model_source import fetch_model
+from rope_bench._cases.model_source import ModelSource, fetch_model
 from rope_bench._cases.planning import refuse_impossible
 from rope_bench._cases.spelling import parse_setting
 from rope_bench._cases.suite import builtin_suites, load_suite, refuse_oversized
@@ -46,7 +46,7 @@ def parse_settings(texts: Iterable[str]) -> Axes:
 def select(
     command: Command,
     suites: Sequence[str | os.PathLike[str]] = (),
-    model_sources: Sequence[str | os.PathLike[str] | Mapping[str, Any]] = (),
+    model_sources: Sequence[ModelSource] = (),
     settings: Axes | None = None,
     cases: Sequence[str] = (),
 ) -> Selection:

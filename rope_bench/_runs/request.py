@@ -3,13 +3,14 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
 
 from rope_bench._bindings.spec import Spec, installed_libraries, parse_specs
 from rope_bench._cases.grid import Axes
+from rope_bench._cases.model_source import ModelSource
 from rope_bench._cases.selection import Command, Selection, select
 from rope_bench._devices import CACHES, DEFAULT_CACHE
 from rope_bench._errors import UsageError
@@ -71,7 +72,7 @@ def request_for(
     command: Command,
     backends: Sequence[object],
     suites: Sequence[AnyPath],
-    models: Sequence[AnyPath | Mapping[str, Any]] = (),
+    models: Sequence[ModelSource] = (),
     settings: Axes | None = None,
     cases: Sequence[str] = (),
     shard: str | None = None,

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,7 +30,9 @@ class Errors:
     wrong_results: tuple[str, ...] = ()
 
 
-def judge(operation: Operation, evidence: Evidence) -> Errors:
+def judge(
+    operation: Operation, evidence: Evidence, watch: Callable[[Piece, Comparison], None] | None = None
+) -> Errors:
     case, scale, errors = operation.case, operation.scale, Errors()
     squared_error = squared_size = 0.0
     clarity = (False, False, False, 0.0)
@@ -37,6 +40,8 @@ def judge(operation: Operation, evidence: Evidence) -> Errors:
         dtype = operation.operands[result.holder].dtype
         for piece in operation.pieces(name):
             found = result.compare(piece, evidence)
+            if watch:
+                watch(piece, found)
             if case.data == "nonfinite":
                 found.error.masked_fill_(found.ratio == 0, 0.0)  # a NaN where one is due
             error, size = found.error.nan_to_num_(math.inf, math.inf), found.expected.abs().nan_to_num_(0, 0)

@@ -38,6 +38,7 @@ class Observation:
     meets: Contract | None = None  # a looser contract, under which the values would pass
     passes_with: PassesWith = lambda **changes: False
     rerun: Rerun | None = None
+    excerpt: tuple[torch.Tensor, ...] = ()  # if it is one: its batch rows and tokens in the whole recording
 
     def __post_init__(self, at: Worst) -> None:
         self.case, self.contract = self.operation.case, self.evidence.contract
@@ -146,14 +147,19 @@ class Observation:
 
     def _is_near(self, candidate: torch.Tensor, compared: torch.Tensor) -> bool:
         steps = 3 if self.output.element_size() > 1 else 1.5
-        slack = steps * self.allowed.amax(-1, keepdim=True) + 0.05 * (self.got - self.expected).abs()
+        slack = steps * self.margin + 0.05 * (self.got - self.expected).abs()
         close = ((self.got - candidate).abs() <= slack)[compared]
         return len(close) >= 2 and float(close.double().mean()) >= 0.98
 
     @cached_property
+    def margin(self) -> torch.Tensor:
+        """The rounding that may reach an element, if a mistake mixes it with others."""
+        return self.allowed.amax(-1, keepdim=True)
+
+    @cached_property
     def gross(self) -> torch.Tensor:
         """The elements that are wrong by enough to tell one explanation from another."""
-        margin = self.allowed.amax(-1, keepdim=True) * (8 if self.output.element_size() > 1 else 2)
+        margin = self.margin * (8 if self.output.element_size() > 1 else 2)
         return self.wrong & ~((self.got - self.expected).abs() <= margin)
 
     def covers(self, axis: int) -> bool:
@@ -163,12 +169,20 @@ class Observation:
     def _hit(self, axis: int) -> torch.Tensor:
         return self.wrong.movedim(axis, 0).reshape(self.wrong.shape[axis], -1).any(1)
 
+    def _numbered(self, axis: int, places: torch.Tensor) -> str:
+        if not self.excerpt or axis >= -2:
+            return numbered(_NOUNS[axis], places.tolist())
+        whole = self.excerpt[axis + 2]
+        if len(places) > 1 and len(whole) <= whole[-1]:  # those between were not looked at
+            return f"{_NOUNS[axis]}s between {whole[places[0]]} and {whole[places[-1]]}"
+        return numbered(_NOUNS[axis], whole[places].tolist())
+
     def located(self, cause: Cause, key: str, sentence: str) -> Explanation:
         """`{where}` in the sentence becomes such words as "heads 4 and 5 of q"."""
         starts, parts = (*(part.start for part in self.piece.index), 0), []
         for axis in range(-1, -1 - self.wrong.dim(), -1):
             if not (hit := self._hit(axis)).all() or len(hit) < self.result.shape[axis]:
-                parts.append(numbered(_NOUNS[axis], (hit.nonzero()[:, 0] + starts[axis]).tolist()))
+                parts.append(self._numbered(axis, hit.nonzero()[:, 0] + starts[axis]))
         name = self.result.label or self.result.name
         # A fault in one head must not shrink to a case of one head, where it would read as the whole.
         key = f"{key}+{'somewhere' if parts else 'everywhere'}"

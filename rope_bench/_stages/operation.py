@@ -67,6 +67,11 @@ class Operation:
         other._assemble(draw, stages)
         return other
 
+    def at(self, positions: torch.Tensor) -> Self:
+        """With recorded positions, [axes, batch, seq], in place of those that its case would draw."""
+        self.rotation.positions = positions.to(self.device)
+        return self
+
     def pieces(self, name: str, room: int | None = None) -> Iterator[Piece]:
         return self.results[name].pieces(self.room if room is None else room)
 

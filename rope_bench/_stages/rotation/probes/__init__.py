@@ -9,8 +9,9 @@ from rope_bench._stages.rotation.oracle import Rotation
 from rope_bench._stages.rotation.probes import rounding, structure
 from rope_bench._stages.rotation.probes.angles import explain_angles
 from rope_bench._stages.rotation.probes.formula import other_formula
-from rope_bench._stages.rotation.probes.frequencies import misreadings
-from rope_bench._stages.rotation.probes.pairs import Pairs
+from rope_bench._stages.rotation.probes.frequencies import known_frequencies, misreadings
+from rope_bench._stages.rotation.probes.pairs import Pairs, Turns
+from rope_bench._stages.rotation.probes.spans import other_span
 from rope_bench._stages.stage import dtype_name
 from rope_reference._bound import FORMATS
 
@@ -25,7 +26,7 @@ def _explain(rotation: Rotation, observation: Observation) -> Explanation | None
     if found := structure.missing_values(seen) or rounding.special_values(seen) or _overflow(seen):
         return found
     found = structure.unrotated(seen) or other_formula(seen)
-    found = found or structure.changes_outside_the_span(seen) or _pair_by_pair(seen)
+    found = found or _other_channels(seen) or _pair_by_pair(seen)
     if not found and case.inplace and passes_with(inplace=False):
         return seen.located(
             "aliasing", "in-place", "in place it is wrong in {where}, and out of place it is not"
@@ -44,6 +45,11 @@ def _explain(rotation: Rotation, observation: Observation) -> Explanation | None
 
 
 PROBES = Probes(_explain)
+
+
+def _other_channels(seen: Pairs) -> Explanation | None:
+    outside = structure.changes_outside_the_span(seen)
+    return outside if outside and outside.cause != "span" else other_span(seen) or outside
 
 
 def _pair_by_pair(seen: Pairs) -> Explanation | None:
@@ -65,11 +71,14 @@ def _pair_by_pair(seen: Pairs) -> Explanation | None:
         return Explanation("angle-precision", f"meets-{meets.angles}", sentence)
     if meets:
         return rounding.looser_arithmetic(seen)
-    turned = spread <= 2.0**-5 * gain and turn > 3 * max(spread, roundoff)
-    if turned and (found := explain_angles(seen)):
-        if abs(gain - 1) > 2.0**-5:
+    if spread <= 2.0**-5 * gain:
+        turns = Turns(seen)
+        found = known_frequencies(turns) if turns.heads_agree else None
+        found = found or (explain_angles(turns) if turn > 3 * max(spread, roundoff) else None)
+        if found and abs(gain - 1) > 2.0**-5:
             return found.qualified("scaled", after=f"; and {_magnitude(seen, gain).sentence}")
-        return found
+        if found:
+            return found
     return rounding.lost_bits(seen)
 
 

@@ -7,23 +7,22 @@ import torch
 
 from rope_bench._cases.case import INDEXED_TABLES
 from rope_bench._stages.explanation import Explanation, numbered, probe
-from rope_bench._stages.rotation.probes.frequencies import other_frequencies
-from rope_bench._stages.rotation.probes.pairs import ROUNDED, Pairs, Turns, unwrapped, wrapped
+from rope_bench._stages.rotation.probes.frequencies import other_frequencies, other_scaling
+from rope_bench._stages.rotation.probes.ladders import unwrapped, wrapped
+from rope_bench._stages.rotation.probes.pairs import ROUNDED, Turns
 
 _SHORT_FLOATS = ("bfloat16", "float16", "float32")
 _LEAST_SHIFT = 0.01  # of a position; less is an error in the angle
 
 
-def explain_angles(seen: Pairs) -> Explanation | None:
-    turns, case = Turns(seen), seen.case
+def explain_angles(turns: Turns) -> Explanation | None:
+    seen, case = turns.seen, turns.seen.case
     if not turns.off.any():
         return _rounded_angles(turns)
     if not turns.heads_agree and case.source == "head-table":
         return seen.located("layout", "other-head", "it turns {where} by another head's row of the table")
-    # Linear scaling gone wrong looks just like wrong positions.
-    scaled = case.source == "angles" and case.scaling != "none"
-    first, second = (other_frequencies, _other_positions) if scaled else (_other_positions, other_frequencies)
-    found = _other_axis(turns) or first(turns) or second(turns) or _rounded_angles(turns)
+    found = _other_axis(turns) or _other_positions(turns) or other_scaling(turns) or other_frequencies(turns)
+    found = found or _rounded_angles(turns)
     if not turns.heads_agree and (found is None or found.cause == "position"):
         return Explanation("layout", "heads-disagree", "the heads of one token turn by different angles")
     return found
@@ -81,11 +80,12 @@ def _other_positions(turns: Turns) -> Explanation | None:
     example = f"{turns.name(row)} gets {word} {used[row]:z,.10g}, not {due[row]:z,.10g}"
     shift, ratio = (used - due)[wrong], (used / due)[wrong]
     several = len(due[wrong].unique()) > 1
-    if several and wrong.all() and (shift - shift.median()).abs().max() < 0.01:
-        return Explanation(
-            "position", "shifted", f"its {word}s are off by {shift.median():+,.10g}: {example}"
-        )
-    for name in _SHORT_FLOATS:
+    is_steady = bool((shift - shift.median()).abs().max() < 0.01)
+    shifted = Explanation("position", "shifted", f"its {word}s are off by {shift.median():+,.10g}: {example}")
+    if several and wrong.all() and is_steady:
+        return shifted
+    # A lone token that is one off looks rounded half of the time.
+    for name in _SHORT_FLOATS if len(due.unique()) > 1 or turns.seen.rerun or shift.abs().max() > 1 else ():
         if torch.equal(used[wrong], due[wrong].to(getattr(torch, name)).double()):
             return Explanation(
                 "angle-precision", f"positions-in-{name}", f"positions are rounded to {name}: {example}"
@@ -96,6 +96,8 @@ def _other_positions(turns: Turns) -> Explanation | None:
     if rules and len(due) > 2:
         keys, words = zip(*rules, strict=True)
         return Explanation("position", "+".join(keys), f"{', or '.join(words)}: {example}")
+    if several and is_steady and wrong[due >= due[row]].all():
+        return shifted.qualified("later", before=f"from {word} {due[row]:z,.10g} on, ")
     if not by_row:
         if (shift.abs() <= ROUNDED * due[wrong].abs()).all() and several and (used == used.round()).all():
             return Explanation("angle-precision", "low-bits", f"positions lose their low bits: {example}")
@@ -106,15 +108,16 @@ def _other_positions(turns: Turns) -> Explanation | None:
 
 def _rules_of_place(turns: Turns) -> Iterator[tuple[torch.Tensor, str, str]]:
     """What each token's position would be under a rule that a kernel may wrongly follow."""
-    (batch, seq), case = turns.places, turns.seen.case
+    (batch, seq), (row, index), case = turns.places, turns.numbers, turns.seen.case
     given = turns.seen.rotation.positions[0].cpu().double()
-    if case.positions != "sequence":
-        yield seq.double(), "by-index", "it turns each token by its index in the sequence"
+    if not torch.equal(given[batch, seq], index.double()):
+        yield index.double(), "by-index", "it turns each token by its index in the sequence"
         yield given[0, seq], "row-0", "the positions of batch row 0 serve every row"
-        yield given[batch, 0] + seq, "counts-on", "it counts on from each row's first position"
+        yield given[batch, 0] + index, "counts-on", "it counts on from each row's first position"
     if case.batch > 1:
+        length = turns.seen.excerpt[1][-1] + 1 if turns.seen.excerpt else case.seq
         yield (
-            (batch * case.seq + seq).double(),
+            (row * length + index).double(),
             "across-rows",
             "its count runs on from one batch row to the next",
         )
@@ -151,9 +154,9 @@ def _measured(turns: Turns) -> torch.Tensor:
 
 def _candidates(turns: Turns) -> Iterator[torch.Tensor]:
     due = turns.position
-    rates = turns.omega.expand_as(due)
-    near = due + unwrapped(turns.miss, rates)[:, None]
-    small = unwrapped(wrapped(turns.miss + due * rates), rates)[:, None]
+    miss, noise, rates = turns.miss.numpy(), turns.noise.numpy(), turns.omega.expand_as(due).numpy()
+    near = due + torch.from_numpy(unwrapped(miss, rates, noise))[:, None]
+    small = torch.from_numpy(unwrapped(wrapped(turns.angles.angle), rates, noise))[:, None]
     yield from (due, near.round(), small.round())
     # Too far off to count turns: narrowed, clamped, or another token's.
     yield due.abs()

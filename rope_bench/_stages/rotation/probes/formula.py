@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from rope_bench._stages.explanation import Explanation, probe
+from rope_bench._stages.rotation.factors import widen
 from rope_bench._stages.rotation.probes.pairs import Pairs
 from rope_reference._pairs import Factors, pair_channels
 
@@ -14,7 +15,7 @@ _Candidates = Iterator[tuple[torch.Tensor, Explanation]]
 
 @probe
 def other_formula(seen: Pairs) -> Explanation | None:
-    candidates = itertools.chain(_signs(seen), _halves(seen), _order(seen), _channels(seen))
+    candidates = itertools.chain(_signs(seen), _halves(seen), _order(seen), _channels(seen), _tables(seen))
     found = next((explanation for output, explanation in candidates if seen.explained_by(output)), None)
     if found and not (seen.covers(2) or found.cause == "aliasing"):
         return seen.located(found.cause, found.key, f"in {{where}}, {found.sentence}")
@@ -99,11 +100,26 @@ def _channels(seen: Pairs) -> _Candidates:
             )
             yield output, Explanation("span", "other-start", sentence)
         else:
-            sentence = f"it {_pairing_words(*pairings)}, where the case {_pairing_words(*wanted)}"
+            sentence = f"it {pairing_words(*pairings)}, where the case {pairing_words(*wanted)}"
             yield output, Explanation("pairing", "-to-".join(pairings), sentence)
 
 
-def _pairing_words(read: str, written: str) -> str:
+def _tables(seen: Pairs) -> _Candidates:
+    """x·cos + partner·sin, where the two parts were written for different pairings."""
+    case, pairs = seen.case, seen.rotation.pairs
+    for partners, tables in itertools.permutations(("half", "adjacent")):
+        cos, sin = (widen(factor, factor, tables) for factor in seen.factors[:2])
+        first, second = pair_channels(partners, 0, pairs)
+        factors = Factors(cos[..., first], sin[..., first], cos[..., second], sin[..., second])
+        output, (u, v) = seen.x.clone(), pair_channels(partners, case.rotary_start, pairs)
+        output[..., u], output[..., v] = factors.turn(seen.x[..., u], seen.x[..., v])
+        sentence = (
+            f"it {pairing_words(partners, partners)}, but its cos and sin are laid out for {tables} pairs"
+        )
+        yield output, Explanation("pairing", f"tables-for-{tables}", sentence)
+
+
+def pairing_words(read: str, written: str) -> str:
     if read != written:
         return f"reads {read} pairs and writes {written} pairs"
     return "pairs adjacent channels (2j, 2j+1)" if read == "adjacent" else "pairs the halves (j, j + pairs)"

@@ -2,17 +2,126 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from rope_bench._cases import scaling
 from rope_bench._cases.case import Case
 from rope_bench._cases.resolve import vary
 from rope_bench._stages.explanation import Explanation, numbered, probe
-from rope_bench._stages.rotation.probes.pairs import ROUNDED, Turns, unwrapped
+from rope_bench._stages.rotation.probes.ladders import (
+    USUAL_FACTORS,
+    Angles,
+    Values,
+    frequencies_of,
+    usual_scalings,
+)
+from rope_bench._stages.rotation.probes.pairs import ROUNDED, Turns
+from rope_reference._scaling import scaled_frequencies
 
 _SLIGHT = 2.0**-11  # the relative error of one rounding to float16
+_FEWEST_PAIRS = 4  # with fewer, some guess would fit by chance
+
+
+class _Guess(NamedTuple):
+    omega: Values
+    found: Explanation
+
+
+@probe
+def known_frequencies(turns: Turns) -> Explanation | None:
+    """The usual mistakes. A guess is tried on the angles themselves, so it needs only one far token."""
+    case, omega = turns.seen.case, turns.omega.numpy()
+    is_one_position = len(turns.position[turns.position != 0].unique()) < 2
+    if case.source != "angles" or (is_one_position and len(omega) < _FEWEST_PAIRS):
+        return None
+    angles = turns.angles.thinned()
+    return _closest(turns, [*_slips(case, omega), *_other_bases(case, omega, angles)])
+
+
+def _closest(turns: Turns, guesses: Sequence[_Guess]) -> Explanation | None:
+    """The first of those that fit best, if it leaves little of the error."""
+    angles, omega = turns.angles.thinned(), turns.omega.numpy()
+    used, found = guesses[angles.closest([guess.omega for guess in guesses])[0]]
+    if not turns.angles.cost(used) < turns.angles.cost(omega) / 4:
+        return None
+    if not turns.fits(turns.position * (torch.tensor(used) - turns.omega)).all():
+        return None
+    if found.cause != "frequency":
+        return found
+    differs = ~torch.isclose(torch.tensor(used), turns.omega, rtol=1e-9, atol=0)
+    return replace(found, sentence=f"{_speeds(turns, torch.tensor(used), differs)}: {found.sentence}")
+
+
+def _slips(case: Case, omega: Values) -> Iterator[_Guess]:
+    for other, key, words in misreadings(case):
+        yield _Guess(scaling.frequencies(other)[0], Explanation("frequency", key, words))
+    for name in ("bfloat16", "float16"):
+        sentence = f"its frequencies are rounded to {name}, as by a cast of inv_freq"
+        rounded = torch.tensor(omega).to(getattr(torch, name)).double().numpy()
+        yield _Guess(rounded, Explanation("angle-precision", "rounded-frequencies", sentence))
+    if case.partial and (whole := vary(case, rotary_dim=1.0, rotary_start=0)):
+        sentence = "the exponent of the base is divided by head_dim, not by rotary_dim"
+        yield _Guess(
+            scaling.frequencies(whole)[0][: len(omega)], Explanation("frequency", "by-head-dim", sentence)
+        )
+    # Fewer adjacent pairs keep their partners, so only their frequencies show it.
+    for width in range(4, case.rotary_dim, 4) if case.pairing == "adjacent" else ():
+        if narrow := vary(case, rotary_dim=width):
+            padded = np.pad(scaling.frequencies(narrow)[0], (0, len(omega) - width // 2))
+            sentence = f"it rotates {width} channels, not {case.rotary_dim}"
+            yield _Guess(padded, Explanation("span", "other-span", sentence))
+    parameters = scaling.rope_config(case)["rope_parameters"]
+    for factor in USUAL_FACTORS if "factor" in parameters else ():
+        sentence = f"its {case.scaling} scaling has the factor {factor:g}, not {parameters['factor']:g}"
+        yield _Guess(_with(case, factor=factor), Explanation("frequency", "other-factor", sentence))
+
+
+def _with(case: Case, **changes: float) -> Values:
+    config = scaling.rope_config(case)
+    return scaled_frequencies(
+        case.rotary_dim,
+        config["rope_parameters"] | changes,
+        max_position_embeddings=config["max_position_embeddings"],
+        seq_len=scaling.context_length(case),
+    )[0]
+
+
+def _other_bases(case: Case, omega: Values, angles: Angles) -> Iterator[_Guess]:
+    if len(omega) < _FEWEST_PAIRS:
+        return
+    for own in dict.fromkeys(filter(None, (case, vary(case, scaling="none")))):
+        for base in angles.bases(lambda base, own=own: _with(own, rope_theta=base)):  # type: ignore[misc]
+            if abs(base / case.base - 1) <= _SLIGHT:
+                continue
+            sentence = f"its base is {base:,.10g}, not {case.base:,.10g}"
+            if own != case:
+                sentence += f", and the {case.scaling} scaling is not applied"
+            elif case.scaling == "dynamic":
+                sentence = f"it scales as for another length, or {sentence}"
+            elif math.isclose(base**2, case.base, rel_tol=0.01) or math.isclose(
+                base, case.base**2, rel_tol=0.01
+            ):
+                sentence += ", as when the exponent is off by a factor of 2"
+            yield _Guess(_with(own, rope_theta=base), Explanation("frequency", "other-ladder", sentence))
+
+
+@probe
+def other_scaling(turns: Turns) -> Explanation | None:
+    case = turns.seen.case
+    if case.source != "angles" or len(turns.omega) < _FEWEST_PAIRS:
+        return None
+    guesses = []
+    for keys in usual_scalings():
+        stated = ", ".join(f"{key}={value}" for key, value in keys.items() if key != "rope_type")
+        sentence = f"it scales as {keys['rope_type']} does with {stated}"
+        omega = frequencies_of(case.rotary_dim, keys | {"rope_theta": case.base})[0]
+        guesses.append(_Guess(omega, Explanation("frequency", "scaled-otherwise", sentence)))
+    return _closest(turns, guesses)
 
 
 @probe
@@ -20,34 +129,33 @@ def other_frequencies(turns: Turns) -> Explanation | None:
     case, position, wrong = turns.seen.case, turns.position, turns.off.any(0)
     if len(position[position != 0].unique()) < 2:
         return None
-    used, key, why = turns.omega + unwrapped(turns.miss.T, position.T), "", ""
-    for other, misread, words in misreadings(case):
-        omega = torch.tensor(scaling.frequencies(other)[0])
-        if turns.fits(position * (omega - turns.omega)).all():
-            used, key, why = omega, misread, words
-            break
+    used = torch.from_numpy(turns.angles.rates(near=turns.omega.numpy()))
     if not turns.fits(position * (used - turns.omega))[:, wrong].all():
         return None
-    pairs, ratio = wrong.nonzero()[:, 0].tolist(), (used / turns.omega)[wrong]
-    low, high = float(ratio.min()), float(ratio.max())
+    pair, ratio = int(wrong.long().argmax()), (used / turns.omega)[wrong]
     if case.source != "angles":
-        if (column := int((turns.omega - used[pairs[0]]).abs().argmin())) != pairs[0]:
-            sentence = f"it steps wrongly through the table: pair {pairs[0]} takes column {column}"
+        if (column := int((turns.omega - used[pair]).abs().argmin())) != pair:
+            sentence = f"it steps wrongly through the table: pair {pair} takes column {column}"
             return Explanation(
                 "pairing" if case.pairing == "adjacent" else "frequency", "other-column", sentence
             )
-    elif not why and (size := max(high - 1, 1 - low)) <= ROUNDED and _is_rounding(turns, ratio):
+    elif (size := float((ratio - 1).abs().max())) <= ROUNDED and _is_rounding(ratio):
         return Explanation(
             "angle-precision",
             "rounded-frequencies",
             f"its frequencies are rounded, by up to {size:.1e} of their size",
         )
-    sentence = f"{numbered('pair', pairs)} {'turns' if len(pairs) == 1 else 'turn'} {_speed(low, high)}"
-    if not why and case.scaling != "none":
+    sentence = _speeds(turns, used, wrong)
+    if case.scaling != "none":
         return Explanation("frequency", "scaled-otherwise", f"{sentence} under {case.scaling} scaling")
-    if not why:
-        key, why = _implied_ladder(used, case)
+    key, why = _implied_ladder(used, case)
     return Explanation("frequency", key or "other-speed", f"{sentence}: {why}" if why else sentence)
+
+
+def _speeds(turns: Turns, used: torch.Tensor, wrong: torch.Tensor) -> str:
+    pairs, ratio = wrong.nonzero()[:, 0].tolist(), (used / turns.omega)[wrong]
+    speed = _speed(float(ratio.min()), float(ratio.max()))
+    return f"{numbered('pair', pairs)} {'turns' if len(pairs) == 1 else 'turn'} {speed}"
 
 
 def misreadings(case: Case) -> Iterator[tuple[Case, str, str]]:
@@ -56,7 +164,9 @@ def misreadings(case: Case) -> Iterator[tuple[Case, str, str]]:
         return
     given = json.loads(case.scaling_parameters or "{}")
     others = [(vary(case, scaling="none"), "unscaled", f"the {case.scaling} scaling is not applied")]
-    others.append((vary(case, base=10000.0), "usual-base", "the base is taken to be 10,000"))
+    others.append(
+        (vary(case, base=10000.0), "usual-base", f"the base is taken to be 10,000, not {case.base:,.10g}")
+    )
     for keys in (*([key] for key in given), ["beta_fast", "beta_slow"], ["mscale", "mscale_all_dim"]):
         rest = json.dumps({key: value for key, value in given.items() if key not in keys})
         verb = "is" if len(keys) == 1 else "are"
@@ -69,17 +179,16 @@ def misreadings(case: Case) -> Iterator[tuple[Case, str, str]]:
             others.append(
                 (changed, "other-length", f"it scales as for a length of {other:,}, not {length:,}")
             )
+    if case.scaling == "longrope":
+        for kind, other in (("short", 2), ("long", 2**31)):
+            changed = vary(case, positions="scattered", max_position=other - 1)
+            others.append((changed, f"{kind}-factors", f"it takes {kind}_factor at a length of {length:,}"))
     yield from ((other, key, words) for other, key, words in others if other and other != case)
 
 
-def _is_rounding(turns: Turns, ratio: torch.Tensor) -> bool:
-    """Rounding errors are slight, match a short float or change sign by pair; a wrong formula drifts."""
-    if (ratio - 1).abs().max() <= _SLIGHT:
-        return True
-    for short in (torch.bfloat16, torch.float16):
-        if turns.fits(turns.position * (turns.omega.to(short).double() - turns.omega)).all():
-            return True
-    return int(((ratio[1:] > 1) != (ratio[:-1] > 1)).sum()) >= 2
+def _is_rounding(ratio: torch.Tensor) -> bool:
+    """Rounding errors are slight, or change sign from pair to pair; a wrong formula drifts."""
+    return bool((ratio - 1).abs().max() <= _SLIGHT or ((ratio[1:] > 1) != (ratio[:-1] > 1)).sum() >= 2)
 
 
 def _speed(low: float, high: float) -> str:
@@ -108,6 +217,4 @@ def _implied_ladder(used: torch.Tensor, case: Case) -> tuple[str, str]:
         return "first-frequency", f"its first frequency is {used[0]:.4g}, not 1"
     if same_ratios or first_error > 0.01:
         return "", ""
-    if case.partial and abs(width / case.head_dim - 1) < 0.01:
-        return "by-head-dim", "the exponent of the base is divided by head_dim, not by rotary_dim"
     return "other-ladder", f"its frequencies follow base^(-2j/{width:.4g}), not base^(-2j/{case.rotary_dim})"

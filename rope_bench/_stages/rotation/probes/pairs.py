@@ -1,11 +1,12 @@
 """An observation taken pair by pair, and the angle by which each pair really turned."""
 
-import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 
 from rope_bench._stages.observation import Observation
+from rope_bench._stages.rotation.probes.ladders import Angles, wrapped
 
 ROUNDED = 2.0**-7  # the relative error of two roundings to bfloat16
 _MOST_TOKENS = 512
@@ -36,23 +37,17 @@ class Pairs(Observation):
         compared[..., self.rotation.writes[0]] = compared[..., self.rotation.writes[1]] = wrong_pairs
         return self._is_near(seen := self.as_seen(candidate), self.gross) and self._is_near(seen, compared)
 
+    @cached_property
+    def margin(self) -> torch.Tensor:
+        if self.rerun:
+            return super().margin
+        # A recording cannot be made again on even data, and one outlier would hide the rest of its head.
+        margin, longer = self.allowed.clone(), self.by_pair(self.allowed, torch.maximum)
+        margin[..., self.rotation.writes[0]] = margin[..., self.rotation.writes[1]] = longer
+        return margin
+
     def by_pair(self, tensor: torch.Tensor, combine: Callable[..., torch.Tensor]) -> torch.Tensor:
         return combine(*(tensor[..., channels] for channels in self.rotation.writes))
-
-
-def wrapped(angle: torch.Tensor) -> torch.Tensor:
-    return (angle + math.pi) % math.tau - math.pi
-
-
-def unwrapped(angle: torch.Tensor, rate: torch.Tensor) -> torch.Tensor:
-    """For each row, the x with angle = x · rate, refined from the smallest rate up to lose no turn."""
-    order = rate.abs().argsort(1)
-    angle, rate = angle.gather(1, order), rate.gather(1, order)
-    estimate = torch.zeros(len(angle), dtype=torch.float64)
-    for column in range(angle.shape[1]):
-        step = wrapped(angle[:, column] - estimate * rate[:, column]) / rate[:, column]
-        estimate += step.nan_to_num(0, 0, 0)
-    return estimate
 
 
 class Turns:
@@ -91,12 +86,23 @@ class Turns:
         # A miss that is barely above the noise would otherwise fit a guess that predicts none.
         return (left <= 1.5 * self.noise + 0.03 * size) & ((left <= 0.75 * size) | ~self.off)
 
+    @cached_property
+    def angles(self) -> Angles:
+        angle = self.miss + self.position * self.omega
+        return Angles(*(t.numpy() for t in (angle, self.noise, self.position)))
+
     @property
     def places(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's batch row, and its index in the sequence."""
         piece, seq = self.seen.piece, self.seen.x.shape[1]
         return self.token // seq + piece.index[0].start, self.token % seq + piece.index[1].start
 
+    @property
+    def numbers(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The same, as the user counts them."""
+        (batch, seq), excerpt = self.places, self.seen.excerpt
+        return (excerpt[0][batch], excerpt[1][seq]) if excerpt else (batch, seq)
+
     def name(self, row: int) -> str:
-        batch, seq = (int(place[row]) for place in self.places)
+        batch, seq = (int(number[row]) for number in self.numbers)
         return f"token {seq} of batch row {batch}"

@@ -45,13 +45,18 @@ def unrotated(seen: Pairs) -> Explanation | None:
             "still-pairs",
             f"it does not rotate {pairs} of {len(wrong_pairs)}",
         )
+    by_zero = seen.located("position", "by-zero", "it turns {where} by zero, as if at position 0")
     if not (seen.is_linear and seen.rerun):
+        # A decoding step that stands still in every head has most likely lost its offset.
+        is_step = seen.case.seq == 1 or (seen.case.calls == "decoding" and bool(moved.any()))
+        if is_step and seen.is_linear and seen.covers(2):
+            return by_zero
         return seen.located("unwritten", "unrotated", "it does not rotate {where}")
     # A turn by zero still carries a NaN over to its partner; a skipped pair does not.
     marked = seen.input.clone()
     marked[..., seen.rotation.reads[0]] = torch.nan
     if seen.run(x=marked)[..., seen.rotation.writes[1]][seen.wrong.any(-1)].isnan().all():
-        return seen.located("position", "by-zero", "it turns {where} by zero, as if at position 0")
+        return by_zero
     return seen.located("unwritten", "skipped", "it skips {where}: the input values stay as they were")
 
 
