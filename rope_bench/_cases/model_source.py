@@ -28,12 +28,28 @@ def fetch_model(source: ModelSource) -> tuple[str, Reading]:
         return "model", understood("model", source)
     path = typed_path(source := str(source))
     with _refusing(source):
-        if path.exists() or path.suffix.lower() in (".json", ".gguf") or source.startswith((".", "/", "~")):
+        if is_local(source):
             folder = path if path.is_dir() else path.parent if path.name in _NAMED_BY_FOLDER else None
             return Path(os.path.realpath(folder)).name if folder else path.stem, read_path(path)
         if reading := read_repository(partial(_download, source)):
             return source, reading
         raise ValueError(f"the repository has no {', '.join(_NAMED_BY_FOLDER)}; for GGUF, give a local file")
+
+
+def is_local(source: str) -> bool:
+    path = typed_path(source)
+    return path.exists() or path.suffix.lower() in (".json", ".gguf") or source.startswith((".", "/", "~"))
+
+
+def config_file(source: str) -> Path:
+    """A config.json, given as itself, its folder or its repository."""
+    if is_local(source):
+        path = typed_path(source)
+        return path / "config.json" if path.is_dir() else path
+    with _refusing(source):
+        if found := _download(source, "config.json"):
+            return found
+        raise ValueError("the repository has no config.json")
 
 
 @contextmanager

@@ -123,7 +123,8 @@ def _axes(layer: Layer) -> Axes:
     if parameters["rope_type"] == "proportional":
         kept.setdefault("partial_rotary_factor", 1.0)
     if parameters["rope_type"] == "yarn" and "factor" not in kept:
-        kept["factor"] = layer.max_position_embeddings / kept["original_max_position_embeddings"]
+        context = layer.max_position_embeddings
+        kept["factor"] = context / kept.get("original_max_position_embeddings", context)
     same = layer.output_pairing == layer.pairing
     as_read = ("heads", "k_heads", "head_dim", "rotary_dim", "rotary_start", "pairing")
     values = {axis: getattr(layer, axis) for axis in as_read} | {

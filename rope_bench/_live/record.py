@@ -32,6 +32,7 @@ class _Attention:
     stated: Layer | None
     sources: dict[Operand, Source]
     window: int | None  # if other keys, such as compressed ones, follow those of a sliding window
+    has_misplaced_norm: bool
 
 
 class _ModelRaised(Exception):
@@ -39,7 +40,7 @@ class _ModelRaised(Exception):
 
 
 def record_model(model: nn.Module, config: Any = None) -> RecordedModel:
-    """`config` is a config.json's path, folder, dict or object, and defaults to the model's own.
+    """`config` is a config.json's path, folder, hub id, dict or object, and defaults to the model's own.
 
     Raises UsageError if the model cannot be recorded at all.
     """
@@ -99,11 +100,11 @@ def _survey(caller: Caller, tap: Tap, stated: Stated) -> dict[_Place, _Attention
         index, layer = layers[place]
         sources = {operand: find_source(received, operand, layer) for operand in _OPERANDS}
         module = caller.model.get_submodule(received.module)
+        has_misplaced_norm = bool(layer and layer.qk_norm) and not tap.late_norms.isdisjoint(module.modules())
         if layer:
-            has_misplaced_norm = bool(layer.qk_norm) and not tap.late_norms.isdisjoint(module.modules())
             _refuse_doubt(received, layer, sources, stated.guess, has_misplaced_norm)
         window = getattr(module, "sliding_window", None) if received.k.shape[1] > TRACED_TOKENS else None
-        attentions[place] = _Attention(index, layer, sources, window)
+        attentions[place] = _Attention(index, layer, sources, window, has_misplaced_norm)
 
     with _model_running():
         tap.run(call, receive, trace=True)
@@ -210,6 +211,7 @@ def _record(run: Run, tap: Tap, attentions: dict[_Place, _Attention], stated: St
                 stated=attention.stated,
                 before_error=0.0 if is_exact else rounding * float(before.abs().max()),
                 shows_magnitude=source.was_seen and not has_temperature,
+                has_misplaced_norm=attention.has_misplaced_norm,
             )
         )
     return recordings

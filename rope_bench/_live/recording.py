@@ -29,6 +29,7 @@ class Recording:
     stated: Layer | None  # what the config says of this layer; None if it should not rotate
     before_error: float  # how far any element of `before` may be from what was really rotated
     shows_magnitude: bool  # if not, `before` was scaled to suit the stated magnitude
+    has_misplaced_norm: bool  # the config puts a norm before the rotation, and the model after it
 
     @property
     def rope(self) -> Rope | None:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from rope_bench._cases.model_source import config_file
 from rope_bench._errors import UsageError
 from rope_reference._documents import config_mapping
 from rope_reference._families import families
@@ -56,8 +56,7 @@ def read_stated(given: Any, own: Any) -> Stated:
 
 def _loaded(config: Any) -> Mapping[str, Any]:
     if isinstance(config, str | os.PathLike):
-        path = Path(config).expanduser()
-        config = load_json(path / "config.json" if path.is_dir() else path)
+        config = load_json(config_file(os.fspath(config)))
     return config_mapping(config)
 
 
@@ -78,5 +77,7 @@ def _refusing() -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"{error.filename}: {error.strerror}") from None
+    except UsageError:
+        raise
     except ValueError as error:
         raise UsageError(f"the model's config: {error}") from None

@@ -48,7 +48,7 @@ class Tap(TorchFunctionMode):
         self._names = {module: name for name, module in model.named_modules()}
         self._running: list[nn.Module] = []
         self._fixed: set[nn.Module] = set()
-        self._vectors: dict[tuple[nn.Module, str, int], Tensor] = {}
+        self._vectors: dict[tuple[str, str, int], Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
         self._calls: Counter[nn.Module] = Counter()
         self._receive: Callable[[Received], None] = print
@@ -179,7 +179,8 @@ class Tap(TorchFunctionMode):
         """This module's own vector along the last axis. It has no small element, and any format holds it."""
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.ndim < 2:
             return tensor
-        key = (module, side, tensor.shape[-1])
+        # Its namesakes in other layers share it, so that right layers give equal recordings.
+        key = (re.sub(r"\.\d+\b", "", self._names[module], count=1), side, tensor.shape[-1])
         if key not in self._vectors:
             size, sign = torch.rand(2, tensor.shape[-1], generator=self._generator, device="cpu")
             self._vectors[key] = (32 + 96 * size).floor() / 64 * torch.where(sign < 0.5, -1, 1)

@@ -87,6 +87,7 @@ def _magnitude(seen: Pairs, gain: float) -> Explanation:
     guesses = [
         (1.0, "none", "the magnitude is not applied"),
         (due**2, "twice", "the magnitude is applied twice"),
+        (due * seen.case.head_dim**-0.5, "softmax", "the softmax's scale is applied too"),
     ]
     guesses += [(scaling.frequencies(other)[1], key, words) for other, key, words in misreadings(seen.case)]
     found = Explanation("magnitude", "scaled", f"pairs are scaled by {gain * due:.6g}, not {due:.6g}")

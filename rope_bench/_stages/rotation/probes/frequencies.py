@@ -13,13 +13,7 @@ from rope_bench._cases import scaling
 from rope_bench._cases.case import Case
 from rope_bench._cases.resolve import vary
 from rope_bench._stages.explanation import Explanation, numbered, probe
-from rope_bench._stages.rotation.probes.ladders import (
-    USUAL_FACTORS,
-    Angles,
-    Values,
-    frequencies_of,
-    usual_scalings,
-)
+from rope_bench._stages.rotation.probes.ladders import USUAL_FACTORS, Angles, Values, likely_scalings
 from rope_bench._stages.rotation.probes.pairs import ROUNDED, Turns
 from rope_reference._scaling import scaled_frequencies
 
@@ -116,10 +110,9 @@ def other_scaling(turns: Turns) -> Explanation | None:
     if case.source != "angles" or len(turns.omega) < _FEWEST_PAIRS:
         return None
     guesses = []
-    for keys in usual_scalings():
-        stated = ", ".join(f"{key}={value}" for key, value in keys.items() if key != "rope_type")
+    for keys, omega, _ in likely_scalings(turns.angles, case.base):
+        stated = ", ".join(f"{key}={value}" for key, value in keys.items() if not key.startswith("rope_"))
         sentence = f"it scales as {keys['rope_type']} does with {stated}"
-        omega = frequencies_of(case.rotary_dim, keys | {"rope_theta": case.base})[0]
         guesses.append(_Guess(omega, Explanation("frequency", "scaled-otherwise", sentence)))
     return _closest(turns, guesses)
 

@@ -5,15 +5,16 @@ An angle is known only within one turn, so each guess is tried against the angle
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from functools import lru_cache
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rope_reference._pairs import Array
-from rope_reference._scaling import Scaled, scaled_frequencies
+from rope_reference._scaling import scaled_frequencies
 
 Values: TypeAlias = NDArray[np.float64]
 USUAL_BASES = tuple(lead * 10.0**power for power in range(2, 9) for lead in (1, 5, 2))
@@ -26,7 +27,8 @@ _USUAL_RAMPS: tuple[dict[str, Any], ...] = (
     {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 1.0},
 )
 _LEAST_BASE, _LARGEST_BASE = 10.0, 1e11
-_TOO_NOISY = 0.5  # radians; such an angle could lose count of the turns
+_SCALINGS_KEPT = 48
+TOO_NOISY = 0.5  # radians; such an angle could lose count of the turns
 
 
 def wrapped(angle: Array) -> Array:
@@ -36,7 +38,7 @@ def wrapped(angle: Array) -> Array:
 def unwrapped(angle: Values, rate: Values, noise: Values) -> Values:
     """For each row, the x with angle = x · rate: least squares, from the smallest rate up to lose no turn."""
     order = np.abs(rate).argsort(1)
-    weight = np.where(noise < _TOO_NOISY, noise**-2.0, 0)
+    weight = np.where(noise < TOO_NOISY, noise**-2.0, 0)
     estimate, known = np.zeros(len(angle)), np.full(len(angle), 1e-300)
     for a, r, w in zip(*(np.take_along_axis(x, order, 1).T for x in (angle, rate, weight)), strict=True):
         known += w * r**2
@@ -118,13 +120,31 @@ class Angles:
         return list(dict.fromkeys([*USUAL_BASES, *rounded]))
 
 
-def usual_scalings() -> Iterator[dict[str, Any]]:
-    """As a config's rope_parameters, less the base. The commonest come first."""
-    yield from ({"rope_type": "linear", "factor": factor} for factor in USUAL_FACTORS)
-    for context, factor, ramp in itertools.product(_USUAL_CONTEXTS, USUAL_FACTORS, _USUAL_RAMPS):
-        yield {**ramp, "factor": factor, "original_max_position_embeddings": context}
+class Ladder(NamedTuple):
+    keys: dict[str, Any]  # as in a config's rope_parameters
+    omega: Values
+    magnitude: float
 
 
-def frequencies_of(width: int, parameters: dict[str, Any]) -> Scaled:
+def ladder_of(width: int, base: float, **scaling: Any) -> Ladder:
     """For a scaling that does not depend on the length."""
-    return scaled_frequencies(width, parameters, max_position_embeddings=1, seq_len=None)
+    keys = {"rope_type": "default", "rope_theta": base} | scaling
+    return Ladder(keys, *scaled_frequencies(width, keys, max_position_embeddings=1, seq_len=None))
+
+
+@lru_cache(maxsize=16)
+def _usual_ladders(width: int, base: float) -> list[Ladder]:
+    scalings = [{"rope_type": "linear", "factor": factor} for factor in USUAL_FACTORS]
+    scalings += [
+        {**ramp, "factor": factor, "original_max_position_embeddings": context}
+        for context, factor, ramp in itertools.product(_USUAL_CONTEXTS, USUAL_FACTORS, _USUAL_RAMPS)
+    ]
+    scalings += [{"rope_type": "proportional", "partial_rotary_factor": share} for share in (0.25, 0.5, 0.75)]
+    return [ladder_of(width, base, **scaling) for scaling in scalings]
+
+
+def likely_scalings(angles: Angles, base: float) -> list[Ladder]:
+    """Those of the usual scalings that come closest, the commonest first."""
+    ladders = _usual_ladders(2 * angles.angle.shape[1], base)
+    costs = angles.thinned(6).cost(np.stack([ladder.omega for ladder in ladders]))
+    return [ladders[place] for place in np.sort(costs.argsort(kind="stable")[:_SCALINGS_KEPT])]

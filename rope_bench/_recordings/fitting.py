@@ -1,0 +1,215 @@
+"""Which RoPE made a dump. Its span comes from the pairs' lengths, and its frequencies from their angles."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from rope_bench._recordings.dump import Dump
+from rope_bench._recordings.judging import passes, turns_of
+from rope_bench._stages.rotation.probes.ladders import (
+    USUAL_BASES,
+    USUAL_FACTORS,
+    Angles,
+    Ladder,
+    Values,
+    ladder_of,
+    likely_scalings,
+    unwrapped,
+    wrapped,
+)
+from rope_bench._stages.rotation.probes.spans import Span, spans_of
+from rope_bench._stages.stage import dtype_name
+from rope_reference._bound import FORMATS
+from rope_reference._layer import Layer
+from rope_reference._scaling import ladder
+from rope_reference._sections import pair_axes
+
+_PLAIN_BASE = 10000.0
+_STILL = 1e-30  # the frequency of a pair that does not turn
+_NEAREST_TOKENS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    layer: Layer
+    keys: dict[str, Any]  # a config's rope_parameters; empty if none give these frequencies
+    angles: Angles  # as measured
+    shift: int = 0  # what must be added to the positions
+    has_rivals: bool = False  # other keys fit as well
+    holds: bool = True  # if not, it is only the closest
+    rounded_to: str = ""  # the format that holds all its frequencies, which no formula would give
+
+
+def plain_layer(head_dim: int, span: Span, **changes: Any) -> Layer:
+    settings = {"rope_parameters": ladder_of(span.rotary_dim, _PLAIN_BASE).keys} | changes
+    return Layer(
+        heads=1, k_heads=1, head_dim=head_dim, max_position_embeddings=1, **span._asdict(), **settings
+    )
+
+
+def by_factors(omega: Values, magnitude: float) -> dict[str, Any]:
+    """The rope_parameters for any frequencies."""
+    factors = ladder(_PLAIN_BASE, 2 * len(omega)) / np.maximum(omega, _STILL)
+    keys = {"rope_type": "factors", "rope_theta": _PLAIN_BASE, "freq_factors": factors.tolist()}
+    return keys | {"attention_factor": magnitude}
+
+
+def shifted(dump: Dump, shift: int) -> Dump:
+    return replace(dump, positions=dump.positions + shift, known_dtype=dump.dtype) if shift else dump
+
+
+def fit(excerpt: Dump) -> Fit | None:
+    """None if no pairs keep their lengths."""
+    spans = spans_of(*excerpt.values, dtype_name(excerpt.dtype))
+    head_dim = excerpt.before.shape[-1]
+    # Of the widths that slow pairs leave open, models have the round ones.
+    spans.sort(key=lambda span: (-math.gcd(span.rotary_start, 8), span.rotary_dim))
+    usual = [span for span in spans if span.rotary_dim % 8 == 0 or span.rotary_dim == head_dim] or spans
+    fitters = [
+        _Fitter(excerpt, span, conjugate)
+        for conjugate in (False, True)
+        for span in dict.fromkeys([*usual[:3], *usual[-1:]])
+    ]
+    keyed = []
+    for found in (found for fitter in fitters for found in fitter.by_keys()):
+        if found.keys["rope_theta"] in USUAL_BASES:
+            return found
+        keyed.append(found)
+    if keyed:
+        return min(keyed, key=lambda found: len(f"{found.keys['rope_theta']:.8e}".partition("e")[0].rstrip("0")))
+    fitters.sort(key=lambda fitter: fitter.rates.sum() < 0)
+    if found_freely := next((found for fitter in fitters for found in fitter.freely()), None):
+        return found_freely
+    return fitters[0].closest() if fitters else None
+
+
+class _Fitter:
+    def __init__(self, excerpt: Dump, span: Span, conjugate: bool) -> None:
+        self.excerpt, self.width = excerpt, span.rotary_dim
+        self.layer = plain_layer(excerpt.before.shape[-1], span, conjugate=conjugate)
+        self.gain, self.slack = span.gain(*excerpt.values), 4 * FORMATS[dtype_name(excerpt.dtype)].roundoff
+        self.slack = min(self.slack, self.slack / 4 + 2.0**-21)
+        farthest = excerpt.positions.abs().amax(0, keepdim=True)
+        turns = turns_of(replace(excerpt, positions=farthest), self.layer)
+        by_axis = [
+            replace(turns.angles, position=np.broadcast_to(axis[:, None], turns.miss.shape))
+            for axis in excerpt.positions.flatten(1)[:, turns.token].double().numpy()
+        ]
+        self.angles, self.sections = by_axis[0], dict[str, Any]()
+        if not (excerpt.positions == excerpt.positions[0]).all():
+            self._choose_axes(by_axis)
+        self.rates = self.angles.rates(near=np.zeros(self.width // 2))
+
+    def _choose_axes(self, by_axis: list[Angles]) -> None:
+        still, pairs = np.zeros(self.width // 2), np.arange(self.width // 2)
+        costs = np.stack([np.square(each.misses(each.rates(still))).sum(0) for each in by_axis])
+        fitting = costs <= 1.15 * costs.min(0) + 0.05
+        axes = costs.argmin(0)
+        for counts in itertools.product(range(len(pairs) // len(by_axis) + 2), repeat=len(by_axis) - 1):
+            turns = pair_axes("alternating", (len(pairs), *counts), len(pairs))
+            if min(counts) > 1 and fitting[turns, pairs].all():
+                axes, self.sections = turns, {"mrope_interleaved": True}
+        if not self.sections:
+            # A pair that turns too little to tell goes with its neighbour.
+            for pair in pairs[1:]:
+                axes[pair] = axes[pair - 1] if fitting[axes[pair - 1], pair] else axes[pair]
+        if self.sections or (np.diff(axes) >= 0).all():
+            self.sections["mrope_section"] = np.bincount(axes, minlength=len(by_axis)).tolist()
+        order, sizes = zip(*((int(axis), len(list(run))) for axis, run in itertools.groupby(axes)), strict=True)
+        order, sizes = (order, sizes) if len(order) > 1 else (order * 2, (1, len(pairs) - 1))
+        self.layer = replace(self.layer, section_layout="blocked", sections=sizes, axis_order=order)
+        positions = np.stack([each.position[:, 0] for each in by_axis])[axes].T
+        self.angles = replace(self.angles, position=positions)
+
+    def by_keys(self) -> Iterator[Fit]:
+        """At the given positions, or else at those that all lie further on."""
+        ladders = self._ladders(self.angles)
+        if self.angles.fit(ladders[0].omega) and (found := self._holding(self._keyed(ladders))):
+            yield found
+        elif len(np.unique(self.angles.position)) > 1 and not self.angles.fit(self.rates):
+            first = (own := self.angles.in_order())[:1]
+            since = Angles(own.angle - first.angle, own.noise + first.noise, own.position - first.position)
+            ladders = self._ladders(since)
+            misses = wrapped(own.angle - own.position * ladders[0].omega)
+            shifts = unwrapped(misses, np.broadcast_to(ladders[0].omega, misses.shape), own.noise)
+            shift = round(float(np.median(shifts)))
+            if 0 < abs(shift) < 2**30 and since.fit(ladders[0].omega):
+                angles = replace(self.angles, position=self.angles.position + shift)
+                moved = replace(self._keyed(self._ladders(angles)), angles=angles, shift=shift)
+                yield from filter(None, [self._holding(moved)])
+
+    def freely(self) -> Iterator[Fit]:
+        rates, distances = self.rates, np.abs(self.angles.position).max(0)
+        if len(np.unique(self.angles.position[self.angles.position != 0])) == 1:
+            rates = np.where(rates < 0, rates + math.tau / distances, rates)
+        magnitude = 1.0 if math.isclose(self.gain, 1, rel_tol=self.slack) else self.gain
+        layer = replace(self.layer, rope_parameters=by_factors(rates, magnitude))
+        if found := self._holding(Fit(layer, {}, self.angles)):
+            name = self._rounded_to(rates)
+            yield replace(self.closest(), rounded_to=name) if name else found
+
+    def _rounded_to(self, rates: Values) -> str:
+        for name in ("bfloat16", "float16"):
+            is_sharp = self.angles.doubts() < rates * FORMATS[name].roundoff / 2
+            rounded = torch.tensor(rates).to(getattr(torch, name)).double().numpy()
+            if is_sharp.sum() >= 4 and self.angles.cost(rounded) <= 2 * self.angles.cost(rates) + 0.05:
+                return name
+        return ""
+
+    def closest(self) -> Fit:
+        """What the nearest tokens follow, for the probes to say where the others leave it."""
+        nearest = self.angles.in_order()[: _NEAREST_TOKENS * len(self.excerpt.positions[0])]
+        ladders = self._ladders(nearest)
+        found = replace(self._keyed(ladders), holds=False, has_rivals=False)
+        return found if nearest.fit(ladders[0].omega) else replace(found, keys={})
+
+    def _holding(self, found: Fit) -> Fit | None:
+        return found if passes(shifted(self.excerpt, found.shift), found.layer) else None
+
+    def _ladders(self, angles: Angles) -> list[Ladder]:
+        """Those that fit best, the plainest first."""
+        few, unscaled = angles.thinned(), partial(ladder, width=self.width)
+        bases = few.bases(unscaled)
+        ladders = [ladder_of(self.width, base) for base in bases]
+        likelihoods = few.likelihood(np.stack([each.omega for each in ladders]))
+        likely = [bases[place] for place in np.argsort(-likelihoods, kind="stable")]
+        usual = [base for base in likely if base in USUAL_BASES][:2]
+        for base in dict.fromkeys([*usual, _PLAIN_BASE, *(float(f"{likely[0]:.{n}g}") for n in (2, 3))]):
+            ladders += likely_scalings(angles, base)
+        first = few[:, :1]
+        if not first.fit(np.ones(1)):  # linear scaling slows even the first pair
+            factors = [*USUAL_FACTORS, float(f"{1 / max(first.rates(np.zeros(1))[0], _STILL):.4g}")]
+            factor = factors[first.closest([np.array([1 / factor]) for factor in factors])[0]]
+            for base in few.bases(lambda base: unscaled(base) / factor):
+                ladders.append(ladder_of(self.width, base, rope_type="linear", factor=factor))
+        best = [ladders[place] for place in angles.thinned(64).closest([each.omega for each in ladders])]
+        return sorted(
+            best,
+            key=lambda each: (
+                not math.isclose(each.magnitude, self.gain, rel_tol=self.slack),
+                each.keys["rope_theta"] not in USUAL_BASES,
+            ),
+        )
+
+    def _keyed(self, ladders: list[Ladder]) -> Fit:
+        keys, omega, magnitude = ladders[0]
+        parameters = keys
+        if not math.isclose(magnitude, self.gain, rel_tol=self.slack):
+            rounded = (float(f"{self.gain:.{digits}g}") for digits in range(1, 18))
+            gain = next(each for each in rounded if math.isclose(each, self.gain, rel_tol=self.slack / 4))
+            if keys["rope_type"] == "yarn":
+                parameters = keys = keys | {"attention_factor": gain}
+            else:
+                parameters = by_factors(omega, gain)
+        has_rivals = keys["rope_type"] != "default" and any(
+            not np.allclose(other.omega, omega, rtol=0.01, atol=0) and other.magnitude == magnitude
+            for other in ladders
+        )
+        layer = replace(self.layer, rope_parameters=parameters)
+        return Fit(layer, keys | self.sections, self.angles, has_rivals=has_rivals)
