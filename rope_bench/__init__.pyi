@@ -1,3 +1,5 @@
+from ._api import inspect as inspect
+from ._api import inspect_model as inspect_model
 from ._api import load_results as load_results
 from ._api import perf as perf
 from ._api import verify as verify

@@ -1,8 +1,9 @@
-"""`verify`, `perf` and their stored results, from Python."""
+"""`verify`, `perf`, `inspect` and their stored results, from Python."""
 
+import functools
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from rope_bench._cases.selection import Command
 from rope_bench._cases.spelling import spelled_axes
 from rope_bench._devices import DEFAULT_CACHE
 from rope_bench._errors import Unavailable, UsageError
+from rope_bench._reports.answers import answer_of
 from rope_bench._reports.verdict import missing_rows, verdict_of
 from rope_bench._results.reading import flat_rows, read_run
 from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, AnyPath, request_for
@@ -59,6 +61,56 @@ def perf(
 ) -> pd.DataFrame:
     """Check and time each workload, and return one row for each. The arguments are those of `verify`."""
     return _run("perf", **locals())
+
+
+def inspect(
+    before: object,
+    after: object,
+    *,
+    positions: object = None,
+    model: ModelSource | None = None,
+    order: str = "bshd",
+    part: str | None = None,
+    head_dim: int | None = None,
+    shape: Sequence[int] = (),
+    dtype: object = None,
+    out: AnyPath | None = None,
+) -> pd.DataFrame:
+    """Judge q or k from before and after its rotation, as arrays, tensors or files. Returns one row.
+
+    With no model, the row says which RoPE it is. Raises Unavailable if the recording cannot tell.
+    """
+    from rope_bench._recordings.files import Raw
+    from rope_bench._recordings.of_dumps import inspect_dump
+
+    options: dict[str, Any] = {"positions": positions, "model": model, "order": order, "part": part}
+    raw = Raw(shape, str(dtype or ""))
+    return _inspected(
+        functools.partial(inspect_dump, before, after, head_dim=head_dim, raw=raw, **options), out
+    )
+
+
+def inspect_model(
+    model: Any, *, config: ModelSource | None = None, out: AnyPath | None = None
+) -> pd.DataFrame:
+    """Check that a torch model rotates as its config says. Returns a row for each layer, q or k, and use.
+
+    Raises Unavailable if nothing failed, but a use could not be recorded or a key could not be read.
+    """
+    from rope_bench._recordings.of_models import inspect_live
+
+    return _inspected(functools.partial(inspect_live, model, config), out)
+
+
+def _inspected(find: Callable[[], Any], out: AnyPath | None) -> pd.DataFrame:
+    from rope_bench._runs.inspection import store
+
+    with tempfile.TemporaryDirectory() as folder:
+        store(find, path := Path(out) if out else Path(folder, "run.jsonl"))
+        run = read_run(path)
+    if (verdict := verdict_of([run])).exit_status == 3:
+        raise Unavailable("; ".join([answer_of(run).headline, *verdict.problems]))
+    return flat_rows([run])
 
 
 def load_results(*paths: AnyPath, partial: bool = False) -> pd.DataFrame:

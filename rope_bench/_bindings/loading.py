@@ -134,6 +134,13 @@ def _needs_arguments(target: object) -> bool:
     return False
 
 
+def user_object(place: str, name: str) -> object:
+    """From a Python file or a module."""
+    if is_python(place) and not typed_path(place).is_file():
+        raise UsageError(f"{place}: no such file")
+    return _attribute(_user_module(place), place, name)
+
+
 def _user_module(place: str) -> ModuleType:
     try:
         return _import_file(typed_path(place).absolute()) if is_python(place) else _import_module(place)

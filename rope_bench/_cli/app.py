@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rope_bench._cli import listing, reporting, running
+from rope_bench._cli import inspecting, listing, reporting, running
 from rope_bench._errors import HarnessFault, UsageError
 from rope_bench._reports.console import Terminal, say_line
 from rope_bench._version import __version__
@@ -27,6 +27,8 @@ app = typer.Typer(
 for command in (
     running.verify,
     running.perf,
+    inspecting.inspect,
+    inspecting.inspect_model,
     reporting.report,
     reporting.compare,
     running.audit,

@@ -27,14 +27,14 @@ _BACKEND = (
     f"Repeatable. Default: those of {', '.join(BUILT_IN)} that run here; "
     "for perf --model, the installed libraries too."
 )
-_MODEL = "A config.json, params.json or GGUF file, a model's folder or a Hugging Face id."
+MODEL = "A config.json, params.json or GGUF file, a model's folder or a Hugging Face id."
 _DEVICE = f"{KINDS_IN_WORDS}; for OpenCL also a number or part of a name."
 _NO_ISOLATE = "Run kernels in this process, for a debugger or to see their prints."
 _CACHE = "model: the caches are as in a layer of a model. cold: all data starts in memory."
 
 Backends = Annotated[_Texts, _what("--backend -b [LABEL=]BACKEND", _BACKEND)]
 Suites = Annotated[_Texts, _what("--suite -s SUITE", "A name from `suites`, or a TOML file. Repeatable.")]
-Models = Annotated[_Texts, _what("--model MODEL", _MODEL)]
+Models = Annotated[_Texts, _what("--model MODEL", MODEL)]
 Settings = Annotated[_Texts, _what("--set AXIS=V1,V2", "Replace an axis's values in every grid. Repeatable.")]
 Cases = Annotated[
     _Texts, _what("--case CASE", "One case, as a finding prints it, or by its id in the suite.")

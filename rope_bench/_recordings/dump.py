@@ -140,8 +140,12 @@ class Dump:
         order = list(layer.axis_order or range(len(layer.sections) or 1))
         if len(self.positions) == 1 or (self.positions == self.positions[0]).all():
             return self.positions[:1].expand(len(order), -1, -1)
-        if len(self.positions) != max(order) + 1 and not (layer.axis_order and len(self.positions) > max(order)):
-            raise UsageError(f"the positions have {len(self.positions)} axes, but the RoPE has {max(order) + 1}")
+        if len(self.positions) != max(order) + 1 and not (
+            layer.axis_order and len(self.positions) > max(order)
+        ):
+            raise UsageError(
+                f"the positions have {len(self.positions)} axes, but the RoPE has {max(order) + 1}"
+            )
         return self.positions[order]
 
     def _start(self, piece: Piece, evidence: Evidence) -> Bounded:
@@ -167,7 +171,9 @@ class Dump:
 
 
 def _holds(dtype: torch.dtype, values: Tensor) -> bool:
-    return values.dtype == dtype or bool(((values.to(dtype).to(values.dtype) == values) | values.isnan()).all())
+    return values.dtype == dtype or bool(
+        ((values.to(dtype).to(values.dtype) == values) | values.isnan()).all()
+    )
 
 
 def _spread(size: int, count: int, wanted: Sequence[int]) -> Tensor:

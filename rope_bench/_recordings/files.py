@@ -52,7 +52,9 @@ def file_and_key(source: str | os.PathLike[str]) -> tuple[Path, str]:
 def stored(source: Any, name: str, raw: Raw, cleanup: ExitStack) -> Stored:
     """`name` is for a tensor that is no file."""
     if not isinstance(source, str | os.PathLike):
-        tensor = source.detach() if isinstance(source, torch.Tensor) else _from_numpy(name, np.asarray(source))
+        tensor = (
+            source.detach() if isinstance(source, torch.Tensor) else _from_numpy(name, np.asarray(source))
+        )
         return Stored(name, lambda: tensor)
     path, key = file_and_key(source)
     name = f"{path.name}:{key}" if key else path.name
@@ -182,5 +184,7 @@ def _from_bytes(path: Path, raw: Raw) -> torch.Tensor:
         raise UsageError(f"--shape must hold positive sizes, not {list(raw.shape)}")
     if size != due:
         why = "it is cut off, or the shape or dtype is wrong" if size < due else "the shape or dtype is wrong"
-        raise UsageError(f"{path} has {size:,} bytes, but {list(raw.shape)} of {raw.dtype} takes {due:,}: {why}")
+        raise UsageError(
+            f"{path} has {size:,} bytes, but {list(raw.shape)} of {raw.dtype} takes {due:,}: {why}"
+        )
     return _from_numpy(str(path), np.memmap(path, mode="r")).view(dtype).view(*raw.shape)

@@ -82,7 +82,9 @@ def fit(excerpt: Dump) -> Fit | None:
             return found
         keyed.append(found)
     if keyed:
-        return min(keyed, key=lambda found: len(f"{found.keys['rope_theta']:.8e}".partition("e")[0].rstrip("0")))
+        return min(
+            keyed, key=lambda found: len(f"{found.keys['rope_theta']:.8e}".partition("e")[0].rstrip("0"))
+        )
     fitters.sort(key=lambda fitter: fitter.rates.sum() < 0)
     if found_freely := next((found for fitter in fitters for found in fitter.freely()), None):
         return found_freely
@@ -121,7 +123,9 @@ class _Fitter:
                 axes[pair] = axes[pair - 1] if fitting[axes[pair - 1], pair] else axes[pair]
         if self.sections or (np.diff(axes) >= 0).all():
             self.sections["mrope_section"] = np.bincount(axes, minlength=len(by_axis)).tolist()
-        order, sizes = zip(*((int(axis), len(list(run))) for axis, run in itertools.groupby(axes)), strict=True)
+        order, sizes = zip(
+            *((int(axis), len(list(run))) for axis, run in itertools.groupby(axes)), strict=True
+        )
         order, sizes = (order, sizes) if len(order) > 1 else (order * 2, (1, len(pairs) - 1))
         self.layer = replace(self.layer, section_layout="blocked", sections=sizes, axis_order=order)
         positions = np.stack([each.position[:, 0] for each in by_axis])[axes].T

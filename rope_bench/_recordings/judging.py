@@ -63,7 +63,9 @@ def _judged_under(dump: Dump, layer: Layer, contract: Contract) -> "Judgement":
         ratios[piece.index[:2]] = ratios[piece.index[:2]].maximum(found.ratio.amax((2, 3)))
 
     operation = dump.operation(layer)
-    return Judgement(dump, layer, operation, contract, judge(operation, dump.evidence(contract), watch), ratios)
+    return Judgement(
+        dump, layer, operation, contract, judge(operation, dump.evidence(contract), watch), ratios
+    )
 
 
 @dataclass(frozen=True, eq=False)

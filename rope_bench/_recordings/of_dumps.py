@@ -53,9 +53,15 @@ class _Given:
             return None
         own, count = self.dump(heads).before.shape[2], other.before.shape[2]
         if count in heads.counts and own not in heads.counts:
-            raise UsageError(f"read as {self.order}, the tensors do not have the model's {count} heads; give --order {order}")
-        sentence = f"it is right only if its axes are {order}, not {self.order}. If they are, give --order {order}"
-        return Explanation("layout", "other-order", f"{sentence}; if not, positions count along the wrong axis")
+            raise UsageError(
+                f"read as {self.order}, the tensors do not have the model's {count} heads; give --order {order}"
+            )
+        sentence = (
+            f"it is right only if its axes are {order}, not {self.order}. If they are, give --order {order}"
+        )
+        return Explanation(
+            "layout", "other-order", f"{sentence}; if not, positions count along the wrong axis"
+        )
 
 
 def inspect_dump(
@@ -92,12 +98,16 @@ def inspect_dump(
 def _against(given: _Given, model: Reading, part: str | None, head_dim: int | None) -> Row:
     choices = list(_parts(given, model, part, head_dim))
     if len(choices) > 1:
-        choices.sort(key=lambda each: judge(each[2].sample.operation(each[1]), each[2].sample.evidence(LOOSEST)).wrong)
+        choices.sort(
+            key=lambda each: judge(each[2].sample.operation(each[1]), each[2].sample.evidence(LOOSEST)).wrong
+        )
     name, layer, dump = choices[0]
     found = judged(dump, layer)
     row, remarks = rows.judged_row(found) | {"part": name}, [*model.notes]
     if others := [other for other, own, _ in choices[1:] if own != layer]:
-        remarks.append(f"It is closest to {name}. If it comes from {' or '.join(others)}, say so with --part.")
+        remarks.append(
+            f"It is closest to {name}. If it comes from {' or '.join(others)}, say so with --part."
+        )
     if not found.errors.worst:
         if why := found.why_unsettled():
             return row | rows.unsettled(why)
@@ -105,13 +115,17 @@ def _against(given: _Given, model: Reading, part: str | None, head_dim: int | No
     heads = Heads(layer.head_dim, (layer.heads, layer.k_heads))
     mistake = given.other_order(heads, lambda other: passes(other, layer)) or _mistake(found)
     if mistake.cause == "pairing" and model.guess:
-        return row | rows.unsettled(f"{model.guess} The dump pairs otherwise: state rope_interleave in its config")
+        return row | rows.unsettled(
+            f"{model.guess} The dump pairs otherwise: state rope_interleave in its config"
+        )
     if given.positions is None and mistake.cause in ("position", "unknown"):
         remarks.insert(0, _GIVE_POSITIONS)
     return row | rows.as_fitted(fit(found.excerpt)) | rows.failed(mistake) | rows.remarked(remarks)
 
 
-def _parts(given: _Given, model: Reading, part: str | None, head_dim: int | None) -> Iterator[tuple[str, Layer, Dump]]:
+def _parts(
+    given: _Given, model: Reading, part: str | None, head_dim: int | None
+) -> Iterator[tuple[str, Layer, Dump]]:
     """Those whose heads the tensors can hold. They may hold the rotated channels alone."""
     layers = model.layers | model.disputed
     if part:
@@ -125,10 +139,14 @@ def _parts(given: _Given, model: Reading, part: str | None, head_dim: int | None
             head_dim == whole.rotary_dim or last in (whole.rotary_dim, whole.rotary_dim * whole.heads)
         )
         is_whole = last in (whole.head_dim, *(whole.head_dim * count for count in counts)) and not head_dim
-        layer = replace(whole, head_dim=whole.rotary_dim, rotary_start=0) if is_span and not is_whole else whole
+        layer = (
+            replace(whole, head_dim=whole.rotary_dim, rotary_start=0) if is_span and not is_whole else whole
+        )
         try:
             if head_dim not in (None, layer.head_dim):
-                raise UsageError(f"--head-dim is {head_dim}, but the model's heads have {whole.head_dim} channels")
+                raise UsageError(
+                    f"--head-dim is {head_dim}, but the model's heads have {whole.head_dim} channels"
+                )
             # In latent attention, all heads share the rotated part of k.
             dump = given.dump(Heads(layer.head_dim, counts if layer is whole else (*counts, 1)))
             dump.operation(layer)
@@ -144,11 +162,15 @@ def _parts(given: _Given, model: Reading, part: str | None, head_dim: int | None
 def _mistake(found: Judgement) -> Explanation:
     layer, excerpt = found.layer, found.excerpt
     span = Span(layer.rotary_start, layer.rotary_dim, layer.pairing, layer.output_pairing)
-    if not span.holds(*excerpt.values, dtype_name(excerpt.dtype)) and (other := no_rotation(*excerpt.values, span)):
+    if not span.holds(*excerpt.values, dtype_name(excerpt.dtype)) and (
+        other := no_rotation(*excerpt.values, span)
+    ):
         return other
     if passes(excerpt.swapped(), layer):
         if found.operation.rotation.magnitude != 1 or layer.pairing != layer.output_pairing:
-            return Explanation("direction", "swapped", "the two tensors are swapped: give the one before RoPE first")
+            return Explanation(
+                "direction", "swapped", "the two tensors are swapped: give the one before RoPE first"
+            )
         sentence = "pairs turn the wrong way: the sign of the sine is flipped, or the two tensors are swapped"
         return Explanation("direction", "sine-flipped", sentence)
     return found.mistake()
@@ -160,7 +182,9 @@ def _alone(given: _Given, heads: Heads) -> Row:
     if row["status"] != "pass" and (mistake := given.other_order(heads, _fits)):
         return rows.unjudged_row(dump) | rows.failed(mistake)
     if not (heads.size or row.get("config")) and dump.before.shape[-1] > _WIDEST_USUAL_HEAD:
-        row |= rows.remarked(["If the last axis holds several heads, give --head-dim.", *row.get("remarks", "").splitlines()])
+        row |= rows.remarked(
+            ["If the last axis holds several heads, give --head-dim.", *row.get("remarks", "").splitlines()]
+        )
     return row
 
 
@@ -172,13 +196,19 @@ def _fitted_row(dump: Dump, has_positions: bool) -> Row:
     row, (before, after) = rows.unjudged_row(dump), dump.sample.values
     if not changed_channels(before, after, dtype_name(dump.dtype)) and after.isfinite().all():
         if dump.positions.any() and before.any():
-            return row | rows.failed(Explanation("unwritten", "unrotated", "nothing rotates: the two tensors are equal"))
+            return row | rows.failed(
+                Explanation("unwritten", "unrotated", "nothing rotates: the two tensors are equal")
+            )
         return row | rows.unsettled("nothing turns, as at position 0 or in zeros; dump later tokens")
     if not (best := fit(dump.sample)):
         sentence = "no RoPE fits: under no pairing do the pairs keep their lengths, so more than a rotation lies between"
-        return row | rows.failed(no_rotation(before, after, None) or Explanation("unknown", "no-fit", sentence))
+        return row | rows.failed(
+            no_rotation(before, after, None) or Explanation("unknown", "no-fit", sentence)
+        )
     if not best.holds and (why := _why_unfitted(dump, best, has_positions)):
-        return row | rows.unsettled(why) | rows.as_fitted(replace(best, keys={})) | {"measured_frequencies": []}
+        return (
+            row | rows.unsettled(why) | rows.as_fitted(replace(best, keys={})) | {"measured_frequencies": []}
+        )
     found = judged(shifted(dump, 0 if has_positions else best.shift), best.layer)
     if found.errors.worst and best.holds and not best.shift and (again := fit(found.excerpt)) and again.holds:
         best, found = again, judged(dump, again.layer)  # the sample had missed its most telling tokens
@@ -189,7 +219,9 @@ def _fitted_row(dump: Dump, has_positions: bool) -> Row:
         sentence = f"its frequencies are rounded to {best.rounded_to}, as by a cast of inv_freq"
         return row | rows.failed(Explanation("angle-precision", "rounded-frequencies", sentence))
     if found.errors.worst:
-        return row | rows.failed(found.mistake().qualified("fitted", before="against the RoPE that fits best, "))
+        return row | rows.failed(
+            found.mistake().qualified("fitted", before="against the RoPE that fits best, ")
+        )
     if why := found.why_unsettled():
         return row | rows.unsettled(why)
     return row | rows.remarked([*_remarks_on(best), *found.unjudged()])

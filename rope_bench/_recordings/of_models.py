@@ -18,7 +18,9 @@ from rope_bench._stages.rotation.probes.spans import Span
 from rope_reference._documents import Config
 
 _ROTATES = Explanation("span", "rotates", "it rotates, although by its config this layer does not")
-_LATE_NORM = Explanation("norm", "norm-after", "the norm comes after the rotation, but by its config before it")
+_LATE_NORM = Explanation(
+    "norm", "norm-after", "the norm comes after the rotation, but by its config before it"
+)
 
 
 def inspect_live(model: torch.nn.Module, config: Config | None, name: str = "") -> Inspection:
@@ -28,11 +30,20 @@ def inspect_live(model: torch.nn.Module, config: Config | None, name: str = "") 
     for each in recorded.recordings:
         # Most layers are recorded alike, to the bit.
         tensors = (t.double().numpy().tobytes() for t in (each.before, each.after, each.positions))
-        key = (each.operand, each.use, repr(each.stated), each.shows_magnitude, each.has_misplaced_norm, *tensors)
+        key = (
+            each.operand,
+            each.use,
+            repr(each.stated),
+            each.shows_magnitude,
+            each.has_misplaced_norm,
+            *tensors,
+        )
         if key not in found:
             found[key] = _row(each)
-        place = {"layer": each.layer, "module": each.module, "operand": each.operand, "grid": each.use}
-        table.append(found[key] | place | {"case": f"{each.module} {each.operand} {each.use}"})
+        place = {"layer": each.layer, "module": each.module, "operand": each.operand, "use": each.use}
+        table.append(
+            found[key] | place | {"grid": "model", "case": f"{each.module} {each.operand} {each.use}"}
+        )
     device = next(str(parameter.device) for parameter in model.parameters() if not parameter.is_meta)
     return Inspection(name or type(model).__name__, table, "its config", device, list(recorded.gaps))
 

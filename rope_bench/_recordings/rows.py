@@ -49,14 +49,24 @@ def judged_row(judged: Judgement) -> Row:
     if len(wrong := judged.wrong_tokens):
         batch, token = wrong[0].tolist()
         position = int(judged.dump.positions[:, batch, token].max())
-        return row | {"wrong_tokens": len(wrong), "first_wrong_token": token, "first_wrong_position": position}
+        return row | {
+            "wrong_tokens": len(wrong),
+            "first_wrong_token": token,
+            "first_wrong_position": position,
+        }
     terms = ROTATION.ladders(judged.operation.case)
     contract = " ".join(f"{term}={getattr(judged.contract, term)}" for term in terms)
     return row | {"status": "pass", "contract": contract, "wrong_tokens": 0}
 
 
 def failed(found: Explanation) -> Row:
-    return {"status": "fail", "cause": found.cause, "reason": found.sentence, KEY: found.key, SYMPTOM: Symptom.VALUES}
+    return {
+        "status": "fail",
+        "cause": found.cause,
+        "reason": found.sentence,
+        KEY: found.key,
+        SYMPTOM: Symptom.VALUES,
+    }
 
 
 def unsettled(why: str) -> Row:
@@ -120,7 +130,10 @@ def _along_tokens(judged: Judgement) -> Row:
     ratios = judged.ratios.flatten()[order]
     runs = torch.arange(len(order)).tensor_split(min(len(order), _POINTS))
     worst = torch.stack([run[ratios[run].argmax()] for run in runs])
-    return {"token_positions": positions[order][worst].tolist(), "token_ratios": _short(ratios[worst].numpy())}
+    return {
+        "token_positions": positions[order][worst].tolist(),
+        "token_ratios": _short(ratios[worst].numpy()),
+    }
 
 
 def _short(values: Values) -> list[float]:

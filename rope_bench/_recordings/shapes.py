@@ -25,15 +25,23 @@ def arranged(before: Stored, after: Stored, order: str, heads: Heads) -> tuple[O
     shapes = [list(each.open().shape) for each in (before, after)]
     if heads.size is None and len(shapes[0]) != len(shapes[1]):
         heads = Heads(max(shapes, key=len)[-1])
-    axes = [_axes(each.name, shape, order, heads) for each, shape in zip((before, after), shapes, strict=True)]
+    axes = [
+        _axes(each.name, shape, order, heads) for each, shape in zip((before, after), shapes, strict=True)
+    ]
     first, second = (
         lambda: _viewed(before.open(), axes[0], heads),
         lambda: _viewed(after.open(), axes[1], heads),
     )
     if first().shape != second().shape:
         same_size = before.open().numel() == after.open().numel()
-        advice = "save both with their axes in one order" if same_size else "they are not the same tokens and heads"
-        raise UsageError(f"{before.name} has shape {shapes[0]}, but {after.name} has shape {shapes[1]}: {advice}")
+        advice = (
+            "save both with their axes in one order"
+            if same_size
+            else "they are not the same tokens and heads"
+        )
+        raise UsageError(
+            f"{before.name} has shape {shapes[0]}, but {after.name} has shape {shapes[1]}: {advice}"
+        )
     return first, second
 
 
@@ -48,7 +56,9 @@ def _axes(name: str, shape: list[int], order: str, heads: Heads) -> str:
     size = heads.size or shape[-1]
     fitting = [form for form in forms if (shape[-1] % size == 0 if "f" in form else shape[-1] == size)]
     if not fitting or size < 2:
-        raise UsageError(f"{name} has shape {shape}, whose last axis does not hold heads of {max(size, 2)} channels")
+        raise UsageError(
+            f"{name} has shape {shape}, whose last axis does not hold heads of {max(size, 2)} channels"
+        )
     counts = {form: shape[form.index("h")] if "h" in form else shape[-1] // size for form in fitting}
     return next((form for form in fitting if counts[form] in heads.counts), fitting[0])
 

@@ -65,6 +65,8 @@ class Comparison:
 
 
 def _refuse_unlike(old: StoredRun, new: StoredRun) -> None:
+    if old.header.command == new.header.command == "inspect":
+        raise UsageError("compare takes runs of verify or perf; to see both of these, use report")
     if old.header.command != new.header.command:
         raise UsageError(
             f"{old.name} is a {old.header.command} run and {new.name} is a {new.header.command} run; "

@@ -38,7 +38,8 @@ _DOCUMENTS = {"html": _html, "markdown": markdown_summary, "junit": junit_xml}
 
 def _write_csv(runs: Sequence[StoredRun], file: TextIO) -> None:
     rows = flat_rows(runs)
-    lines = {(b.backend, b.device): not_tested_line(b) for run in runs for b in run.backends}
+    kernels = (record for run in runs if run.header.command != "inspect" for record in run.backends)
+    lines = {(record.backend, record.device): not_tested_line(record) for record in kernels}
     # Once for each backend, on its first row.
     owners = zip(rows["backend"], rows["device"], strict=True)
     rows["not_tested"] = pd.Series([lines.pop(owner, None) for owner in owners], dtype="str")

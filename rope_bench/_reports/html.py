@@ -39,6 +39,12 @@ def html_page(merged: Merged) -> str:
         lstrip_blocks=True,
         finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
+    if merged.answers:
+        answers = [
+            (answer, plots.recording_charts(answer.pictured, n)) for n, answer in enumerate(merged.answers)
+        ]
+        page = templates.get_template("inspection.html")
+        return page.render(merged=merged, answers=answers, environments=_environments(merged))
     verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
     failing = merged.rows[merged.rows["status"].isin([*FAILING, "xfail"])]
     return templates.get_template("report.html").render(

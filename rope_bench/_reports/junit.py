@@ -28,6 +28,8 @@ def junit_xml(merged: Merged) -> str:
         for row in own.itertuples(index=False):
             _add_case(suite, row, findings.get((row.label, row.status, row.cause or "unknown"), []))
         lines = {not_tested_line(record): None for record in merged.backends if record.backend == label}
+        if merged.answers:
+            lines = dict.fromkeys(line for answer in merged.answers for line in answer.remarks)
         SubElement(suite, "system-out").text = printable("\n".join(lines))
     _add_verdict(root, merged)
     for element in (root, *root):
@@ -53,7 +55,7 @@ def _add_verdict(root: Element, merged: Merged) -> None:
     """A run that is incomplete or empty must not look green."""
     verdict = merged.verdict
     if verdict.problems or verdict.exit_status > 1:
-        problems = verdict.problems or [verdict.headline]
+        problems = verdict.problems or [merged.headline]
         suite = SubElement(root, "testsuite", name="run")
         case = SubElement(suite, "testcase", classname="run", name="is complete")
         error = SubElement(case, "error", message=one_line(problems[0]), type="incomplete")

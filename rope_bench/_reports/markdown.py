@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rope_bench._reports import accuracy, overview
+from rope_bench._reports.answers import Answer
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed_tables import hardware_table, throughput_tables
 from rope_bench._reports.standings import summary_of
@@ -16,6 +17,8 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|~&$#@]|^[-+=]|(?<=\d)[.)](?= )|:(?=[\w/])|(?
 
 
 def markdown_summary(merged: Merged) -> str:
+    if merged.answers:
+        return "\n\n".join(block for answer in merged.answers for block in _answer(answer) if block) + "\n"
     verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
     blocks = [f"## rope-bench {_escaped(merged.verdict.headline)}", _bullets(merged.verdict.problems)]
     summary = summary_of(merged)
@@ -33,6 +36,19 @@ def markdown_summary(merged: Merged) -> str:
         blocks += ["### Notes", _bullets(lines)]
     blocks += [*_table(overview.backend_table(merged)), *_table(accuracy.unsupported_table(merged.rows))]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _answer(answer: Answer) -> Iterator[str]:
+    yield f"## rope-bench {_escaped(answer.headline)}"
+    for cause, sentence, facts in answer.mistakes:
+        yield f"**{_escaped(cause)}**: {_escaped(sentence)}"
+        yield _bullets([f"{name}: {text}" for name, text in facts])
+    yield from map(_escaped, answer.lines)
+    if answer.config:
+        yield _code(answer.config, "json")
+    yield from _table(answer.uses)
+    if answer.remarks:
+        yield from ("### Notes", _bullets(answer.remarks))
 
 
 def _escaped(text: str) -> str:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 from msgspec.structs import replace
 
+from rope_bench._errors import UsageError
+from rope_bench._reports.answers import answer_of
 from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import StoredRun, group_shards, joined_rows
 from rope_bench._results.records import BackendRecord, FindingRecord
@@ -19,9 +21,16 @@ class Merged:
     """
 
     def __init__(self, files: Sequence[StoredRun], *, whole: bool = True) -> None:
+        inspections = [file for file in files if file.header.command == "inspect"]
+        if 0 < len(inspections) < len(files):
+            raise UsageError(
+                f"{inspections[0].name} is a run of inspect; report it apart from those of kernels"
+            )
+        self.answers = list(map(answer_of, inspections))
         runs = group_shards(files)
         self.files = [shard for shards in runs for shard in shards]
         self.verdict = verdict_of(files, whole=whole)
+        self.headline = self.answers[0].headline if len(self.answers) == 1 else self.verdict.headline
         self.findings: list[FindingRecord] = []
         frames, backends, notes = [], [], []
         for number, (shards, label) in enumerate(zip(runs, _labels(runs), strict=True)):

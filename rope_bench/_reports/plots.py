@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import matplotlib.style
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator, NullLocator
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
 from rope_bench._reports.accuracy import dtypes_of, good_until, position_rows, precision_series
 from rope_bench._reports.speed import machines, mode_name, timed
@@ -119,6 +119,63 @@ def _draw_bandwidth(axes: Axes, rows: pd.DataFrame, backends: Sequence[str]) -> 
     axes.xaxis.set_major_formatter(EngFormatter("B"))
     axes.xaxis.set_minor_locator(NullLocator())
     return legend
+
+
+def recording_charts(pictured: Sequence[tuple[str, Any]], number: int) -> list[tuple[str, list[Chart]]]:
+    """Two for each row. `number` sets them apart from the page's others."""
+    with matplotlib.style.context("default"):
+        return [
+            (title, [_frequency_chart(row, f"pairs {number} {n}"), _token_chart(row, f"tokens {number} {n}")])
+            for n, (title, row) in enumerate(pictured)
+        ]
+
+
+def _frequency_chart(row: Any, salt: str) -> Chart:
+    axes, legend = _axes("pair", "radians for each position", width=5.2), []
+    # A pair that stands still has no place on this scale.
+    expected, measured = (
+        np.where(x > 1e-25, x, np.nan) for x in (row.expected_frequencies, row.measured_frequencies)
+    )
+    if np.isfinite(expected).any():
+        axes.plot(expected, color=_INK, lw=1.4)
+        legend.append(Series("expected", _INK, "─"))
+    axes.plot(measured, ls="", color=_COLOURS[0], marker="o", ms=3.5)
+    hidden = "" if len(measured) and np.isfinite(measured).all() else "where the recording shows it"
+    legend.append(Series("measured", _COLOURS[0], _MARKERS["o"], hidden))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _scale_by_decades(axes, np.concatenate([expected, measured]))
+    return Chart("The frequency of each pair", _svg(axes, salt), legend)
+
+
+def _token_chart(row: Any, salt: str) -> Chart:
+    axes, legend = _axes("position", "error ÷ bound", width=5.2), [Series("the bound", _INK, "╌")]
+    positions, ratios = row.token_positions, np.nan_to_num(row.token_ratios, nan=np.inf).clip(1e-2, 1e8)
+    for name, colour, marker, chosen in (
+        ("right", _COLOURS[2], "o", ratios <= 1),
+        ("wrong", _COLOURS[4], "D", ratios > 1),
+    ):
+        if chosen.any():
+            axes.plot(positions[chosen], ratios[chosen], ls="", color=colour, marker=marker, ms=3)
+            legend.append(Series(name, colour, _MARKERS[marker]))
+    axes.axhline(1, color=_INK, ls="--", lw=1.3)
+    if np.median(positions) < positions.max() / 8:  # as in a live model, where they double
+        axes.set_xscale("symlog", linthresh=1, linscale=0.3)
+        axes.set_xlim(left=min(positions.min(), 0) - 0.5)
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    _scale_by_decades(axes, ratios)
+    return Chart("The worst error along the tokens", _svg(axes, salt), legend)
+
+
+def _scale_by_decades(axes: Axes, values: Any) -> None:
+    """From the values to 1."""
+    powers = np.log10(np.append(values, 1))
+    axes.set_ylim(10 ** (np.nanmin(powers) - 0.4), 10 ** (np.nanmax(powers) + 0.4))
+    axes.set_yscale("log")
+    axes.yaxis.set_major_locator(LogLocator(10, numticks=7))
+    axes.yaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter(FuncFormatter(partial(_power, 10)))
 
 
 def _look(number: int) -> tuple[str, str]:

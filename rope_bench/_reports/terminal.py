@@ -14,6 +14,8 @@ _GAPS_LISTED = 16
 
 
 def print_summary(console: Console, merged: Merged) -> None:
+    if merged.answers:
+        return _print_answers(console, merged)
     summary = summary_of(merged)
     _print_standings(console, "Summary", summary)
     for caption in summary.captions:
@@ -26,6 +28,27 @@ def print_summary(console: Console, merged: Merged) -> None:
     for problem in merged.verdict.problems:
         say_line(console, one_line(problem), "yellow")
     say_line(console, merged.verdict.headline, f"bold {STYLES[merged.verdict.tone]}")
+
+
+def _print_answers(console: Console, merged: Merged) -> None:
+    for answer in merged.answers:
+        say_line(console, one_line(answer.headline), f"bold {STYLES[answer.tone]}")
+        for cause, sentence, facts in answer.mistakes:
+            say_item(console, sentence, f"{cause}: ", "bold red")
+            for name, text in facts:
+                say(console, f"{name}: {text}", indent=4)
+        for line in answer.lines:
+            say_item(console, line)
+        if answer.config:
+            say_unwrapped(console, answer.config, "cyan", indent=4)
+        print_table(console, answer.uses)
+        if answer.remarks:
+            heading(console, "Notes")
+        for line in answer.remarks:
+            say_item(console, line)
+        console.print()
+    if len(merged.answers) > 1:
+        say_line(console, merged.headline, f"bold {STYLES[merged.verdict.tone]}")
 
 
 def _print_standings(console: Console, title: str, summary: Summary) -> None:

@@ -28,13 +28,15 @@ _LONGEST_LINE = 2**26
 NAN_RATIO = "nan_ratio"
 
 _IN_THE_FILE_ONLY = (records.SYMPTOM, records.KEY, records.EXCUSED)
+_LISTS = (*records.SAMPLE_COLUMNS, *records.PICTURE_COLUMNS)
 _DEFAULTS = all_axes(Case()) | {"method": 1}
 _TYPES: dict[str, type] = {
     **dict.fromkeys((*records.VERIFY_COLUMNS, *records.PERF_COLUMNS), float),
     **dict.fromkeys((*records.ROW_COLUMNS, records.SYMPTOM, records.KEY, "cause", "cache", "timer"), str),
     **dict.fromkeys(("ordinal", "bytes", "method"), int),
     **dict.fromkeys(("interpreted", "noisy", "throttled", "above_ceiling", records.EXCUSED), bool),
-    **dict.fromkeys(records.SAMPLE_COLUMNS, list[float]),
+    **dict.fromkeys(_LISTS, list[float]),
+    **records.INSPECT_COLUMNS,
     **{axis: type(default) for axis, default in _DEFAULTS.items()},
 }
 _REQUIRED = {"backend": str, "case": str, "ordinal": int, "status": records.Status}
@@ -64,7 +66,7 @@ class StoredRun:
 
 def flat_rows(runs: Sequence[StoredRun]) -> pd.DataFrame:
     rows = pd.concat([joined_rows(shards) for shards in group_shards(runs)], ignore_index=True)
-    private = [*records.SAMPLE_COLUMNS, *_IN_THE_FILE_ONLY, NAN_RATIO]
+    private = [*_LISTS, *_IN_THE_FILE_ONLY, NAN_RATIO]
     return rows.drop(columns=private, errors="ignore")
 
 
@@ -204,15 +206,17 @@ def _row_frame(rows: Sequence[Any], command: str) -> pd.DataFrame:
     names = [*records.ROW_COLUMNS, *AXES, *records.VERIFY_COLUMNS, *_IN_THE_FILE_ONLY]
     if command == "perf":
         names += [*records.PERF_COLUMNS, *records.SAMPLE_COLUMNS]
+    if command == "inspect":
+        names += [*records.INSPECT_COLUMNS, *records.PICTURE_COLUMNS]
     columns = {name: _column(name, [getattr(row, name) for row in rows]) for name in names}
     columns[NAN_RATIO] = np.array([math.isnan(row.bound_ratio or 0) for row in rows], dtype=bool)
     return pd.DataFrame(columns)
 
 
 def _column(name: str, values: list[Any]) -> Any:
-    if name in records.SAMPLE_COLUMNS:
+    if name in _LISTS:
         return pd.Series([np.array(samples or (), dtype=float) for samples in values], dtype=object)
-    if name == "bytes":
+    if name == "bytes" or records.INSPECT_COLUMNS.get(name) is int:
         return pd.array(values, dtype="Int64")
     if _TYPES[name] is str:
         # Most text repeats from row to row; one copy of each takes a quarter of the memory.

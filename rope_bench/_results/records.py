@@ -74,7 +74,7 @@ class RunRecord(_Record, tag="run", kw_only=True):
     """The first line of a file."""
 
     format: int = FORMAT
-    command: Literal["verify", "perf"]
+    command: Literal["verify", "perf", "inspect"]
     started: str
     version: str
     suites: list[str]
@@ -181,4 +181,13 @@ PERF_COLUMNS = (
     "throttled",
     "above_ceiling",
 )
+INSPECT_COLUMNS = {
+    **dict.fromkeys(("part", "module", "operand", "use", "contract", "rope", "config", "remarks"), str),
+    **dict.fromkeys(
+        ("layer", "min_position", "wrong_tokens", "first_wrong_token", "first_wrong_position"), int
+    ),
+    "magnitude": float,
+}
+# In the file only.
+PICTURE_COLUMNS = ("expected_frequencies", "measured_frequencies", "token_positions", "token_ratios")
 SAMPLE_COLUMNS = ("samples_us", "copy_samples_us")

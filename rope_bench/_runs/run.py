@@ -142,13 +142,13 @@ def _header(request: Request) -> RunRecord:
         suites=request.selection.names,
         plan=request.plan_hash,
         shard=request.shard,
-        environment=_environment(),
+        environment=environment(),
         known_failures=request.known_failures.digest,
         unread=request.selection.unread,
     )
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     facts = {"system": f"{platform.system()} {platform.machine()}", "python": platform.python_version()}
     for library in ("torch", "triton", "pyopencl", "numpy"):
         with contextlib.suppress(PackageNotFoundError):
