@@ -15,7 +15,7 @@ from rope_bench._errors import Unavailable, UsageError
 from rope_bench._reports.console import Terminal, say_line, say_unwrapped
 from rope_bench._reports.saving import new_results_path, refuse_bad_exports
 
-_BEFORE = "q or k just before its rotation: npy, npz, safetensors, a torch file or bare bytes. FILE:NAME picks one tensor."
+_BEFORE = "q or k before its rotation: npy, npz, safetensors, torch or bare bytes. FILE:NAME picks one."
 _POSITIONS = "The first token's position, or a file of [batch, seq] or [axes, batch, seq]. Default: from 0."
 _ORDER = "The tensors' axes: bshd, bhsd, sbhd, thd or flat. The batch may be left out."
 _LIVE = "A Hugging Face id or a model's folder; or FILE.py:NAME, for a model or a function that returns one."
@@ -46,7 +46,7 @@ def inspect(
     markdown: options.Markdown = None,
     junit: options.Junit = None,
 ) -> None:
-    """Judge a dump of q or k against a model's RoPE, and name the mistake. With no model, say which RoPE it is."""
+    """Judge a dump of q or k against a model's RoPE, or with no model, say which RoPE it is."""
     from rope_bench._recordings.files import Raw, file_and_key
     from rope_bench._recordings.of_dumps import inspect_dump
 

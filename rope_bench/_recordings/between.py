@@ -44,9 +44,10 @@ def _side_of_norm(x: torch.Tensor, y: torch.Tensor, stated: Span | None) -> str:
             _pairs(each[:, heads].flatten(0, 1)[:_MOST_HEADS], span, pairing)
             for each, pairing in ((normed, span.pairing), (x, span.pairing), (y, span.output_pairing))
         )
-        if _left(given, got, centred) < min(_CLOSE, _left(plain, got, centred) / 3):
+        # A mere gain for each pair is a wrong magnitude.
+        if _left(given, got, centred) < min(_CLOSE, _left(plain.norm(dim=-1, keepdim=True), got) / 3):
             return "before"
-        if _left(got, given, centred) < min(_CLOSE, _left(got, plain, centred) / 3):
+        if _left(got, given, centred) < min(_CLOSE, _left(got.norm(dim=-1, keepdim=True), plain) / 3):
             return "after"
     return ""
 
@@ -57,7 +58,7 @@ def _pairs(heads: torch.Tensor, span: Span, pairing: str) -> torch.Tensor:
     return torch.stack([heads[:, each].T for each in channels], dim=-1)
 
 
-def _left(weighted: torch.Tensor, other: torch.Tensor, has_bias: bool) -> float:
+def _left(weighted: torch.Tensor, other: torch.Tensor, has_bias: bool = False) -> float:
     """The share of the other pairs' squared lengths that the best weights leave unexplained."""
     terms = [weighted.square(), *([weighted, torch.ones_like(weighted[..., :1])] if has_bias else [])]
     given, wanted = torch.cat(terms, dim=-1), other.square().sum(-1, keepdim=True)

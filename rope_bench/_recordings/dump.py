@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -52,6 +52,7 @@ class Dump:
     length: int  # by which a dynamic scaling goes
     label: str = "the tensor"
     before_error: float = 0.0  # how far `before` may be from what was really rotated
+    angle_error: float = 0.0  # how far a RoPE that was fitted to it may be from the real one
     is_decoding: bool = False
     numbers: tuple[Tensor, ...] = ()  # of an excerpt: its batch rows and tokens in the whole
     known_dtype: torch.dtype | None = None
@@ -130,7 +131,8 @@ class Dump:
         if self.is_decoding:
             case = msgspec.structs.replace(case, calls="decoding")
         operation = Operation(case, device_named("cpu")).at(self._section_positions(layer))
-        operation.results["q"] = replace(operation.results["q"], start=self._start, label=self.label)
+        start = partial(self._start, operation.rotation.reads)
+        operation.results["q"] = replace(operation.results["q"], start=start, label=self.label)
         if self.numbers:
             operation.room = self.before.shape.numel()  # the probes see one piece
         return operation
@@ -148,14 +150,22 @@ class Dump:
             )
         return self.positions[order]
 
-    def _start(self, piece: Piece, evidence: Evidence) -> Bounded:
+    def _start(self, reads: tuple[slice, slice], piece: Piece, evidence: Evidence) -> Bounded:
         given, form = evidence.inputs(piece), FORMATS[dtype_name(self.dtype)]
-        value, error = given.double(), self.before_error
+        value, floor = given.double(), self.before_error
         if (self.dtype, self.after.dtype) == (torch.bfloat16, torch.float16):
-            error += 2 * FORMATS["float16"].underflow
-        if given.dtype != self.dtype and not _holds(self.dtype, given):  # it was saved before its cast
-            return Bounded(value, value.abs() * form.roundoff + (form.underflow + error))
-        return Bounded(value, torch.full_like(value, error) if error else None)
+            floor += 2 * FORMATS["float16"].underflow
+        was_cast = not _holds(self.dtype, given)  # after it was saved
+        if not (floor or was_cast or self.angle_error):
+            return Bounded(value)
+        error = torch.full_like(value, floor)
+        if was_cast:
+            error += value.abs() * form.roundoff + form.underflow
+        if self.angle_error:
+            moved = self.angle_error * torch.hypot(*(value[..., channels] for channels in reads))
+            for channels in reads:
+                error[..., channels] += moved
+        return Bounded(value, error)
 
     def evidence(self, contract: Contract) -> Evidence:
         latest: dict[Any, tuple[Tensor, Tensor]] = {}

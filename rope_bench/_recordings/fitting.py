@@ -44,6 +44,11 @@ class Fit:
     has_rivals: bool = False  # other keys fit as well
     holds: bool = True  # if not, it is only the closest
     rounded_to: str = ""  # the format that holds all its frequencies, which no formula would give
+    is_rough: bool = False  # its frequencies are right only as far as the rounded values show them
+
+    def applied_to(self, dump: Dump) -> Dump:
+        error = 4 * FORMATS[dtype_name(dump.dtype)].roundoff if self.is_rough else 0.0
+        return replace(dump, positions=dump.positions + self.shift, angle_error=error, known_dtype=dump.dtype)
 
 
 def plain_layer(head_dim: int, span: Span, **changes: Any) -> Layer:
@@ -58,10 +63,6 @@ def by_factors(omega: Values, magnitude: float) -> dict[str, Any]:
     factors = ladder(_PLAIN_BASE, 2 * len(omega)) / np.maximum(omega, _STILL)
     keys = {"rope_type": "factors", "rope_theta": _PLAIN_BASE, "freq_factors": factors.tolist()}
     return keys | {"attention_factor": magnitude}
-
-
-def shifted(dump: Dump, shift: int) -> Dump:
-    return replace(dump, positions=dump.positions + shift, known_dtype=dump.dtype) if shift else dump
 
 
 def fit(excerpt: Dump) -> Fit | None:
@@ -113,7 +114,7 @@ class _Fitter:
         costs = np.stack([np.square(each.misses(each.rates(still))).sum(0) for each in by_axis])
         fitting = costs <= 1.15 * costs.min(0) + 0.05
         axes = costs.argmin(0)
-        for counts in itertools.product(range(len(pairs) // len(by_axis) + 2), repeat=len(by_axis) - 1):
+        for counts in itertools.product(range(len(pairs) // 3 + 2), repeat=2) if len(by_axis) == 3 else ():
             turns = pair_axes("alternating", (len(pairs), *counts), len(pairs))
             if min(counts) > 1 and fitting[turns, pairs].all():
                 axes, self.sections = turns, {"mrope_interleaved": True}
@@ -136,7 +137,7 @@ class _Fitter:
         ladders = self._ladders(self.angles)
         if self.angles.fit(ladders[0].omega) and (found := self._holding(self._keyed(ladders))):
             yield found
-        elif len(np.unique(self.angles.position)) > 1 and not self.angles.fit(self.rates):
+        elif len(np.unique(self.angles.position)) > 1:
             first = (own := self.angles.in_order())[:1]
             since = Angles(own.angle - first.angle, own.noise + first.noise, own.position - first.position)
             ladders = self._ladders(since)
@@ -174,7 +175,8 @@ class _Fitter:
         return found if nearest.fit(ladders[0].omega) else replace(found, keys={})
 
     def _holding(self, found: Fit) -> Fit | None:
-        return found if passes(shifted(self.excerpt, found.shift), found.layer) else None
+        both = found, replace(found, is_rough=True)
+        return next((each for each in both if passes(each.applied_to(self.excerpt), each.layer)), None)
 
     def _ladders(self, angles: Angles) -> list[Ladder]:
         """Those that fit best, the plainest first."""

@@ -1,7 +1,7 @@
 """A dump against one RoPE: the tightest contract that it meets, or its mistake; and what it cannot show."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -47,7 +47,9 @@ def _met(excerpt: Dump, layer: Layer, contract: Contract) -> Contract | None:
 
 def judged(dump: Dump, layer: Layer) -> "Judgement":
     """Every element is judged. A sample picks the contract, so that this mostly takes one pass."""
-    contract = _met(dump.sample, layer, TIGHTEST) or LOOSEST
+    # The error of a fit would hide the rounding of 16-bit arithmetic.
+    tightest = replace(TIGHTEST, arithmetic="native") if dump.angle_error else TIGHTEST
+    contract = _met(dump.sample, layer, tightest) or LOOSEST
     while True:
         found = _judged_under(dump, layer, contract)
         if not found.errors.worst or contract == LOOSEST:
@@ -120,12 +122,14 @@ class Judgement:
         noise = angles.noise.min(0)
         dead = (noise > TOO_NOISY) & (np.abs(angles.position * rotation.inv_freq).min(0) < 2**16)
         if dead.any():
-            yield f"Not judged, as the input is zero there: {numbered('pair', np.flatnonzero(dead).tolist())}."
+            pairs = numbered("pair", np.flatnonzero(dead).tolist())
+            yield f"The input is zero in {pairs}, so nothing was judged there."
         if (slow := ~self._shown & ~dead & (rotation.inv_freq > 0)).any():
             pairs = numbered("pair", np.flatnonzero(slow).tolist()).capitalize()
             needed = float(f"{1.1 * (noise[slow] / rotation.inv_freq[slow]).max():.2g}")
             wider = ", or a run in float32," if self.dump.dtype.itemsize == 2 else ""
-            yield f"{pairs} turned too little to be judged. Tokens past position {needed:,.0f}{wider} would show all."
+            advice = f"Tokens past position {needed:,.0f}{wider} would show them."
+            yield f"{pairs} turned too little to be judged. {advice}"
 
     def unjudged(self) -> Iterator[str]:
         """What a pass leaves open."""
@@ -133,13 +137,13 @@ class Judgement:
         yield from self.slow_pairs()
         unscaled = (scaling.frequencies(other) for other, key, _ in misreadings(case) if key == "unscaled")
         if case.scaling in BY_LENGTH and self.dump.length <= (threshold := _threshold(self.layer)):
-            yield f"The {case.scaling} scaling changes past a length of {threshold:,}, which this does not reach."
+            yield f"The {case.scaling} scaling changes past {threshold:,} tokens, so dump later ones too."
         elif any(magnitude == rotation.magnitude and angles.fit(omega) for omega, magnitude in unscaled):
             yield f"The {case.scaling} scaling does not show yet, so it could be missing."
         if len(self.layer.sections) > 1 and (rotation.positions == rotation.positions[0]).all():
-            yield "The position axes agree, as in text, so the sections were not judged. Dump an image's tokens."
+            yield "The position axes agree, so the sections were not judged. Dump an image's tokens."
         if self.dump.positions.abs().max() >= (blind := rotation.blind_from(self.contract)):
-            yield f"From position {blind:,.0f} on, float32 angles could hide a token that is one position off."
+            yield f"From position {blind:,.0f} on, float32 angles could hide an offset of one."
 
 
 def _threshold(layer: Layer) -> int:

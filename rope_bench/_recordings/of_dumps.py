@@ -14,13 +14,13 @@ from rope_bench._recordings import rows
 from rope_bench._recordings.between import no_rotation
 from rope_bench._recordings.dump import Dump, Reader
 from rope_bench._recordings.files import Raw, Stored, activations, stored
-from rope_bench._recordings.fitting import Fit, fit, shifted
+from rope_bench._recordings.fitting import Fit, fit
 from rope_bench._recordings.judging import LOOSEST, Judgement, judged, passes
 from rope_bench._recordings.rows import Inspection, Row
 from rope_bench._recordings.shapes import ORDERS, Heads, arranged, position_grid
 from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.judge import judge
-from rope_bench._stages.rotation.probes.spans import Span, changed_channels
+from rope_bench._stages.rotation.probes.spans import Span, changed_channels, spans_of
 from rope_bench._stages.stage import dtype_name
 from rope_reference._formats.reading import Reading
 from rope_reference._layer import Layer
@@ -54,7 +54,7 @@ class _Given:
         own, count = self.dump(heads).before.shape[2], other.before.shape[2]
         if count in heads.counts and own not in heads.counts:
             raise UsageError(
-                f"read as {self.order}, the tensors do not have the model's {count} heads; give --order {order}"
+                f"as {self.order}, the tensors do not have the model's {count} heads; give --order {order}"
             )
         sentence = (
             f"it is right only if its axes are {order}, not {self.order}. If they are, give --order {order}"
@@ -162,9 +162,8 @@ def _parts(
 def _mistake(found: Judgement) -> Explanation:
     layer, excerpt = found.layer, found.excerpt
     span = Span(layer.rotary_start, layer.rotary_dim, layer.pairing, layer.output_pairing)
-    if not span.holds(*excerpt.values, dtype_name(excerpt.dtype)) and (
-        other := no_rotation(*excerpt.values, span)
-    ):
+    values, dtype = excerpt.values, dtype_name(excerpt.dtype)
+    if not (span.holds(*values, dtype) or spans_of(*values, dtype)) and (other := no_rotation(*values, span)):
         return other
     if passes(excerpt.swapped(), layer):
         if found.operation.rotation.magnitude != 1 or layer.pairing != layer.output_pairing:
@@ -189,7 +188,7 @@ def _alone(given: _Given, heads: Heads) -> Row:
 
 
 def _fits(excerpt: Dump) -> bool:
-    return bool((found := fit(excerpt)) and found.holds)
+    return bool((found := fit(excerpt)) and found.holds and found.keys)
 
 
 def _fitted_row(dump: Dump, has_positions: bool) -> Row:
@@ -201,7 +200,7 @@ def _fitted_row(dump: Dump, has_positions: bool) -> Row:
             )
         return row | rows.unsettled("nothing turns, as at position 0 or in zeros; dump later tokens")
     if not (best := fit(dump.sample)):
-        sentence = "no RoPE fits: under no pairing do the pairs keep their lengths, so more than a rotation lies between"
+        sentence = "under no pairing do the pairs keep their lengths, so it is not a rotation alone"
         return row | rows.failed(
             no_rotation(before, after, None) or Explanation("unknown", "no-fit", sentence)
         )
@@ -209,9 +208,13 @@ def _fitted_row(dump: Dump, has_positions: bool) -> Row:
         return (
             row | rows.unsettled(why) | rows.as_fitted(replace(best, keys={})) | {"measured_frequencies": []}
         )
-    found = judged(shifted(dump, 0 if has_positions else best.shift), best.layer)
-    if found.errors.worst and best.holds and not best.shift and (again := fit(found.excerpt)) and again.holds:
-        best, found = again, judged(dump, again.layer)  # the sample had missed its most telling tokens
+    if has_positions:
+        best = replace(best, shift=0, holds=best.holds and not best.shift)
+    found = judged(best.applied_to(dump), best.layer)
+    if found.errors.worst and best.holds and (again := fit(found.excerpt)) and again.holds:
+        # The sample had missed the most telling tokens.
+        best = replace(again, shift=best.shift, is_rough=True)
+        found = judged(best.applied_to(dump), best.layer)
     row = rows.judged_row(found) | rows.as_fitted(best)
     if not best.keys:
         row["expected_frequencies"] = []
@@ -243,7 +246,9 @@ def _remarks_on(best: Fit) -> Iterator[str]:
         yield "Few models turn backwards: the two tensors may be swapped, or the sine's sign flipped."
     if best.shift:
         yield f"Its positions count from {best.shift:,}, not from 0."
+    if best.keys and best.keys["rope_theta"] != float(f"{best.keys['rope_theta']:.3g}"):
+        yield "A base that is not round may come from dynamic scaling, at this length."
     if best.has_rivals:
         yield "Other values of the scaling fit as well. Later tokens would tell them apart."
     if not best.keys and len(np.unique(best.angles.position[best.angles.position != 0])) == 1:
-        yield "One position shows each angle only within a turn. Dump neighbouring tokens too, or give --model."
+        yield "One position shows each angle only within a turn. Dump several tokens, or give --model."

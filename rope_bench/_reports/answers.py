@@ -51,9 +51,10 @@ def answer_of(run: StoredRun) -> Answer:
         headline = f"CANNOT TELL: {row.reason}"
     elif model:
         part = "" if row.part in ("text", "transformer") else f" ({row.part})"
-        headline = f"{word}: {row.backend} {'has' if row.status == 'pass' else 'does not have'} the RoPE of {model}{part}"
+        verb = "has" if row.status == "pass" else "does not have"
+        headline = f"{word}: {row.backend} {verb} the RoPE of {model}{part}"
     else:
-        headline = f"{word}: {'a' if row.status == 'pass' else 'no right'} RoPE fits {row.backend}"
+        headline = f"{word}: {'a' if row.status == 'pass' else 'no'} RoPE fits {row.backend}"
     sizes = f"{row.batch:,} × {counted(row.seq, 'token')}, {counted(row.heads, 'head')} of {row.head_dim}"
     lines = [row.rope, _precision(rows), f"Read as {sizes}, {_positions(rows)}."]
     mistakes = [Mistake(row.cause, row.reason, _facts(row))] if row.status == "fail" else []

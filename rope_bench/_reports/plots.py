@@ -175,7 +175,7 @@ def _scale_by_decades(axes: Axes, values: Any) -> None:
     axes.set_yscale("log")
     axes.yaxis.set_major_locator(LogLocator(10, numticks=7))
     axes.yaxis.set_minor_locator(NullLocator())
-    axes.yaxis.set_major_formatter(FuncFormatter(partial(_power, 10)))
+    axes.yaxis.set_major_formatter(partial(_power, 10))
 
 
 def _look(number: int) -> tuple[str, str]:

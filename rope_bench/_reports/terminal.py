@@ -15,7 +15,8 @@ _GAPS_LISTED = 16
 
 def print_summary(console: Console, merged: Merged) -> None:
     if merged.answers:
-        return _print_answers(console, merged)
+        _print_answers(console, merged)
+        return
     summary = summary_of(merged)
     _print_standings(console, "Summary", summary)
     for caption in summary.captions:

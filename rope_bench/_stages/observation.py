@@ -181,7 +181,10 @@ class Observation:
         """`{where}` in the sentence becomes such words as "heads 4 and 5 of q"."""
         starts, parts = (*(part.start for part in self.piece.index), 0), []
         for axis in range(-1, -1 - self.wrong.dim(), -1):
-            if not (hit := self._hit(axis)).all() or len(hit) < self.result.shape[axis]:
+            hit = self._hit(axis)
+            if self.excerpt and axis == -1 and hit.double().mean() > 0.5:
+                continue  # in real data, some channels are too small or too slow to go wrong
+            if not hit.all() or len(hit) < self.result.shape[axis]:
                 parts.append(self._numbered(axis, hit.nonzero()[:, 0] + starts[axis]))
         name = self.result.label or self.result.name
         # A fault in one head must not shrink to a case of one head, where it would read as the whole.

@@ -78,7 +78,7 @@ def _other_positions(turns: Turns) -> Explanation | None:
     used, due = used - first, turns.position[:, 0] - first
     row = int(due.abs().masked_fill(~wrong, math.inf).argmin())
     example = f"{turns.name(row)} gets {word} {used[row]:z,.10g}, not {due[row]:z,.10g}"
-    shift, ratio = (used - due)[wrong], (used / due)[wrong]
+    shift = (used - due)[wrong]
     several = len(due[wrong].unique()) > 1
     is_steady = bool((shift - shift.median()).abs().max() < 0.01)
     shifted = Explanation("position", "shifted", f"its {word}s are off by {shift.median():+,.10g}: {example}")
@@ -101,7 +101,14 @@ def _other_positions(turns: Turns) -> Explanation | None:
     if not by_row:
         if (shift.abs() <= ROUNDED * due[wrong].abs()).all() and several and (used == used.round()).all():
             return Explanation("angle-precision", "low-bits", f"positions lose their low bits: {example}")
-        if several and ratio.median() > 0 and (ratio / ratio.median() - 1).abs().max() < 0.02:
+        ratio = (used / due)[due.abs().masked_fill(~wrong, -1).argmax()]
+        is_near = (used == used.round()).all() and abs(ratio - 1) < 0.02
+        if (
+            several
+            and ratio > 0
+            and not is_near
+            and torch.allclose(used[wrong], ratio * due[wrong], 0.02, 0.02)
+        ):
             return None  # a constant ratio is better explained as a wrong frequency
     return Explanation("position", "elsewhere", f"tokens turn by the wrong {word}: {example}")
 

@@ -100,7 +100,7 @@ def _channels(seen: Pairs) -> _Candidates:
             )
             yield output, Explanation("span", "other-start", sentence)
         else:
-            sentence = f"it {pairing_words(*pairings)}, where the case {pairing_words(*wanted)}"
+            sentence = f"it {pairing_words(*pairings)}, where the right RoPE {pairing_words(*wanted)}"
             yield output, Explanation("pairing", "-to-".join(pairings), sentence)
 
 

@@ -81,7 +81,7 @@ def other_span(seen: Pairs) -> Explanation | None:
     if not (spans := spans_of(seen.x, seen.got, dtype)) or due in spans:
         return None
     used = next((span for span in spans if span[:2] == due[:2]), spans[-1])
-    paired = f"it {pairing_words(*used[2:])}, where the case {pairing_words(*due[2:])}"
+    paired = f"it {pairing_words(*used[2:])}, where the right RoPE {pairing_words(*due[2:])}"
     if used[:2] == due[:2]:
         return Explanation("pairing", "-to-".join(used[2:]), paired)
     sentence = f"it rotates {_channels(used)}, not {_channels(due)}"
