@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -128,8 +127,6 @@ class Dump:
             positions="scattered",
             max_position=max(self.length - 1, 1),
         )
-        if self.is_decoding:
-            case = msgspec.structs.replace(case, calls="decoding")
         operation = Operation(case, device_named("cpu")).at(self._section_positions(layer))
         start = partial(self._start, operation.rotation.reads)
         operation.results["q"] = replace(operation.results["q"], start=start, label=self.label)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -33,6 +33,7 @@ from rope_reference._sections import pair_axes
 _PLAIN_BASE = 10000.0
 _STILL = 1e-30  # the frequency of a pair that does not turn
 _NEAREST_TOKENS = 12
+_FARTHEST_SHIFT = 2**20  # further out, float32 angles are too loose to confirm a guess
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ class Fit:
     angles: Angles  # as measured
     shift: int = 0  # what must be added to the positions
     has_rivals: bool = False  # other keys fit as well
+    open_axes: Sequence[int] = ()  # the pairs that could follow another position axis
     holds: bool = True  # if not, it is only the closest
     rounded_to: str = ""  # the format that holds all its frequencies, which no formula would give
     is_rough: bool = False  # its frequencies are right only as far as the rounded values show them
@@ -105,6 +107,7 @@ class _Fitter:
             for axis in excerpt.positions.flatten(1)[:, turns.token].double().numpy()
         ]
         self.angles, self.sections = by_axis[0], dict[str, Any]()
+        self.open_axes: list[int] = []
         if not (excerpt.positions == excerpt.positions[0]).all():
             self._choose_axes(by_axis)
         self.rates = self.angles.rates(near=np.zeros(self.width // 2))
@@ -122,7 +125,8 @@ class _Fitter:
             # A pair that turns too little to tell goes with its neighbour.
             for pair in pairs[1:]:
                 axes[pair] = axes[pair - 1] if fitting[axes[pair - 1], pair] else axes[pair]
-        if self.sections or (np.diff(axes) >= 0).all():
+        self.open_axes = np.flatnonzero(fitting.sum(0) > 1).tolist()
+        if self.sections or ((np.diff(axes) >= 0).all() and len(set(axes)) == len(by_axis)):
             self.sections["mrope_section"] = np.bincount(axes, minlength=len(by_axis)).tolist()
         order, sizes = zip(
             *((int(axis), len(list(run))) for axis, run in itertools.groupby(axes)), strict=True
@@ -144,10 +148,11 @@ class _Fitter:
             misses = wrapped(own.angle - own.position * ladders[0].omega)
             shifts = unwrapped(misses, np.broadcast_to(ladders[0].omega, misses.shape), own.noise)
             shift = round(float(np.median(shifts)))
-            if 0 < abs(shift) < 2**30 and since.fit(ladders[0].omega):
+            if 0 < abs(shift) <= _FARTHEST_SHIFT and since.fit(ladders[0].omega):
                 angles = replace(self.angles, position=self.angles.position + shift)
-                moved = replace(self._keyed(self._ladders(angles)), angles=angles, shift=shift)
-                yield from filter(None, [self._holding(moved)])
+                if angles.fit((ladders := self._ladders(angles))[0].omega):
+                    moved = replace(self._keyed(ladders), angles=angles, shift=shift)
+                    yield from filter(None, [self._holding(moved)])
 
     def freely(self) -> Iterator[Fit]:
         rates, distances = self.rates, np.abs(self.angles.position).max(0)
@@ -155,7 +160,7 @@ class _Fitter:
             rates = np.where(rates < 0, rates + math.tau / distances, rates)
         magnitude = 1.0 if math.isclose(self.gain, 1, rel_tol=self.slack) else self.gain
         layer = replace(self.layer, rope_parameters=by_factors(rates, magnitude))
-        if found := self._holding(Fit(layer, {}, self.angles)):
+        if found := self._holding(Fit(layer, {}, self.angles, open_axes=self.open_axes)):
             name = self._rounded_to(rates)
             yield replace(self.closest(), rounded_to=name) if name else found
 
@@ -218,4 +223,4 @@ class _Fitter:
             for other in ladders
         )
         layer = replace(self.layer, rope_parameters=parameters)
-        return Fit(layer, keys | self.sections, self.angles, has_rivals=has_rivals)
+        return Fit(layer, keys | self.sections, self.angles, has_rivals=has_rivals, open_axes=self.open_axes)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -98,7 +99,8 @@ class Judgement:
     def mistake(self) -> Explanation:
         operation, evidence = self.excerpt.operation(self.layer), self.excerpt.evidence(self.contract)
         at = judge(operation, evidence).clearest or _FIRST
-        return explain_values(Observation(operation, evidence, at, ("q",), excerpt=self.excerpt.numbers))
+        known: dict[str, Any] = {"excerpt": self.excerpt.numbers, "is_decoding": self.dump.is_decoding}
+        return explain_values(Observation(operation, evidence, at, ("q",), **known))
 
     def why_unsettled(self) -> str:
         """For a pass that any RoPE might have had."""

@@ -18,7 +18,7 @@ from rope_bench._recordings.fitting import Fit, fit
 from rope_bench._recordings.judging import LOOSEST, Judgement, judged, passes
 from rope_bench._recordings.rows import Inspection, Row
 from rope_bench._recordings.shapes import ORDERS, Heads, arranged, position_grid
-from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.explanation import Explanation, numbered
 from rope_bench._stages.judge import judge
 from rope_bench._stages.rotation.probes.spans import Span, changed_channels, spans_of
 from rope_bench._stages.stage import dtype_name
@@ -248,6 +248,8 @@ def _remarks_on(best: Fit) -> Iterator[str]:
         yield f"Its positions count from {best.shift:,}, not from 0."
     if best.keys and best.keys["rope_theta"] != float(f"{best.keys['rope_theta']:.3g}"):
         yield "A base that is not round may come from dynamic scaling, at this length."
+    if best.open_axes:
+        yield f"The axis of {numbered('pair', best.open_axes)} is open. A larger image would show more."
     if best.has_rivals:
         yield "Other values of the scaling fit as well. Later tokens would tell them apart."
     if not best.keys and len(np.unique(best.angles.position[best.angles.position != 0])) == 1:

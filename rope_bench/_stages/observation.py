@@ -39,6 +39,7 @@ class Observation:
     passes_with: PassesWith = lambda **changes: False
     rerun: Rerun | None = None
     excerpt: tuple[torch.Tensor, ...] = ()  # if it is one: its batch rows and tokens in the whole recording
+    is_decoding: bool = False  # the recording's last tokens came one by one
 
     def __post_init__(self, at: Worst) -> None:
         self.case, self.contract = self.operation.case, self.evidence.contract

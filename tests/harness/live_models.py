@@ -4,6 +4,7 @@ import copy
 
 import torch
 import transformers
+from transformers.models.llama import modeling_llama
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
@@ -46,7 +47,7 @@ def with_positions(own, change):
 def with_rotation(own, rotate):
     """In the last layer alone."""
     attention = own.model.layers[-1].self_attn
-    names = type(attention).forward.__globals__
+    names = vars(modeling_llama)
     attention.register_forward_pre_hook(lambda *_: names.update(apply_rotary_pos_emb=rotate))
     attention.register_forward_hook(
         lambda *_: names.update(apply_rotary_pos_emb=apply_rotary_pos_emb), always_call=True
@@ -91,6 +92,9 @@ def _short_factors_always(dtype):
 
 def _late_norm(dtype):
     own = model("hunyuan_v1_dense", dtype=dtype)
+    for layer in own.model.layers:
+        for norm in (layer.self_attn.query_layernorm, layer.self_attn.key_layernorm):
+            norm.weight.data += torch.rand(32)
     return own, own.config.to_dict() | {"model_type": "qwen3"}
 
 

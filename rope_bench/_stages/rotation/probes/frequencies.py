@@ -14,7 +14,7 @@ from rope_bench._cases.case import Case
 from rope_bench._cases.resolve import vary
 from rope_bench._stages.explanation import Explanation, numbered, probe
 from rope_bench._stages.rotation.probes.ladders import USUAL_FACTORS, Angles, Values, likely_scalings
-from rope_bench._stages.rotation.probes.pairs import ROUNDED, Turns
+from rope_bench._stages.rotation.probes.pairs import ROUNDED, Pairs, Turns
 from rope_reference._scaling import scaled_frequencies
 
 _SLIGHT = 2.0**-11  # the relative error of one rounding to float16
@@ -41,14 +41,23 @@ def _closest(turns: Turns, guesses: Sequence[_Guess]) -> Explanation | None:
     """The first of those that fit best, if it leaves little of the error."""
     angles, omega = turns.angles.thinned(), turns.omega.numpy()
     used, found = guesses[angles.closest([guess.omega for guess in guesses])[0]]
-    if not turns.angles.cost(used) < turns.angles.cost(omega) / 4:
+    share, change = turns.angles.cost(used) / turns.angles.cost(omega), torch.tensor(used) - turns.omega
+    if not turns.fits(turns.position * change).all():
         return None
-    if not turns.fits(turns.position * (torch.tensor(used) - turns.omega)).all():
+    if not (share < 1 / 4 or (share < 1 and _is_right_with(turns.seen, change))):
         return None
     if found.cause != "frequency":
         return found
     differs = ~torch.isclose(torch.tensor(used), turns.omega, rtol=1e-9, atol=0)
     return replace(found, sentence=f"{_speeds(turns, torch.tensor(used), differs)}: {found.sentence}")
+
+
+def _is_right_with(seen: Pairs, change: torch.Tensor) -> bool:
+    """For an error that is hardly above the rounding."""
+    further = seen.rotation.table_positions(seen.piece) * change.to(seen.x.device)
+    further = -further if seen.case.conjugate != seen.case.backward else further
+    pairs = seen.by_pair(seen.expected, torch.complex) * torch.exp(1j * further)
+    return bool(((seen.got - seen.written(pairs.real, pairs.imag)).abs() <= seen.allowed).all())
 
 
 def _slips(case: Case, omega: Values) -> Iterator[_Guess]:

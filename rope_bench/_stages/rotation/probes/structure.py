@@ -48,7 +48,7 @@ def unrotated(seen: Pairs) -> Explanation | None:
     by_zero = seen.located("position", "by-zero", "it turns {where} by zero, as if at position 0")
     if not (seen.is_linear and seen.rerun):
         # A decoding step that stands still in every head has most likely lost its offset.
-        is_step = seen.case.seq == 1 or (seen.case.calls == "decoding" and bool(moved.any()))
+        is_step = seen.case.seq == 1 or (seen.is_decoding and bool(moved.any()))
         if is_step and seen.is_linear and seen.covers(2):
             return by_zero
         return seen.located("unwritten", "unrotated", "it does not rotate {where}")
