@@ -21,9 +21,9 @@ def no_rotation(before: torch.Tensor, after: torch.Tensor, stated: Span | None) 
         advice = "dump the first tensor after the norm" if side == "before" else "dump the second before it"
         sentence = f"a norm lies between the two tensors, {side} the rotation; {advice}"
         return Explanation("norm", f"norm-{side}", sentence)
-    lengths = [each.norm(dim=-1).flatten() for each in (x, y)]
-    in_order = [each.sort().values for each in lengths]
-    if not torch.allclose(lengths[0], lengths[1], rtol=0.02) and torch.allclose(*in_order, rtol=0.006):
+    given, got = (each.norm(dim=-1).flatten() for each in (x, y))
+    is_moved = not torch.allclose(given, got, rtol=0.02)
+    if is_moved and torch.allclose(given.sort().values, got.sort().values, rtol=0.006):
         sentence = "its heads come out in other places: the two tensors' axes are in different orders"
         return Explanation("layout", "other-rows", sentence)
     return None

@@ -54,7 +54,7 @@ class Fit:
 
 
 def plain_layer(head_dim: int, span: Span, **changes: Any) -> Layer:
-    settings = {"rope_parameters": ladder_of(span.rotary_dim, _PLAIN_BASE).keys} | changes
+    settings: dict[str, Any] = {"rope_parameters": ladder_of(span.rotary_dim, _PLAIN_BASE).keys} | changes
     return Layer(
         heads=1, k_heads=1, head_dim=head_dim, max_position_embeddings=1, **span._asdict(), **settings
     )

@@ -1,6 +1,7 @@
 """From a dump's own axes to [batch, seq, heads, head_dim], and its positions to [axes, batch, seq]."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -28,10 +29,7 @@ def arranged(before: Stored, after: Stored, order: str, heads: Heads) -> tuple[O
     axes = [
         _axes(each.name, shape, order, heads) for each, shape in zip((before, after), shapes, strict=True)
     ]
-    first, second = (
-        lambda: _viewed(before.open(), axes[0], heads),
-        lambda: _viewed(after.open(), axes[1], heads),
-    )
+    first, second = partial(_viewed, before, axes[0], heads), partial(_viewed, after, axes[1], heads)
     if first().shape != second().shape:
         same_size = before.open().numel() == after.open().numel()
         advice = (
@@ -63,7 +61,8 @@ def _axes(name: str, shape: list[int], order: str, heads: Heads) -> str:
     return next((form for form in fitting if counts[form] in heads.counts), fitting[0])
 
 
-def _viewed(tensor: torch.Tensor, axes: str, heads: Heads) -> torch.Tensor:
+def _viewed(stored: Stored, axes: str, heads: Heads) -> torch.Tensor:
+    tensor = stored.open()
     if "f" in axes:
         tensor, axes = tensor.unflatten(-1, (-1, heads.size or tensor.shape[-1])), axes.replace("f", "hd")
     for axis in "sb":

@@ -117,7 +117,9 @@ def _of_model(rows: pd.DataFrame, word: str, tone: Tone, remarks: list[str]) -> 
         pictured.append((row.case, row))
     lines = []
     for rope, own in passed[passed["use"] == "prefill"].groupby("rope", sort=False):
-        lines.append(f"{numbered('layer', own['layer'].tolist()).capitalize()}: {rope or 'No rotation.'}")
+        lines.append(
+            f"{numbered('layer', own['layer'].tolist()).capitalize()}: {str(rope) or 'No rotation.'}"
+        )
     for _, own in passed[(passed["use"] == "end") & (passed["rope"] != "")].groupby("rope", sort=False):
         pictured.append(((row := next(own.itertuples())).case, row))
     uses = [

@@ -116,13 +116,13 @@ def _other_bases(case: Case, omega: Values, angles: Angles) -> Iterator[_Guess]:
 @probe
 def other_scaling(turns: Turns) -> Explanation | None:
     case = turns.seen.case
-    if case.source != "angles" or len(turns.omega) < _FEWEST_PAIRS:
+    if case.source != "angles" or len(turns.omega) < 2 * _FEWEST_PAIRS:
         return None
-    guesses = []
+    guesses, key = [], "other-speed" if case.scaling == "none" else "scaled-otherwise"
     for keys, omega, _ in likely_scalings(turns.angles, case.base):
-        stated = ", ".join(f"{key}={value}" for key, value in keys.items() if not key.startswith("rope_"))
+        stated = ", ".join(f"{name}={value}" for name, value in keys.items() if not name.startswith("rope_"))
         sentence = f"it scales as {keys['rope_type']} does with {stated}"
-        guesses.append(_Guess(omega, Explanation("frequency", "scaled-otherwise", sentence)))
+        guesses.append(_Guess(omega, Explanation("frequency", key, sentence)))
     return _closest(turns, guesses)
 
 
