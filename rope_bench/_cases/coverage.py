@@ -1,4 +1,4 @@
-"""What a backend is never given in a run, and why."""
+"""What a backend is never given in a run, and why. The names are stored; reports put them in plain words."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +24,7 @@ from rope_bench._wording import (
 
 _CASES_TRIED, _REMEDIES_TRIED = 24, 4
 _WITH_K = "q and k in one call"
+_STANDARD = "the corner cases and vast sizes of `-s standard`"
 
 
 class _Trait(NamedTuple):
@@ -89,7 +90,13 @@ def not_tested(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> 
         elif applies(grid, scope) and (why := _why(refusals_of(grid, scope))):
             yield why, grid.name
     if not names.issuperset(grid.name for grid in load_suite("standard").grids):
-        yield IN_ANOTHER_SUITE, "the corner cases and vast sizes of `-s standard`"
+        yield IN_ANOTHER_SUITE, _STANDARD
+
+
+def not_among(cases: Sequence[Case], suites: Sequence[str]) -> dict[str, list[str]]:
+    """What the cases of a stored run show that it did not test, for a file that does not say."""
+    gaps = {LEFT_OUT: [trait.name for trait in _TRAITS if cases and not any(map(trait.holds, cases))]}
+    return gaps if {"standard", "full"}.intersection(suites) else gaps | {IN_ANOTHER_SUITE: [_STANDARD]}
 
 
 def unmet_needs(layers: Mapping[str, Sequence[Grid]], plan: Sequence[Planned], scope: Scope) -> list[str]:

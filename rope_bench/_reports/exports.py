@@ -1,6 +1,5 @@
 """Files made from stored runs."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -12,7 +11,7 @@ from rope_bench._reports.merged import Merged
 from rope_bench._reports.overview import not_tested_line
 from rope_bench._reports.saving import saved
 from rope_bench._reports.text import printable
-from rope_bench._results.reading import StoredRun, flat_rows
+from rope_bench._results.reading import flat_rows
 
 
 def write_exports(merged: Merged, **paths: Path | None) -> None:
@@ -21,7 +20,7 @@ def write_exports(merged: Merged, **paths: Path | None) -> None:
         if path:
             with saved(kind, path) as file:
                 if kind == "csv":
-                    _write_csv(merged.files, file)
+                    _write_csv(merged, file)
                 else:
                     file.write(_DOCUMENTS[kind](merged))
 
@@ -36,10 +35,9 @@ def _html(merged: Merged) -> str:
 _DOCUMENTS = {"html": _html, "markdown": markdown_summary, "junit": junit_xml}
 
 
-def _write_csv(runs: Sequence[StoredRun], file: TextIO) -> None:
-    rows = flat_rows(runs)
-    kernels = (record for run in runs if run.header.command != "inspect" for record in run.backends)
-    lines = {(record.backend, record.device): not_tested_line(record) for record in kernels}
+def _write_csv(merged: Merged, file: TextIO) -> None:
+    rows, kernels = flat_rows(merged.files), [] if merged.answers else merged.backends
+    lines = {(merged.names[record.backend], record.device): not_tested_line(record) for record in kernels}
     # Once for each backend, on its first row.
     owners = zip(rows["backend"], rows["device"], strict=True)
     rows["not_tested"] = pd.Series([lines.pop(owner, None) for owner in owners], dtype="str")

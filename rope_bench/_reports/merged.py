@@ -7,11 +7,30 @@ from typing import NamedTuple
 import pandas as pd
 from msgspec.structs import replace
 
+from rope_bench._cases.case import AXES, Case
+from rope_bench._cases.coverage import not_among
 from rope_bench._errors import UsageError
+from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.answers import answer_of
 from rope_bench._reports.verdict import verdict_of
-from rope_bench._results.reading import StoredRun, group_shards, joined_rows
+from rope_bench._results.reading import StoredRun, group_shards, grouped_by, joined_rows
 from rope_bench._results.records import BackendRecord, FindingRecord
+
+
+class Kernel(NamedTuple):
+    """One kernel on one device, over all of its runs."""
+
+    name: str
+    place: str  # " on DEVICE", where the runs used several
+    records: list[BackendRecord]
+
+    @property
+    def title(self) -> str:
+        return self.name + self.place
+
+    @property
+    def is_available(self) -> bool:
+        return not all(record.unavailable for record in self.records)
 
 
 class Merged:
@@ -32,6 +51,7 @@ class Merged:
         self.verdict = verdict_of(files, whole=whole)
         self.headline = self.answers[0].headline if len(self.answers) == 1 else self.verdict.headline
         self.findings: list[FindingRecord] = []
+        self.names: dict[str, str] = {}  # of the backends, by their labels
         frames, backends, notes = [], [], []
         for number, (shards, label) in enumerate(zip(runs, _labels(runs), strict=True)):
             rows, records = joined_rows(shards), _backends(shards)
@@ -41,7 +61,10 @@ class Merged:
                 for name in ("arithmetic", "angles")
             }
             frames.append(rows.assign(run=number, command=shards[0].header.command, label=named, **contract))
+            if not inspections:
+                records = [_with_gaps(record, rows, shards[0].header.suites) for record in records]
             backends += [replace(record, backend=label[record.backend]) for record in records]
+            self.names |= {own: name for name, own in label.items()}
             self.findings += [replace(f, backend=label.get(f.backend, f.backend)) for f in _findings(shards)]
             notes += [replace(n, backend=label.get(n.backend, n.backend)) for s in shards for n in s.notes]
         self.rows = pd.concat(frames, ignore_index=True)
@@ -49,6 +72,7 @@ class Merged:
             repr(replace(b, planned=0, supported=0, source="", named=False, needs={})): b for b in backends
         }
         self.backends = list(distinct.values())
+        self.kernels = _kernels(self.backends)
         self.notes = list({(note.backend, note.text): note for note in notes}.values())
 
     def rows_of(self, command: str) -> pd.DataFrame:
@@ -71,7 +95,26 @@ def _backends(shards: Sequence[StoredRun]) -> list[BackendRecord]:
     for record in records:
         lines = set(record.never_ran or ())
         unseen[record.backend] = unseen.get(record.backend, lines) & lines
-    return [replace(record, never_ran=sorted(unseen[record.backend])) for record in records]
+    return [r if r.never_ran is None else replace(r, never_ran=sorted(unseen[r.backend])) for r in records]
+
+
+def _with_gaps(record: BackendRecord, rows: pd.DataFrame, suites: Sequence[str]) -> BackendRecord:
+    """The first release did not store what was not tested, but its rows show most of it."""
+    if record.not_tested is not None or record.unavailable:
+        return record
+    axes = that_ran(rows[rows["backend"] == record.backend])[list(AXES)]
+    cases = [Case(**dict(zip(AXES, values, strict=True))) for values in axes.itertuples(index=False)]
+    return replace(record, not_tested=not_among(cases, suites))
+
+
+def _kernels(backends: Sequence[BackendRecord]) -> list[Kernel]:
+    shown = (record for record in backends if record.named or not record.unavailable)
+    kernels = grouped_by(shown, lambda record: (plain_name(record.backend, record.device), record.device))
+    several = len({device for _, device in kernels if device}) > 1
+    return [
+        Kernel(name, f" on {device}" if device and several else "", records)
+        for (name, device), records in kernels.items()
+    ]
 
 
 def plain_name(label: str, device: str) -> str:

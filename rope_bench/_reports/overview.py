@@ -1,26 +1,15 @@
 """What the terminal and the exports all say: what ran where, the findings, and what was never tested."""
 
 from collections.abc import Sequence
-from itertools import groupby
-from typing import TypeAlias
 
+from rope_bench._reports.gaps import Gap, gaps_of
 from rope_bench._reports.merged import Merged, plain_name
 from rope_bench._reports.table import Cell, Group, Table, legend
 from rope_bench._reports.text import STATUS_WORDS, joined, one_line
 from rope_bench._results.reading import grouped_by
 from rope_bench._results.records import BackendRecord, FindingRecord
 from rope_bench._stages.specs import PRECISION
-from rope_bench._wording import (
-    BY_BACKEND,
-    IN_ANOTHER_SUITE,
-    ITS_OWN_CHOICE,
-    LEFT_OUT,
-    NEEDS_A_GPU,
-    NEVER_RAN,
-    NOT_DECLARED,
-    OUTSIDE_WHEN,
-    counted,
-)
+from rope_bench._wording import counted
 
 _CONTRACTS = {
     "arithmetic=wide": "it computes in float32 or better, and rounds once.",
@@ -29,16 +18,6 @@ _CONTRACTS = {
     "angles=float32": "any angles that it makes itself may lose accuracy as the position grows.",
     "angles=fast": "as angles=float32, and it may use the hardware's rough sine.",
     "norm_rounding=once": "a fused norm is not rounded before the rotation.",
-}
-_Gap: TypeAlias = tuple[str, str]  # why, and what
-
-_MORE_ON_GAPS = "Most names are groups of cases; the manual's pages on suites and diagnosis say more."
-_UNKNOWN: _Gap = ("unknown", "this file does not say")
-_FIRST_REASONS = (NEVER_RAN, ITS_OWN_CHOICE, NOT_DECLARED, OUTSIDE_WHEN, BY_BACKEND, NEEDS_A_GPU, LEFT_OUT)
-_MEANINGS = {
-    NEVER_RAN: "no case of this run reached these lines of the kernel.",
-    NOT_DECLARED: "the kernel's parameters and options do not offer it.",
-    OUTSIDE_WHEN: "the kernel's own `when` function turns it down.",
 }
 
 
@@ -84,60 +63,27 @@ def finding_steps(finding: FindingRecord) -> list[tuple[str, str]]:
 
 def not_tested_line(record: BackendRecord) -> str:
     """For the exports that hold one text for each backend."""
-    if record.not_tested is None:
-        return f"Not tested: {_UNKNOWN[1]}."
-    parts = [f"{_listed(names)} ({why})" for why, names in _by_reason(_gaps(record))]
-    return f"Not tested: {'; '.join(parts) or 'nothing that we know of'}."
+    parts = [
+        f"{why[0].upper()}{why[1:]}: {'; '.join(gap.detail or gap.what for gap in own)}."
+        for why, own in grouped_by(gaps_of([record]), lambda gap: gap.why).items()
+    ]
+    return f"Not tested. {' '.join(parts)}" if parts else "Not tested: nothing that we know of."
 
 
-def not_tested_table(merged: Merged, most: int | None = None) -> Table:
-    """What all kernels lack is said once. At most `most` names are listed for one reason."""
-    runs = grouped_by((r for r in merged.backends if not r.unavailable), lambda record: record.backend)
-    gaps = {label: _over_runs(list(map(_gaps, own))) for label, own in runs.items()}
+def not_tested_table(merged: Merged) -> Table:
+    """What all kernels lack is said once."""
+    gaps = {kernel.title: gaps_of(kernel.records) for kernel in merged.kernels if kernel.is_available}
     shared = [gap for gap in next(iter(gaps.values()), []) if all(gap in own for own in gaps.values())]
     owners = {tuple(shared): ["every kernel"] if len(gaps) > 1 else list(gaps)}
-    for label, own in gaps.items():
+    for title, own in gaps.items():
         if rest := tuple(gap for gap in own if gap not in shared):
-            owners.setdefault(rest, []).append(label)
-    groups = [
-        Group(", ".join(labels), [[Cell(why), Cell(_listed(names, most))] for why, names in _by_reason(own)])
-        for own, labels in owners.items()
-        if own
+            owners.setdefault(rest, []).append(title)
+    groups = [Group(", ".join(titles), _gap_lines(own)) for own, titles in owners.items() if own]
+    return Table("Not tested", ["why", "what"], "<<", groups, grouped_by="kernel")
+
+
+def _gap_lines(gaps: Sequence[Gap]) -> list[list[Cell]]:
+    return [
+        [Cell(why), Cell("; ".join(gap.what for gap in own), detail=joined(*(gap.detail for gap in own)))]
+        for why, own in grouped_by(gaps, lambda gap: gap.why).items()
     ]
-    reasons = {why for own in gaps.values() for why, _ in own}
-    captions = [*legend(_MEANINGS, reasons), _MORE_ON_GAPS]
-    return Table("Not tested", ["why", "what"], "<<", groups, captions, grouped_by="kernel")
-
-
-def _gaps(record: BackendRecord) -> list[_Gap]:
-    """In one order of reasons, whichever the file has."""
-    if (stored := record.not_tested) is None:
-        return [_UNKNOWN]
-    if record.never_ran:
-        stored = stored | {NEVER_RAN: [f"{record.file} {lines}" for lines in _runs_of(record.never_ran)]}
-    reasons = dict.fromkeys((*_FIRST_REASONS, *sorted(stored)))
-    return [(why, what) for why in reasons for what in stored.get(why, ())]
-
-
-def _runs_of(lines: list[int]) -> list[str]:
-    """Such as "line 4" and "lines 9 to 12"."""
-    runs = [[line for _, line in run] for _, run in groupby(enumerate(lines), lambda pair: pair[1] - pair[0])]
-    return [f"lines {run[0]} to {run[-1]}" if run[1:] else f"line {run[0]}" for run in runs]
-
-
-def _over_runs(runs: list[list[_Gap]]) -> list[_Gap]:
-    """What one of the kernel's runs left out is no gap if another had it."""
-    gaps = dict.fromkeys(gap for run in runs for gap in run)
-    known = [run for run in runs if run != [_UNKNOWN]]
-    of_one_run = (LEFT_OUT, IN_ANOTHER_SUITE, NEVER_RAN)
-    return [gap for gap in gaps if gap[0] not in of_one_run or all(gap in run for run in known)]
-
-
-def _by_reason(gaps: Sequence[_Gap]) -> list[tuple[str, list[str]]]:
-    return [(why, [what for reason, what in gaps if reason == why]) for why in dict(gaps)]
-
-
-def _listed(names: list[str], most: int | None = None) -> str:
-    text = ", ".join(f'"{name}"' if "," in name else name for name in names[:most])
-    left = len(names) - len(names[:most])
-    return f"{text}, and {left} more (--html lists all)" if left else text

@@ -7,11 +7,10 @@ import pandas as pd
 
 from rope_bench._reports.accuracy import exactness, that_ran
 from rope_bench._reports.advice import choices
-from rope_bench._reports.merged import Merged, plain_name
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed import copy_share, is_near_floor, mode_suffix, timed
 from rope_bench._reports.table import Tone
 from rope_bench._reports.text import measure, one_line
-from rope_bench._results.reading import grouped_by
 from rope_bench._results.records import FAILING, BackendRecord
 from rope_bench._wording import counted
 
@@ -42,14 +41,10 @@ class Summary(NamedTuple):
 
 def summary_of(merged: Merged) -> Summary:
     """A kernel's `verify` and `perf` runs on one device make one line."""
-    shown = (record for record in merged.backends if record.named or not record.unavailable)
-    kernels = grouped_by(shown, lambda record: (plain_name(record.backend, record.device), record.device))
-    devices = {device for _, device in kernels if device}
     standings, on_device = [], dict[str, list[tuple[str, Standing, pd.DataFrame]]]()
-    for (name, device), records in kernels.items():
+    for name, place, records in merged.kernels:
         own = merged.rows["label"].isin([record.backend for record in records])
-        rows = merged.rows[own & (merged.rows["device"] == device)]
-        place = f" on {device}" if device and len(devices) > 1 else ""
+        rows = merged.rows[own & (merged.rows["device"] == records[0].device)]
         standings.append(Standing(name + place, *_result(merged, records, rows)))
         if len(that_ran(rows)) and not any(record.baseline for record in records):
             on_device.setdefault(place, []).append((name, standings[-1], rows))

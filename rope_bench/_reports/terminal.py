@@ -10,8 +10,6 @@ from rope_bench._reports.standings import Summary, summary_of
 from rope_bench._reports.text import one_line
 from rope_bench._results.records import FindingRecord
 
-_GAPS_LISTED = 16
-
 
 def print_summary(console: Console, merged: Merged) -> None:
     if merged.answers:
@@ -71,7 +69,7 @@ def _print_details(console: Console, merged: Merged) -> None:
         say_item(console, line)
     print_table(console, overview.backend_table(merged))
     print_table(console, accuracy.unsupported_table(merged.rows))
-    print_table(console, overview.not_tested_table(merged, _GAPS_LISTED))
+    print_table(console, overview.not_tested_table(merged))
     if merged.notes:
         heading(console, "Notes")
     for line in overview.note_lines(merged):

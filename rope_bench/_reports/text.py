@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 ABSENT = "–"
 NUMBER = r"(?<![\w.])-?\d[\d.,]*(?:e[-+]?\d+)?"  # but not the digits of a name, such as float16
@@ -52,3 +53,8 @@ def ratio(value: float) -> str:
 def joined(*parts: str, by: str = ", ") -> str:
     """Those that are not empty."""
     return by.join(filter(None, parts))
+
+
+def listed(words: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return joined(", ".join(words[:-1]), *words[-1:], by=" and ")

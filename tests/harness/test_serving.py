@@ -135,7 +135,8 @@ def test_every_export_says_what_was_not_tested_and_why(cli, kernels):
     )
     assert len(gaps["in another suite"]) == 1
     for text in (ran.out, *(Path(kind).read_text() for kind in exports[1::2])):
-        assert "Not tested" in text and "outside its" in text and "partial rotation" in " ".join(text.split())
+        words = " ".join(text.split())
+        assert "Not tested" in words and "down by the kernel" in words and "rotating part of a head" in words
 
 
 def test_a_run_of_empty_tensors_is_no_pass(cli, kernels):

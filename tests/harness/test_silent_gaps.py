@@ -181,7 +181,7 @@ def test_compare_does_not_pass_an_interrupted_run(cli, lengths, tmp_path):
 
 def test_what_a_narrowed_run_leaves_out_is_named(cli):
     ran = cli("verify", "-b", "torch", "--case", "dtype=float32")
-    assert "left out of this run bfloat16, float16, float64" in " ".join(ran.out.split())
+    assert "bfloat16, float16 and float64 inputs" in " ".join(ran.out.split())
 
 
 def test_a_kind_of_scaling_that_never_ran_is_named():

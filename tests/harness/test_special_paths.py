@@ -233,13 +233,12 @@ def test_lines_that_never_ran_are_listed_and_shards_add_up(cli, kernels, lengths
     """
     path, suite = kernels(source), lengths(2)
     line = path.read_text().splitlines().index("        x = x.float()") + 1
-    listed = f"never ran     kernels.py lines {line} to {line + 1}\n".split()
     for shard in (1, 2):
         ran = cli(
             "verify", "-b", f"{path}:rope", "-s", suite, "--shard", f"{shard}/2", "--out", f"{shard}.jsonl"
         )
-    assert f"kernels.py line {line - 2}," in ran.out
-    assert listed in [row.split() for row in cli("report", "1.jsonl", "2.jsonl").out.splitlines()]
+    assert f"lines {line - 2} and {line} to" in ran.out
+    assert f"lines {line} to {line + 1} of kernels.py" in cli("report", "1.jsonl", "2.jsonl").out
 
 
 def test_a_kernel_meets_every_mode_of_grad_on_several_threads(kernels, quick_start, tmp_path):

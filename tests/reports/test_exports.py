@@ -89,17 +89,16 @@ def test_githubs_step_summary_is_added_to(results, tmp_path, monkeypatch):
     assert shared.read_text("utf-8") == "earlier\n\n" + own.read_text("utf-8")
 
 
-def test_every_export_lists_all_that_was_not_tested_in_one_order(results, summary, tmp_path):
-    gaps = {"in another suite": ["vast"], "needs a GPU": ["graphs"]}
+def test_every_export_lists_all_that_was_not_tested_in_one_order(results, tmp_path):
+    gaps = {"needs a GPU": ["graph replay"], "in another suite": ["the vast sizes of `-s limits`"]}
     gaps["not declared"] = [f"gap{number}x" for number in range(20)]
     for stored in (gaps, dict(reversed(gaps.items()))):
         run = results().backend(not_tested=stored).row().read()
         paths = {kind: tmp_path / kind for kind in ("csv", "html", "markdown", "junit")}
         write_exports(Merged([run]), **paths)
         for path in paths.values():
-            listed = re.findall(r"gap\d+x|graphs|vast", path.read_text("utf-8"))
-            assert listed == [*gaps["not declared"], "graphs", "vast"]
-        assert "gap15x, and 4 more (--html lists all) needs a GPU graphs" in " ".join(summary(run).split())
+            listed = re.findall(r"gap\d+x|CUDA graphs|very large", path.read_text("utf-8"))
+            assert list(dict.fromkeys(listed)) == ["very large", "CUDA graphs", *gaps["not declared"]]
 
 
 def test_a_command_cannot_close_its_markdown_fence(results, tmp_path):

@@ -56,22 +56,6 @@ def test_an_allowed_error_does_not_stand_beside_a_broken_bound(results, summary)
     assert "1 of 2 1e-07 40.0 largest error:" in text
 
 
-def test_gaps_that_all_kernels_share_are_said_once(results, summary):
-    run = results().backend("a", not_tested={"needs a GPU": ["graphs"]})
-    for name in "bc":
-        run.backend(name, not_tested={"needs a GPU": ["graphs"], "not declared": ["in place", "x, y"]})
-    text = words(summary(run.read()))
-    assert 'why what every kernel needs a GPU graphs b, c not declared in place, "x, y" not declared:' in text
-
-
-def test_a_suite_that_another_run_had_is_no_gap(results, summary):
-    verify = results().backend(not_tested={"in another suite": ["limits"], "needs a GPU": ["graphs"]})
-    gaps = {"in another suite": ["standard", "limits"], "left out of this run": ["float16"]}
-    perf = results("perf").backend(not_tested=gaps)
-    text = words(summary(verify.row().read(), perf.timing(100).read()))
-    assert "why what mine needs a GPU graphs in another suite limits Most names" in text
-
-
 def test_unsupported_reasons_are_counted_by_kind(results, summary):
     run = results().row()
     for reason in ("no float16", "needs 12.5 GiB", "needs 40 GiB", "no float64", "other"):

@@ -1,0 +1,86 @@
+"""What a kernel was not tested on, as a few plain phrases. The gravest come first."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple, TypeAlias
+
+from rope_bench._reports.gap_words import CORNERS, DECLARED, FEATURES, HAZARDS, REASONS, SYNONYMS, Topic
+from rope_bench._reports.text import listed
+from rope_bench._results.records import BackendRecord
+from rope_bench._wording import IN_ANOTHER_SUITE, ITS_OWN_CHOICE, LEFT_OUT, NEVER_RAN, NOT_DECLARED
+
+_Stored: TypeAlias = tuple[str, str]  # a reason and a name, as in the file
+
+_OF_ONE_RUN = (LEFT_OUT, IN_ANOTHER_SUITE)
+_NAMES_QUOTED = 3
+_CORNER_WORDS = {name: word for word, names in CORNERS.values() for name in names}
+_FINE_POINTS = [*HAZARDS, ("some corner cases of {}", _CORNER_WORDS)]
+# A hazard that needs a parameter which the kernel lacks is no danger to it, so one phrase does for all.
+_OUT_OF_REACH = [
+    ("{}", {name: "corner cases that need other parameters" for _, words in _FINE_POINTS for name in words})
+]
+
+
+class Gap(NamedTuple):
+    what: str
+    why: str
+    detail: str = ""  # all the names, where `what` only counts them
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.why}"
+
+
+def gaps_of(records: Sequence[BackendRecord]) -> list[Gap]:
+    """Of one kernel on one device, from its record in each run."""
+    stored = _over_runs([_stored(record) for record in records])
+    untested = {name for _, name in stored}
+    implied = {name for feature, (_, names) in CORNERS.items() if feature in untested for name in names}
+    gaps: list[Gap] = []
+    for reason in dict.fromkeys((*REASONS, *sorted(reason for reason, _ in stored))):
+        names = [name for own, name in stored if own == reason and name not in implied]
+        why = REASONS.get(reason, reason)
+        if reason == NEVER_RAN:
+            gaps += (Gap(lines, why) for lines in _unreached(records))
+        elif reason == ITS_OWN_CHOICE:
+            gaps += (Gap(f"{DECLARED[n]} (`{n}`)" if n in DECLARED else f"`{n}`", why) for n in names)
+        else:
+            topics = FEATURES + (_OUT_OF_REACH if reason == NOT_DECLARED else _FINE_POINTS)
+            gaps += _in_words(names, topics, why)
+    return gaps
+
+
+def _stored(record: BackendRecord) -> list[_Stored]:
+    return [
+        (reason, name)
+        for reason, names in (record.not_tested or {}).items()
+        for written in names
+        for name in SYNONYMS.get(written, (written,))
+    ]
+
+
+def _over_runs(runs: list[list[_Stored]]) -> list[_Stored]:
+    """What one of the kernel's runs left out is no gap if another had it."""
+    gaps = dict.fromkeys(gap for run in runs for gap in run)
+    return [gap for gap in gaps if gap[0] not in _OF_ONE_RUN or all(gap in run for run in runs)]
+
+
+def _unreached(records: Sequence[BackendRecord]) -> Iterator[str]:
+    """Such as "lines 4 and 9 to 12 of rope.py"."""
+    watched = [record for record in records if record.never_ran is not None]
+    lines = sorted(set.intersection(*(set(record.never_ran or ()) for record in watched))) if watched else []
+    runs = [[line for _, line in run] for _, run in groupby(enumerate(lines), lambda pair: pair[1] - pair[0])]
+    if spans := [f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs]:
+        yield f"{'lines' if lines[1:] else 'line'} {listed(spans)} of {watched[0].file}"
+
+
+def _in_words(names: list[str], topics: Sequence[Topic], why: str) -> Iterator[Gap]:
+    for phrase, words in topics:
+        if own := [word for name, word in words.items() if name in names]:
+            yield Gap(phrase.format(listed(list(dict.fromkeys(own)))), why)
+            names = [name for name in names if name not in words]
+    # What is left has the name that a suite or a model gave it.
+    quoted = [f'"{name}"' for name in names]
+    if len(quoted) > _NAMES_QUOTED:
+        yield Gap(f"{len(quoted)} groups of cases, such as {quoted[0]}", why, listed(quoted))
+    elif quoted:
+        yield Gap(f"the cases named {listed(quoted)}", why)
