@@ -25,7 +25,8 @@ from rope_bench._devices.choosing import device_named
 from rope_bench._stages.operation import Operation
 from rope_bench._timing.sets import BufferSets
 
-LAYERS, CONTEXT, HEAD_DIM, ROUNDS = 32, 64, 128, 25
+LAYERS, CONTEXT, HEAD_DIM = 32, 64, 128
+GRAPHS, ROUNDS = 6, 3  # each capture of the same work has a time of its own
 CLOSE_US, CLOSE_SHARE, APART = 0.4, 0.15, 1.08
 Step = tuple[torch.Tensor, Callable[[], object]]  # where a layer's projection goes, and its RoPE kernel
 
@@ -52,12 +53,18 @@ class Stack:
     def added_us(self, steps: Sequence[Step]) -> float:
         """What the kernel adds to one layer, with all of them in one graph."""
         self.run(steps, True)
-        graphs = [torch.cuda.CUDAGraph() for _ in range(2)]
-        for with_kernel, graph in zip((True, False), graphs, strict=True):
-            graph.capture_begin()
-            self.run(steps, with_kernel)
-            graph.capture_end()
-        return statistics.median(_us(graphs[0]) - _us(graphs[1]) for _ in range(ROUNDS)) / len(steps)
+        pool = torch.cuda.graph_pool_handle()
+        pairs = [
+            [self._graph(steps, with_kernel, pool) for with_kernel in (True, False)] for _ in range(GRAPHS)
+        ]
+        return statistics.median(_us(whole) - _us(rest) for whole, rest in pairs * ROUNDS) / len(steps)
+
+    def _graph(self, steps: Sequence[Step], with_kernel: bool, pool: Any) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool)
+        self.run(steps, with_kernel)
+        graph.capture_end()
+        return graph
 
 
 def _random(*shape: int) -> torch.Tensor:

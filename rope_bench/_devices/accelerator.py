@@ -65,18 +65,21 @@ class Accelerator(Device):
         parts = [self._neighbours.around(part, launches) for part in (lead_in, layers)]
         if isinstance(before := self.captured(parts[0], keep=True), Uncaptured):
             return None
-        if isinstance(work := self.captured(parts[1], keep=True), Uncaptured):
+        fresh = any(layer.produce for layer in layers)
+        if isinstance(work := self.captured(parts[1], keep=True, varied=fresh), Uncaptured):
             return None
 
         def seconds(_kept: object = parts) -> float:
             """A graph holds no tensor, so its steps are kept for as long as it can run."""
+            if not fresh:
+                self._forget_kept_lines()
             return self._seconds(before, work, cold=True)
 
         return seconds
 
     @cached_property
     def _neighbours(self) -> Neighbours:
-        return Neighbours(self.tensors, lambda: self._idle(0))
+        return Neighbours(self.tensors, self.cache_bytes, lambda: self._idle(0))
 
     def stopwatch(self, launches: Sequence[Launch], cold: bool, lead_in: Sequence[Launch]) -> Stopwatch:
         def eagerly(some: Sequence[Launch]) -> object:
@@ -104,6 +107,9 @@ class Accelerator(Device):
         if not self._filler.numel():
             self._filler = torch.empty(self.cache_bytes, dtype=torch.int32, device=self.tensors)
         self._filler.zero_()
+
+    def _forget_kept_lines(self) -> None:
+        """No flush removes what a kernel has told the cache to keep."""
 
     def _idle(self, seconds: float) -> None:
         """Keep the stream busy."""

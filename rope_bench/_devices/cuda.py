@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -27,6 +29,7 @@ _CAUSES: dict[str, Cause] = {
 _SLOWING_REASONS = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 _SLOWED_CLOCK = 0.9
 _CYCLES_PER_SECOND = 2e9
+_INSTANCES = 8  # of a graph: around attention, each moves a layer's time by about 0.1 µs
 _PRODUCER_SHAPE = (32, 1, 1, 512, 1, 1)  # few enough blocks to leave room for a dependent launch
 _TIMERS = (
     "Event",
@@ -132,11 +135,12 @@ class Cuda(Accelerator):
         return [*super().least_launches(), launch]
 
     def captured(
-        self, launches: Sequence[Launch], keep: bool = False, brief: bool = False
+        self, launches: Sequence[Launch], keep: bool = False, brief: bool = False, varied: bool = False
     ) -> Callable[[], object] | Uncaptured:
         # A new pool for each of a run's thousands of graphs would use up the memory.
         pool = self._brief.pool() if brief and self._brief else torch.cuda.graph_pool_handle()
-        graph, raised = torch.cuda.CUDAGraph(), False
+        varied = varied and not torch.version.hip
+        graph, raised = torch.cuda.CUDAGraph(keep_graph=varied), False
         self.finish()
         graph.capture_begin(pool)
         try:
@@ -151,9 +155,15 @@ class Cuda(Accelerator):
             return Uncaptured.UNJOINED if "unjoined" in str(error) and not raised else Uncaptured.REFUSED
         self._brief = graph if brief else self._brief
         # A kernel that launches on another stream leaves the graph empty, which would time as nothing.
-        return (
-            Uncaptured.REFUSED if raised or any("empty" in str(w.message) for w in warned) else graph.replay
-        )
+        if raised or any("empty" in str(w.message) for w in warned):
+            return Uncaptured.REFUSED
+        return _Instances(graph, self._stream.cuda_stream) if varied else graph.replay
+
+    def _forget_kept_lines(self) -> None:
+        if not torch.version.hip:
+            from cuda.bindings import driver
+
+            driver.cuCtxResetPersistingL2Cache()  # before Ampere it has nothing to do, and says so
 
     def _recover(self, failed: torch.cuda.CUDAGraph, pool: Any) -> None:
         """After a failed capture, torch's allocator and generator go on as if it had not ended."""
@@ -170,6 +180,27 @@ class Cuda(Accelerator):
         graph.capture_begin()
         _sleep(1)
         graph.capture_end()
+
+
+class _Instances:
+    """Of one graph. Each call replays the next."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, stream: int) -> None:
+        from cuda.bindings import driver
+
+        self._graph, self._stream = graph, stream  # the graph holds the memory that its launches use
+        replies = [driver.cuGraphInstantiate(graph.raw_cuda_graph(), 0) for _ in range(_INSTANCES)]
+        _checked(replies[0])
+        instances = [instance for error, instance in replies if not error]  # one that allocates has only one
+        self._turns = itertools.cycle(instances)
+        for instance in instances:
+            weakref.finalize(self, driver.cuGraphExecDestroy, instance)
+            self()  # a first replay takes longer
+
+    def __call__(self) -> None:
+        from cuda.bindings import driver
+
+        _checked(driver.cuGraphLaunch(next(self._turns), self._stream))
 
 
 @cache

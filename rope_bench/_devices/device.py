@@ -64,9 +64,12 @@ class Device(Runtime):
             target.copy_(source)
 
     def captured(
-        self, launches: Sequence[Launch], keep: bool = False, brief: bool = False
+        self, launches: Sequence[Launch], keep: bool = False, brief: bool = False, varied: bool = False
     ) -> Callable[[], object] | Uncaptured:
-        """The replay of a graph; `keep` is as for `run_all`. A `brief` graph lasts until the next one."""
+        """The replay of a graph; `keep` is as for `run_all`. A `brief` graph lasts until the next one.
+
+        A `varied` one is replayed from several places in memory in turn, as its place moves its time.
+        """
         return Uncaptured.REFUSED
 
     def replaced_timer(self) -> str:

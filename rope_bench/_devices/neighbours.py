@@ -1,39 +1,66 @@
 """The kernels that run before and after a timed launch on a GPU, in place of a model's own."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from rope_bench._devices.runtime import Launch, Layer
 
-_TOKENS, _WIDTH = 16, 1024  # small, so that the product adds little noise
+_TOKENS, _WIDTH, _SMALL_WIDTH = 16, 4096, 1024
+_ROWS_AT_ONCE = 128  # of the weights; cuBLAS has its usual kernels for a multiple of it
+_POOLED_CACHES, _MOST_CACHES_A_LAYER = 4, 2  # a layer with more weights has nothing left to push out
+_QUERIES, _KEYS = (1, 8, 4, 128), (1, 8, 64, 128)
 
 
 class Neighbours:
-    """Before a launch comes a real product in cuBLAS, as a dependent launch may start during its end.
+    """A layer reads its weights, which push other data out of the cache. Then it writes q, k and v.
 
-    After it comes an empty kernel. With a real attention there, times vary five times as much.
+    Right before the launch comes a product in cuBLAS, and right after it comes attention, as the kind of each
+    neighbour changes what a launch costs.
     """
 
-    def __init__(self, device: torch.device, empty: Launch) -> None:
-        self._empty = empty
-        self._x, self._weights, self._product = (
-            torch.full((rows, _WIDTH), 2.0**-5, dtype=torch.float16, device=device)
-            for rows in (_TOKENS, _WIDTH, _TOKENS)
-        )
-        self._project()  # cuBLAS cannot set itself up inside a graph
-
-    def _project(self) -> None:
-        torch.mm(self._x, self._weights.T, out=self._product)
+    def __init__(self, device: torch.device, cache_bytes: int, empty: Launch) -> None:
+        self._device, self._cache_bytes, self._empty = device, cache_bytes, empty
+        self._pool = self._filled(_POOLED_CACHES * cache_bytes // (2 * _WIDTH) + _ROWS_AT_ONCE, _WIDTH)
+        self._inputs, self._products = self._filled(_TOKENS * _WIDTH), self._filled(_TOKENS * len(self._pool))
+        self._project = self._product(self._filled(_SMALL_WIDTH, _SMALL_WIDTH))
+        self._queries, self._keys = self._filled(*_QUERIES), self._filled(*_KEYS)
+        # Neither library can set itself up inside a graph.
+        self._project()
+        self._attend()
 
     def around(self, layers: Sequence[Layer], launches: bool) -> list[Launch]:
         """Each layer's steps in order, with or without its launch."""
         steps = [self._empty]
-        for layer in layers:
-            # A cold launch gets no product: it would evict the product's data, and be charged for that.
+        for layer, weights in zip(layers, self._weights(layers), strict=False):
+            launch = [layer.launch] if launches else []
             if layer.produce:
-                steps += [layer.produce, self._project]
-            if launches:
-                steps.append(layer.launch)
-            steps.append(self._empty)
+                steps += [self._product(weights), layer.produce, self._project, *launch, self._attend]
+            else:  # a cold launch would evict its neighbours' data, and be charged for that
+                steps += [*launch, self._empty]
         return steps
+
+    def _weights(self, layers: Sequence[Layer]) -> Iterator[torch.Tensor]:
+        """Each layer's own, until the pool comes round to those that have long left the cache."""
+        size = max((layer.weight_bytes for layer in layers), default=0)
+        size = min(size, _MOST_CACHES_A_LAYER * self._cache_bytes)
+        rows = _ROWS_AT_ONCE * max(1, size // self._pool[:_ROWS_AT_ONCE].nbytes)
+        return itertools.cycle(part for part in self._pool.split(rows) if len(part) == rows)
+
+    def _product(self, weights: torch.Tensor) -> Launch:
+        rows, width = weights.shape
+        x, product = self._inputs[: _TOKENS * width], self._products[: _TOKENS * rows]
+
+        def multiply() -> None:
+            torch.mm(x.view(_TOKENS, width), weights.T, out=product.view(_TOKENS, rows))
+
+        return multiply
+
+    def _attend(self) -> None:
+        with torch.autocast(self._device.type, enabled=False):
+            scaled_dot_product_attention(self._queries, self._keys, self._keys)
+
+    def _filled(self, *shape: int) -> torch.Tensor:
+        return torch.full(shape, 2.0**-5, dtype=torch.float16, device=self._device)

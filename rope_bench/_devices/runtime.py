@@ -22,6 +22,7 @@ class Layer(NamedTuple):
 
     launch: Launch
     produce: Launch | None = None  # leaves its inputs in the cache, as the kernel that makes them would
+    weight_bytes: int = 0  # what the layer's other kernels read
 
 
 class Runtime:

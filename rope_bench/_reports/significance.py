@@ -21,7 +21,7 @@ _FEWEST_SAMPLES = 5
 _MOST_BLOCKS = 10
 _NORMAL_QUARTILE_RANGE = 1.349
 # What timings may shift by from one process to the next, which no sample within a run can show.
-_GRAPH_DRIFT_US, _EVENT_DRIFT_US = 0.04, 0.4
+_GRAPH_DRIFT_US, _EVENT_DRIFT_US = 0.15, 0.4
 _CPU_DRIFT = (math.log(1.15), math.log(1.35))  # on a quiet machine, and at most
 # On shared cores one workload can take five times as long in the next process, but most do not.
 # A change needs one of these quorums: (more than this share of the workloads, at least so many, by a factor).

@@ -30,6 +30,12 @@ _HOST_CALLS = 16
 _SHORTEST_US = 0.01  # a disturbed difference of two times can be under 0
 
 
+def _weight_bytes(case: Case) -> int:
+    """Of the projections before and after attention, in 16 bits, in a model that is as wide as q's heads."""
+    width = case.heads * case.head_dim
+    return 2 * width * (2 * width + 2 * case.k_heads * case.head_dim)
+
+
 class _Fastest:
     """Of several clocks. It is chosen at the first sample, when no other backend is using the device."""
 
@@ -130,6 +136,7 @@ class Bench:
     def _stopwatch(self, layers: Sequence[Layer]) -> tuple[str, Callable[[], float]]:
         """The timer's name, and a function that runs each layer once and gives microseconds a launch."""
         run_all(steps_of(layers))  # compiling is never timed
+        layers = [layer._replace(weight_bytes=_weight_bytes(self._operation.case)) for layer in layers]
         lead_in, timed = layers[: self._lead_in], layers[self._lead_in :]
         timer, run = self._runtime.layer_stopwatch(timed, lead_in)
         return timer, lambda: max(run() * 1e6 / len(timed), _SHORTEST_US)

@@ -18,7 +18,7 @@ _ABOVE_CEILING = 1.10
 # What a kernel may rightly gain on the copy at any size: by starting early, or by bypassing torch's dispatch.
 _HEAD_START_US = {GRAPH_TIMER: 1.0, HOST_TIMER: 2.0}
 # The time in a graph is a difference of two larger ones, so its error does not shrink with it.
-_TIGHT_US, _NOISY_US = 0.02, 0.06
+_TIGHT_US, _NOISY_US = 0.02, 0.15
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from rope_bench._cases.resolve import resolve
 from rope_bench._checks.subject import open_subject
 from rope_bench._devices.accelerator import Accelerator
 from rope_bench._devices.choosing import device_named
+from rope_bench._devices.neighbours import Neighbours
 from rope_bench._devices.runtime import Layer
 from rope_bench._runs import timing
 from rope_bench._runs.track import Task
@@ -259,3 +260,17 @@ def test_a_torch_function_is_timed_although_its_file_holds_a_triton_kernel(cli, 
     cli("perf", *backends, "--case", "seq=4", "--device", "cpu", "--seconds", 0.01, "--out", "run.jsonl")
     rows = rope_bench.load_results("run.jsonl")
     assert (rows.status.tolist(), rows.interpreted.tolist()) == (["pass", "unsupported"], [False, True])
+
+
+@pytest.mark.parametrize(("asked", "read"), [(0, 1), (3, 3), (100, 4)])
+def test_each_layer_reads_weights_of_its_own_up_to_twice_the_cache(asked, read, monkeypatch):
+    """The sizes are in MiB, and the cache has 2."""
+    neighbours, log = Neighbours(torch.device("cpu"), 2 * 2**20, empty=lambda: None), []
+    monkeypatch.setattr(torch, "mm", lambda x, weights, out: log.append(weights))
+    monkeypatch.setattr(neighbours, "_attend", partial(log.append, "attention"))
+    layer = Layer(partial(log.append, "launch"), partial(log.append, "produce"), asked * 2**20)
+    for step in neighbours.around([layer] * 2, launches=True):
+        step()
+    order = [step if isinstance(step, str) else "product" for step in log]
+    assert order == ["product", "produce", "product", "launch", "attention"] * 2
+    assert log[0].nbytes == log[5].nbytes == read * 2**20 and log[0].data_ptr() != log[5].data_ptr()
