@@ -108,10 +108,12 @@ def _backward(run: Callable[..., None]) -> Callable[..., list[Tensor]]:
     def backward(q_gradient: Tensor, k_gradient: Tensor, of_weights: bool, *inputs: Any) -> list[Tensor]:
         o, c = _call(*inputs)
         assert c.eps is not None
-        weights: tuple[Any, Any] = c.q_weight, c.k_weight
-        dq_weight, dk_weight = (torch.empty_like(weight) if of_weights else None for weight in weights)
-        norm = c.eps, c.norm_offset, c.by_token
-        run(*o, *Backward(q_gradient, k_gradient, *weights, dq_weight, dk_weight, *norm))
+        weights = c.q_weight, c.k_weight
+        dq_weight, dk_weight = (
+            torch.empty_like(x) if of_weights and x is not None else None for x in weights
+        )
+        given = q_gradient, k_gradient, c.q_weight, c.k_weight
+        run(*o, *Backward(*given, dq_weight, dk_weight, c.eps, c.norm_offset, c.by_token))
         return [x for x in (o.q_out, o.k_out, dq_weight, dk_weight) if x is not None]
 
     return backward

@@ -44,29 +44,41 @@ def test_the_kernels_for_any_layout_compile_in_every_dtype(name, tmp_path):
 def assert_wait_before_any_load(ptx):
     """The kernel ahead may write anything until then."""
     bodies = re.findall(r"\.entry(.*?)^}", ptx, re.S | re.M)
-    assert bodies and all(body.index("griddepcontrol.wait") < body.index("ld.global") for body in bodies)
+    firsts = [re.search(r"griddepcontrol\.wait|ld\.global|cp\.async", body)[0] for body in bodies]
+    assert set(firsts) == {"griddepcontrol.wait"}
 
 
 def test_the_fused_kernels_store_whole_vectors_in_every_dtype_and_width(tmp_path):
     ptx = compiled("fused.cu", tmp_path)
     assert_wait_before_any_load(ptx)
     kernels = re.findall(r"\.entry _ZN4rope5fusedI(\w+?)Li(\d)E(.*?)^}", ptx, re.S | re.M)
-    # Each can store fp8, where a vector has one byte for each element.
+    # Each can store fp8, where a vector has one byte for each element. Some join two narrow vectors.
+    assert not re.search(r"ld\.global\.[usb]8", ptx)
     assert {(dtype, int(count), bytes_stored(body)) for dtype, count, body in kernels} == {
-        (dtype, count, count)
+        (dtype, count, count * joined)
         for dtype in ("6__half", "13__nv_bfloat16", "f")
         for count in (2, 4, 8)
-        if count * SIZES[dtype] <= 16
+        for joined in (1, 2)
+        if count * joined * SIZES[dtype] <= 16
     }
 
 
-def test_the_decoding_kernels_store_whole_vectors_and_ask_for_the_position_first(tmp_path):
-    ptx = compiled("decode.cu", tmp_path)
+def test_the_lean_kernels_store_whole_vectors_and_ask_for_the_position_first(tmp_path):
+    ptx = compiled("lean.cu", tmp_path)
     assert_wait_before_any_load(ptx)
-    kernels = re.findall(r"\.entry _ZN4rope6decodeI\w+?StagesE(\d)E(.*?)^}", ptx, re.S | re.M)
+    kernels = re.findall(r"\.entry _ZN4rope4leanI\w+?Li(\d)E\w+?StagesE(\d)E(.*?)^}", ptx, re.S | re.M)
     # Only the kernel for any stages can store fp8.
-    assert {(stages, bytes_stored(body)) for stages, body in kernels} == {("0", 8), ("1", 8), ("2", 4)}
-    assert {re.search(r"ld\.global\S*", body)[0] for _, body in kernels} == {"ld.global.ca.s64"}
+    stores = {(int(count), int(stages), bytes_stored(body)) for count, stages, body in kernels}
+    assert stores == {(4, 0, 8), (4, 1, 8), (4, 2, 4), (8, 0, 16), (8, 1, 16)}
+    assert {re.search(r"ld\.global\S*", body)[0] for *_, body in kernels} == {"ld.global.ca.s64"}
+    assert {count for count, _, body in kernels if "evict_last" in body} == {"4"}
+
+
+def test_the_backward_kernels_wait_before_any_load_and_add_in_a_fixed_order(tmp_path):
+    ptx = compiled("backward.cu", tmp_path)
+    early = "".join(re.findall(r"\.entry _ZN4rope(?:8backward|13add_up).*?^}\n", ptx, re.S | re.M))
+    assert_wait_before_any_load(early)
+    assert ptx.count(".entry _ZN4rope16general_backward") == 4 and not re.search(r"\b(atom|red)\.", ptx)
 
 
 def test_the_plain_kernels_store_whole_vectors(tmp_path):

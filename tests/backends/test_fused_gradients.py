@@ -103,6 +103,7 @@ FORMS = [
     HALF | {"width": 96, "pairs": 16, "rotary_start": 16, "source": "angles", "axes": 2},
     {"width": 11, "pairs": 3, "rotary_start": 5, "pairing": "adjacent", "output_pairing": "half"},
     {"norm": "token", "weights": None, "order": (3, 2, 1, 0), "output_pairing": "adjacent"},
+    HALF | {"norm": "token", "heads": (40, 8), "width": 128, "tables": torch.float16, "source": "positions"},
     {"heads": (3, 0)},
     {"heads": (3, 0), "norm": "token"},
     {"tokens": (2, 0)},
@@ -118,9 +119,24 @@ def test_results_and_gradients_are_those_of_the_formula(kernel, form):
 @pytest.mark.parametrize("form", FORMS[:-1], ids=str)
 def test_many_tokens_give_right_gradients_with_the_same_bits_on_every_run(kernel, form):
     bfloat16 = {name: torch.bfloat16 for name in ("dtype", "tables") if form.get(name) == torch.float16}
-    a, given, first = assert_right(kernel, **form | bfloat16 | {"tokens": (3, 4099)})
+    a, given, first = assert_right(kernel, **form | bfloat16 | {"tokens": (3, 1367)})
     for _ in range(3):
         assert all(map(torch.equal, results_and_gradients(kernel.rotate_fused, a, given), first))
+
+
+@pytest.mark.parametrize("norm", ["head", "token"])
+def test_a_triton_program_that_takes_many_steps_keeps_its_sums(norm, monkeypatch):
+    monkeypatch.setattr("rope_backends.triton._backward_tiling.INTERPRETED_TILE", 64)
+    assert_right(importlib.import_module("rope_backends.triton"), norm=norm, heads=(5, 1))
+
+
+@pytest.mark.parametrize("norm", ["head", "token"])
+def test_a_position_outside_the_table_spoils_no_other_token_s_gradient(kernel, norm):
+    a, given, right = assert_right(kernel, **HALF, source="positions", norm=norm)
+    a["positions"][0, 1, 2:4] = torch.tensor([ROWS, -1])
+    dq = results_and_gradients(kernel.rotate_fused, a, given)[2]
+    right[2][1, 2:4] = torch.nan
+    torch.testing.assert_close(dq, right[2], rtol=0, atol=0, equal_nan=True)
 
 
 def test_it_saves_only_its_inputs(kernel):

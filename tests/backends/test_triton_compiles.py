@@ -46,6 +46,10 @@ CASES = {
     " seq=3": "fused:8",
     "dtype=float32 k_heads=2 layout=strided source=full-table norm=head fp8=qk": "fused:4",
 }
+BACKWARD_CASES = [
+    "dtype=bf16 seq=64 heads=8 k_heads=2 head_dim=128 norm=head",
+    "dtype=f16 seq=64 heads=12 k_heads=1 head_dim=96 rotary_dim=72 norm=token source=angles pairing=adjacent",
+]
 
 
 class Hopper:
@@ -61,12 +65,20 @@ class Hopper:
         return GPUTarget("cuda", 90, 32)
 
 
+def case_of(text):
+    return resolve({axis: values[0] for axis, values in parse_settings(text.split()).items()})
+
+
+def call_of(case):
+    job = Job(Rig(Operation(case, device_named("cpu")), Guarding()))
+    return operands_of(job), chain_of(job)
+
+
 def compiled(case):
     from rope_backends.triton._fused_tiling import fused_launches
     from rope_backends.triton._tiling import launches
 
-    job = Job(Rig(Operation(case, device_named("cpu")), Guarding()))
-    o, chain = operands_of(job), chain_of(job)
+    o, chain = call_of(case)
     kernel, grid, arguments = (fused_launches(o, chain) if chain else launches(o))[0]
     return kernel.warmup(grid=grid, **arguments)
 
@@ -78,7 +90,7 @@ def access_bytes(ptx, verb):
 
 def widths():
     for text in CASES:
-        binary = compiled(resolve({axis: values[0] for axis, values in parse_settings(text.split()).items()}))
+        binary = compiled(case_of(text))
         loads, stores = (access_bytes(binary.asm["ptx"], verb) for verb in ("ld", "st"))
         assert min(stores) < 4 or min(loads) >= 4, f"{text} loads single elements"
         assert binary.metadata.enable_fp_fusion
@@ -108,6 +120,21 @@ def chains():
         print(f"{planned.case.norm}:{planned.case.sections != 'none'}")
 
 
+def backward_passes():
+    import torch
+
+    from rope_backends._operands import Backward
+    from rope_backends.triton._backward_tiling import backward_launches
+
+    for text in BACKWARD_CASES:
+        o, c = call_of(case_of(text))
+        gradients = [torch.empty_like(x) for x in (o.q, o.k, c.q_weight, c.k_weight)]
+        b = Backward(*gradients[:2], c.q_weight, c.k_weight, *gradients[2:], c.eps, c.norm_offset, c.by_token)
+        first, second = (kernel.warmup(grid=grid, **given) for kernel, grid, given in backward_launches(o, b))
+        assert "cp.async" in first.asm["ptx"] and "atom." not in first.asm["ptx"] + second.asm["ptx"]
+        print(max(access_bytes(first.asm["ptx"], "st")))
+
+
 def printed_by(function):
     pytest.importorskip("triton")
     # In a process of its own, as another test may have switched this one to the interpreter.
@@ -126,6 +153,10 @@ def test_the_compiler_accepts_every_form_of_the_fused_kernel():
     assert set(printed_by(chains)) == {
         f"{n}:{axes}" for n in ("none", "head", "token") for axes in (False, True)
     }
+
+
+def test_the_backward_kernels_compile_with_their_loads_in_a_pipeline():
+    assert printed_by(backward_passes) == ["16"] * len(BACKWARD_CASES)
 
 
 if __name__ == "__main__":

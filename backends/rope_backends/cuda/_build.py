@@ -9,7 +9,7 @@ from types import ModuleType
 from rope_backends._building import built, nvcc_flags, nvidia_gpu, sources_digest
 
 _FOLDER = Path(__file__).parent
-_SOURCES = ("binding.cpp", "rope.cu", "decode.cu", "fused.cu", "backward.cu", "general.cu", "elementwise.cu")
+_SOURCES = ("binding.cpp", "rope.cu", "lean.cu", "fused.cu", "backward.cu", "general.cu", "elementwise.cu")
 _NAME = "rope_bench_cuda"
 
 

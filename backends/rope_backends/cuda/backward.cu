@@ -6,11 +6,8 @@
 namespace rope {
 namespace {
 
-constexpr unsigned kThreads = 128;
-constexpr int64_t kHeadBlocks = 2640;
-constexpr int64_t kTokenBlocks = 264;
-constexpr bool kLooksAhead = true;
-constexpr bool kStrided = true;
+constexpr unsigned kThreads = 64;
+constexpr int kStaticSharedBytes = 1024;  // at most
 constexpr int64_t kGeneralBlocks = 2048, kGeneralSums = 1 << 22;
 
 // The elements that share a norm. Each has a weight.
@@ -27,9 +24,10 @@ Shares new_shares(const Backward& p, int part, unsigned blocks, const Scratch& s
 template <typename T>
 cudaError_t add_up(const Backward& p, const Shares& q, const Shares& k, cudaStream_t stream) {
   if (!p.weight_gradients[kQ] && !p.weight_gradients[kK]) return cudaSuccess;
-  // A thread adds about 16 shares, and a block's weights fill at least a sector.
-  const unsigned height = std::min(1u << log2_ceil(std::max(q.blocks, k.blocks) / 16), kAddingThreads / 8);
-  const unsigned width = std::max(8u, 256 / height);
+  // A thread makes one round of loads if it can, and a block's weights fill at least a sector.
+  const unsigned rounds = ceil_div(std::max(q.blocks, k.blocks), kSharesAtOnce);
+  const unsigned height = std::min(1u << log2_ceil(rounds), kAddingThreads / 8),
+                 width = kAddingThreads / height;
   const Shape shape{{ceil_div(std::max(q.count, k.count), width), 2}, {width, height}};
   const auto kernel = p.float32_weights ? add_up_shares<Real<T>, float> : add_up_shares<Real<T>, T>;
   const Totals totals{{q, k}, {p.weight_gradients[kQ], p.weight_gradients[kK]}};
@@ -65,15 +63,14 @@ bool fits(const Backward& p) {
   std::copy_n(p.gradients, 2, with_gradients.in);
   if (!head_count(p) || !fits_pieces(p, sizeof(T), N) || !fits_pieces(with_gradients, sizeof(T), N))
     return false;
-  if (p.head_dim > 2 * N * kWarp || block_warps(p, N) * kWarp > kMostBackwardThreads) return false;
-  // Rows are counted in 31 bits, with the idle ones and those of a last step past the end.
-  const int64_t most_rows =
-      p.norm == Norm::token ? p.batch * p.seq * block_warps(p, N) * kWarp : head_count(p);
-  return most_rows < INT_MAX / 4;
+  const bool has_room_past_the_end = p.batch * p.seq < INT_MAX / 2;  // in the 31 bits that count tokens
+  return p.head_dim <= 2 * N * kWarp && block_warps(p, N) * kWarp <= kMostBackwardThreads &&
+         has_room_past_the_end;
 }
 
 template <typename T, int N>
-BackwardPart part_of(const Backward& p, int i, const BackwardChain& c, const Scratch& scratch) {
+BackwardPart part_of(const Backward& p, int i, const BackwardChain& c, int all_blocks,
+                     const Scratch& scratch) {
   const bool by_token = p.norm == Norm::token;
   unsigned warps = by_token ? std::max(1u, ceil_div(p.heads[i], c.rows_a_warp)) : 1;
   while (block_warps(p, N) % warps) ++warps;
@@ -85,36 +82,54 @@ BackwardPart part_of(const Backward& p, int i, const BackwardChain& c, const Scr
   part.rows = Divisor(by_token ? warps * c.rows_a_warp : std::max<int64_t>(p.heads[i], 1));
   part.warps = Divisor(warps);
   part.heads = p.heads[i];
-  part.all_rows = p.heads[i] ? p.batch * p.seq * part.rows.value : 0;
   part.inverse_count = 1.0f / norm_count(p, i);
 
-  const unsigned all_steps = ceil_div(part.all_rows, c.rows_a_block);
-  const int64_t wanted = (by_token ? kTokenBlocks : kHeadBlocks) * p.heads[i] / (p.heads[kQ] + p.heads[kK]);
-  part.steps = std::max(1u, ceil_div(all_steps, std::max<int64_t>(wanted, 1)));
-  part.shares = new_shares<T>(p, i, ceil_div(all_steps, part.steps), scratch);
-  part.jump = c.rows_a_block * (kStrided ? 1 : part.steps);
-  part.stride = c.rows_a_block * (kStrided ? part.shares.blocks : 1);
+  const int64_t own_blocks = all_blocks * p.heads[i] / (p.heads[kQ] + p.heads[kK]);
+  part.steps = ceil_div(c.tokens, std::max<int64_t>(own_blocks * c.rows_a_block / part.rows.value, 1));
+  part.tokens_a_step = ceil_div(c.tokens, part.steps);
+  const unsigned blocks =
+      p.heads[i] ? ceil_div(int64_t(part.tokens_a_step) * part.rows.value, c.rows_a_block) : 0;
+  part.shares = new_shares<T>(p, i, blocks, scratch);
   return part;
+}
+
+// As many as run at once, since each block then has the most steps for its share of dweight. It is 0 if the
+// device has too little shared memory.
+template <typename Kernel>
+int block_count(Kernel kernel, const Shape& shape) {
+  int device = 0, processors = 0, shared_bytes = 0, each = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device);
+  cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  shared_bytes -= kStaticSharedBytes;
+  if (shape.shared_bytes > size_t(shared_bytes)) return 0;
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, shape.block.x, shape.shared_bytes);
+  return processors * each;
 }
 
 template <typename T, int N, typename Table, Norm kNorm>
 cudaError_t launch(const Backward& p, const Scratch& scratch, cudaStream_t stream) {
+  const auto kernel =
+      p.read_adjacent ? backward<T, N, Table, kNorm, true> : backward<T, N, Table, kNorm, false>;
+  const unsigned threads = block_warps(p, N) * kWarp;
+  Shape shape{0, threads, threads * Queue<QueuedInputs<T, N, Table, kNorm>>::kThreadBytes};
+  const int blocks = block_count(kernel, shape);
+  if (!blocks) return launch_any<T>(p, scratch, stream);
+
   BackwardChain c;
   c.seq = Divisor(p.seq);
   c.lanes = Divisor(p.head_dim / (2 * N));
+  c.tokens = p.batch * p.seq;
   c.rows_a_warp = rows_a_warp(p, N);
   c.rows_a_block = block_warps(p, N) * c.rows_a_warp;
   c.span = span_shape(p, N);
   c.eps = p.eps;
   c.norm_offset = weight_offset(p);
   c.float32_weights = p.float32_weights;
-  c.looks_ahead = kLooksAhead;
-  for (int i : {kQ, kK}) c.parts[i] = part_of<T, N>(p, i, c, scratch);
+  for (int i : {kQ, kK}) c.parts[i] = part_of<T, N>(p, i, c, blocks, scratch);
   const Shares &q = c.parts[kQ].shares, &k = c.parts[kK].shares;
-  const Shape shape{q.blocks + k.blocks, unsigned(block_warps(p, N) * kWarp),
-                    c.rows_a_block * p.head_dim * sizeof(float)};
-  const auto kernel =
-      p.read_adjacent ? backward<T, N, Table, kNorm, true> : backward<T, N, Table, kNorm, false>;
+  shape.grid = q.blocks + k.blocks;
   if (const cudaError_t error = launch_early(kernel, shape, stream, p.overlaps_launch, p, c)) return error;
   return add_up<T>(p, q, k, stream);
 }

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "overlap.cuh"
+#include "queue.cuh"
 #include "stages.cuh"
 
 namespace rope {
@@ -24,34 +25,58 @@ struct Shares {
   int64_t count;
 };
 
-// q or k. Its rows are its heads, token by token. With a norm over the token, idle rows fill up the token's
-// last warp, and a block has whole tokens; so a thread meets the same weights in every step.
+// q or k. Its blocks take a few tokens in each step, with a row of threads for each head, so a thread keeps
+// its head and its weights. With a norm over the token, idle rows fill up the token's last warp, and a block
+// has whole tokens.
 struct BackwardPart {
   Heads x, gradient, dx;
   const void* weight;
   Shares shares;
   Divisor rows, warps;  // of a token
-  unsigned heads, all_rows;
-  unsigned jump, stride, steps;
+  unsigned heads, tokens_a_step, steps;
   float inverse_count;  // of the elements that share a norm
 };
 
 struct BackwardChain {
   Divisor seq, lanes;
-  unsigned rows_a_warp, rows_a_block;
+  unsigned tokens, rows_a_warp, rows_a_block;
   SpanShape span;
   float eps, norm_offset;
-  bool float32_weights, looks_ahead;
+  bool float32_weights;
   BackwardPart parts[2];
 };
+
+// The token that a thread takes in one step.
+struct Token {
+  unsigned b, s;
+  bool live;
+};
+
+// What a thread queues for one step. With void for Table, it finds its factors only when it needs them.
+template <typename T, int N, typename Table>
+struct Inputs {
+  Piece<T, N> x, gradient;
+  Vector<Table, N> cos, sin;
+};
+
+template <typename T, int N>
+struct Inputs<T, N, void> {
+  Piece<T, N> x, gradient;
+};
+
+// Queued factors take more instructions. That pays where a barrier would make all warps wait for them at
+// once.
+template <typename T, int N, typename Table, Norm kNorm>
+using QueuedInputs = Inputs<T, N, std::conditional_t<kNorm == Norm::token, Table, void>>;
 
 // Adds up the threads' sums for each weight, in the order of their rows.
 template <int N>
 __device__ void store_share(const Vector<float, 2 * N>& sums, bool has_row, unsigned row, uint2 vectors,
                             const BackwardChain& c, unsigned rows_a_round, const Shares& shares,
                             unsigned block) {
-  extern __shared__ float by_row[];
+  float* by_row = shared_memory<float>();
   const unsigned width = 2 * N * c.lanes.value;
+  __syncthreads();  // until then, the memory holds other threads' pieces
   if (has_row) {
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i)
@@ -75,48 +100,89 @@ __global__ void __maxnreg__(kNorm == Norm::token ? 96 : 128)
   const bool in_k = blockIdx.x >= c.parts[kQ].shares.blocks;
   const BackwardPart& part = c.parts[in_k];
   const unsigned block = in_k ? blockIdx.x - c.parts[kQ].shares.blocks : blockIdx.x;
-  const auto [row_in_warp, lane] = c.lanes.divide(threadIdx.x % kWarp);
-  const unsigned row_in_block = threadIdx.x / kWarp * c.rows_a_warp + row_in_warp;
-  const unsigned weight_head = by_token ? part.rows.divide(row_in_block).y : 0;
-  const bool has_row = row_in_warp < c.rows_a_warp && weight_head < part.heads, rotates = lane < c.span.half;
+  const uint2 in_warp = c.lanes.divide(threadIdx.x % kWarp);
+  const unsigned row = threadIdx.x / kWarp * c.rows_a_warp + in_warp.x, lane = in_warp.y;
+  const uint2 in_step = part.rows.divide(block * c.rows_a_block + row);
+  const unsigned first_token = in_step.x, h = in_step.y;
+  const bool has_row = in_warp.x < c.rows_a_warp, rotates = lane < c.span.half;
+  const bool has_head = has_row && h < part.heads && first_token < part.tokens_a_step;
   const uint2 vectors = lane_vectors(lane, c.lanes.value, c.span);
 
+  const auto token_at = [&](unsigned step) {
+    const unsigned token = first_token + step * part.tokens_a_step;
+    const uint2 place = c.seq.divide(token);
+    return Token{place.x, place.y, has_head && token < c.tokens};
+  };
+  const auto place = [&](const Heads& x, const Token& t) {
+    return Place(x.data, head_offset(x, t.b, t.s, h), vectors, vector_bytes);
+  };
+  const auto position_of = [&](const Token& t) -> int64_t {
+    return t.live && p.positions.data ? __ldca(position_address(p, t.b, t.s)) : t.s;
+  };
+  const unsigned first_pairs[2] = {lane * run, (c.span.half + lane) * run};
+  using Entry = QueuedInputs<T, N, Table, kNorm>;
+  constexpr bool queues_factors = !std::is_same_v<Entry, Inputs<T, N, void>>;
+  Queue<Entry> queue;
+  const auto ask_for = [&](const Token& t, uint64_t position) {
+    const auto fill = [&](unsigned offset, const Place& piece) {
+      queue.template fill<vector_bytes>(offset, piece.first);
+      queue.template fill<vector_bytes>(offset + vector_bytes, piece.second);
+    };
+    if (t.live) {
+      fill(offsetof(Entry, x), place(part.x, t));
+      fill(offsetof(Entry, gradient), place(part.gradient, t));
+    }
+    if constexpr (!std::is_void_v<Table>) {
+      if (t.live && rotates && (queues_factors || h == 0) && position < p.table_rows) {
+        const int64_t table_row = t.b * p.cos.batch + uint64_t(unsigned(position)) * unsigned(p.cos.seq);
+#pragma unroll
+        for (unsigned i = 0; i < N / run; ++i) {
+          const Table* cos = static_cast<const Table*>(p.cos.data) + (table_row + first_pairs[i]);
+          const Table* sin = static_cast<const Table*>(p.sin) + (table_row + first_pairs[i]);
+          if constexpr (queues_factors) {
+            constexpr unsigned run_bytes = run * sizeof(Table);
+            queue.template fill<run_bytes>(offsetof(Entry, cos) + i * run_bytes, cos);
+            queue.template fill<run_bytes>(offsetof(Entry, sin) + i * run_bytes, sin);
+          } else {
+            prefetch(cos);
+            prefetch(sin);
+          }
+        }
+      }
+    }
+    queue.push();
+  };
+
   wait_for_last_kernel();
+  // A step asks for the next one's inputs, and for the position of the one after that.
+  Token next = token_at(0);
+  int64_t next_position = position_of(next), second_position = position_of(token_at(1));
+  ask_for(next, next_position);
   Weights<T, N> weights = {};
-  if (has_row && part.weight)
-    weights.load(part.weight, weight_head * 2 * c.lanes.value, vectors, c.float32_weights);
+  if (has_head && part.weight)
+    weights.load(part.weight, by_token ? h * 2 * c.lanes.value : 0, vectors, c.float32_weights);
   const Vector<float, 2 * N> gains = weights.plus(c.norm_offset, c.float32_weights);
   Vector<float, 2 * N> sums = {};
-  unsigned row = block * part.jump + row_in_block;
-  for (unsigned step = 0; step < part.steps; ++step, row += part.stride) {
-    const auto [token, h] = part.rows.divide(row);
-    const auto [b, s] = c.seq.divide(token);
-    const bool live = has_row && row < part.all_rows;
-    Piece<T, N> x_piece = {}, gradient_piece = {};
-    Factor<float> factors[N];
-    float sign;
-    if (live) {
-      const int64_t position = p.positions.data ? __ldca(position_address(p, b, s)) : s;
-      Place(part.x.data, head_offset(part.x, b, s, h), vectors, vector_bytes).load(x_piece);
-      Place(part.gradient.data, head_offset(part.gradient, b, s, h), vectors, vector_bytes)
-          .load(gradient_piece);
-      if (rotates)
-        sign = lane_factors<T, N, run, Table>(p, b, s, position, {lane * run, (c.span.half + lane) * run},
-                                              factors);
-    }
-    if (c.looks_ahead && has_row && step + 1 < part.steps && row + part.stride < part.all_rows) {
-      const auto [next_token, next_h] = part.rows.divide(row + part.stride);
-      const auto [next_b, next_s] = c.seq.divide(next_token);
-      // Two neighbouring lanes share the sectors of their vectors, so each asks for one.
-      const uint2 own = {lane % 2 ? vectors.y : vectors.x};
-      prefetch(Place(part.x.data, head_offset(part.x, next_b, next_s, next_h), own, vector_bytes).first);
-      prefetch(
-          Place(part.gradient.data, head_offset(part.gradient, next_b, next_s, next_h), own, vector_bytes)
-              .first);
-    }
+  for (unsigned step = 0; step < part.steps; ++step) {
+    const Token t = next;
+    const int64_t position = next_position;
+    next = token_at(step + 1);
+    next_position = second_position;
+    second_position = position_of(token_at(step + 2));
+    ask_for(next, next_position);
+    const Entry entry = queue.pop();
 
-    Vector<float, 2 * N> x = unpacked<T, N>(x_piece), g = unpacked<T, N>(gradient_piece);
-    if (live && rotates) {
+    Vector<float, 2 * N> x = unpacked<T, N>(entry.x), g = unpacked<T, N>(entry.gradient);
+    if (t.live && rotates) {
+      Factor<float> factors[N];
+      float sign = p.conjugate ? -1 : 1;
+      if constexpr (queues_factors) {
+#pragma unroll
+        for (int j = 0; j < N; ++j) factors[j] = {widened(entry.cos, j), widened(entry.sin, j)};
+        if (uint64_t(position) >= p.table_rows) sign = NAN;
+      } else {
+        sign = lane_factors<T, N, run, Table>(p, t.b, t.s, position, first_pairs, factors);
+      }
       apply_sign(factors, -sign);
       turn<kAdjacent>(g, factors);
     }
@@ -124,10 +190,10 @@ __global__ void __maxnreg__(kNorm == Norm::token ? 96 : 128)
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) totals.at[1] += g.at[i] * gains.at[i] * x.at[i];
     if (by_token)
-      totals = warps_sum(totals, part.warps, step % 2);
+      totals = warps_sums(t.live ? totals : Vector<float, 2>{}, part.warps, step % 2);
     else
-      for (float& total : totals.at) total = row_sum(total, lane, c.lanes.value);
-    if (!live) continue;
+      totals = row_sums(totals, lane, c.lanes.value);
+    if (!t.live) continue;
 
     const float r = inverse_root(totals.at[0] * part.inverse_count + c.eps);
     const float mean = totals.at[1] * part.inverse_count * r;
@@ -138,11 +204,10 @@ __global__ void __maxnreg__(kNorm == Norm::token ? 96 : 128)
       sums.at[i] += g.at[i] * normed;
       dx.at[i] = (g.at[i] * gains.at[i] - normed * mean) * r;
     }
-    Place(part.dx.data, head_offset(part.dx, b, s, h), vectors, vector_bytes).store(rounded<T, N>(dx));
+    place(part.dx, t).store(rounded<T, N>(dx));
   }
   if (part.shares.data)
-    store_share<N>(sums, has_row, row_in_block, vectors, c, by_token ? part.rows.value : 1, part.shares,
-                   block);
+    store_share<N>(sums, has_row, row, vectors, c, by_token ? part.rows.value : 1, part.shares, block);
 }
 
 // The same for any call, slowly. A block is one warp, and takes one head or token at a time.
@@ -191,7 +256,7 @@ __global__ void general_backward(const __grid_constant__ Backward p, int part, S
   }
 }
 
-constexpr unsigned kAddingThreads = 1024;
+constexpr unsigned kAddingThreads = 256, kSharesAtOnce = 16;
 
 struct Totals {
   Shares shares[2];
@@ -207,9 +272,14 @@ __global__ void __launch_bounds__(kAddingThreads) add_up_shares(const __grid_con
   const unsigned thread = threadIdx.y * blockDim.x + threadIdx.x;
   wait_for_last_kernel();
   R sum = 0;
-#pragma unroll 8
-  for (unsigned block = threadIdx.y; weight < shares.count && block < shares.blocks; block += blockDim.y)
-    sum += static_cast<const R*>(shares.data)[block * shares.count + weight];
+  for (unsigned first = threadIdx.y; weight < shares.count && first < shares.blocks;
+       first += kSharesAtOnce * blockDim.y) {
+    R own[kSharesAtOnce];
+#pragma unroll
+    for (unsigned i = 0, block = first; i < kSharesAtOnce; ++i, block += blockDim.y)
+      own[i] = block < shares.blocks ? static_cast<const R*>(shares.data)[block * shares.count + weight] : 0;
+    for (const R share : own) sum += share;
+  }
   for (unsigned half = blockDim.y / 2; half > 0; half /= 2) {
     if (threadIdx.y >= half && threadIdx.y < 2 * half) by_thread[thread] = sum;
     __syncthreads();

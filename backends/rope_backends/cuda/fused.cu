@@ -6,13 +6,12 @@
 namespace rope {
 namespace {
 
-constexpr unsigned kMostThreads = 512, kChunkTokens = 256, kMostChunks = 65535;
-constexpr int64_t kBytesAhead = 5 << 20;  // about what all running blocks read, and little of the L2 cache
+constexpr unsigned kMostThreads = 512, kChunkTokens = 64, kMostChunks = 65535;
 
 // More heads share more instructions, but their registers leave room for fewer threads. Factors that are
-// computed or gathered cost enough to pay for that, and so do narrow vectors.
-template <typename T, int N, typename Table>
-constexpr int kHeadsARow = N * sizeof(T) < 16 || std::is_void_v<Table> ? 4 : 2;
+// computed or gathered cost enough to pay for that, and so do narrow vectors and a block's barrier.
+template <typename T, int N, typename Table, Norm kNorm>
+constexpr int kHeadsARow = N * sizeof(T) < 16 || std::is_void_v<Table> || kNorm == Norm::token ? 4 : 2;
 
 struct Team {
   unsigned lanes, bits, rows;
@@ -75,19 +74,17 @@ ChainPart part_of(const Problem& p, int i, const Chain& c, unsigned threads, int
 
 template <typename T, int N, typename Table, Norm kNorm>
 std::optional<cudaError_t> launch(const Problem& p, cudaStream_t stream) {
-  constexpr int heads_a_row = kHeadsARow<T, N, Table>;
+  constexpr int heads_a_row = kHeadsARow<T, N, Table, kNorm>;
   const int64_t threads = block_threads(p, N, heads_a_row);
   const bool sums_fit = kNorm == Norm::none || p.head_dim <= 2 * N * kWarp;
   if (threads > kMostThreads || !sums_fit) return std::nullopt;
 
-  int64_t token_bytes = 0;
-  for (int i : {kQ, kK, kV}) token_bytes += p.heads[i] * moved_channels(p, i) * sizeof(T);
   Chain c;
   c.seq = Divisor(p.seq);
   c.page = page_divisor(p);
   c.tokens = p.batch * p.seq;
   c.chunk = std::min(c.tokens, std::max(kChunkTokens, ceil_div(c.tokens, kMostChunks)));
-  c.ahead = ceil_div(kBytesAhead, token_bytes);
+  c.ahead = tokens_ahead(p, sizeof(T)) * (std::is_void_v<Table> ? 3 : 2) / 2;  // gathering takes longer
   c.ahead_s = c.ahead % p.seq;
   c.span = span_shape(p, N);
   c.capacity = p.capacity;
@@ -119,11 +116,12 @@ std::optional<cudaError_t> for_norm(const Problem& p, cudaStream_t stream) {
 // have only the kernels for any source of factors.
 template <typename T, int N = 16 / sizeof(T)>
 std::optional<cudaError_t> for_layout(const Problem& p, cudaStream_t stream) {
+  const bool fits = fits_pieces(p, sizeof(T), N, joins_vectors<T, N>(p.read_adjacent));
   if constexpr (N == 2) {
-    if (!fits_pieces(p, sizeof(T), N)) return std::nullopt;
+    if (!fits) return std::nullopt;
     return for_norm<T, N, void>(p, stream);
   } else {
-    if (!fits_pieces(p, sizeof(T), N)) return for_layout<T, N / 2>(p, stream);
+    if (!fits) return for_layout<T, N / 2>(p, stream);
     return for_table<T, N>(
         p, [&](auto* table) { return for_norm<T, N, std::remove_pointer_t<decltype(table)>>(p, stream); });
   }

@@ -60,18 +60,34 @@ __device__ inline Work find_work(const Chain& c, const ChainPart& part) {
   return {token, b, s, h, lane, live};
 }
 
-// The slot of a later token, and its row of the table. One row of threads calls it.
-template <int N, typename Table>
+// A later token's slot, and its rows of the tables: one for each of the first axes. One row of threads calls
+// it.
+template <typename T, int N, typename Table>
 __device__ void prefetch_token(const Rotation& p, const Chain& c, unsigned token, unsigned lane) {
   if (c.parts[kK].slots) prefetch(c.parts[kK].slots + token);
-  if constexpr (!std::is_void_v<Table>) {
-    const auto [b, s] = c.seq.divide(token);
-    const uint64_t position = p.positions.data ? __ldca(position_address(p, b, s)) : s;
+  const uint2 place = c.seq.divide(token);
+  constexpr int most_axes = std::is_void_v<Table> ? 3 : 1;
+  const int64_t* at = position_address(p, place.x, place.y);
+  uint64_t positions[most_axes];
+#pragma unroll
+  for (int axis = 0; axis < most_axes; ++axis)
+    positions[axis] = p.positions.data ? __ldca(at + min(axis, p.axes - 1) * p.positions.head) : place.y;
+#pragma unroll
+  for (const uint64_t position : positions) {
     if (position >= p.table_rows) return;
-    const int64_t entry = b * p.cos.batch + position * p.cos.seq + lane * N;
-    prefetch(static_cast<const Table*>(p.cos.data) + entry);
-    prefetch(static_cast<const Table*>(p.sin) + entry);
+    using Entry = std::conditional_t<std::is_void_v<Table>, T, Table>;
+    const int64_t column = lane * N * (std::is_void_v<Table> ? p.cos.channel : 1);
+    const int64_t entry_bytes = std::is_void_v<Table> && p.float32_tables ? sizeof(float) : sizeof(Entry);
+    const int64_t bytes = (place.x * p.cos.batch + position * p.cos.seq + column) * entry_bytes;
+    prefetch(static_cast<const char*>(p.cos.data) + bytes);
+    prefetch(static_cast<const char*>(p.sin) + bytes);
   }
+}
+
+// Adjacent pairs lie within a vector, so two narrow ones can be neighbours.
+template <typename T, int N>
+__host__ __device__ constexpr bool joins_vectors(bool adjacent) {
+  return adjacent && N * sizeof(T) < 16;
 }
 
 // The fewest with which nothing spills. Left alone, the compiler takes more, and fewer threads run at once.
@@ -79,8 +95,10 @@ template <typename T, int N, typename Table>
 constexpr int most_registers(Norm norm) {
   const bool widest = N * sizeof(T) == 16;
   if (std::is_void_v<Table>) return widest ? 112 : 72;
-  if (N < 8) return norm == Norm::token ? 64 : 56;
-  return norm == Norm::head ? 80 : 72;
+  if (norm == Norm::token) return N < 8 ? 80 : 104;
+  if (N < 8) return widest ? 56 : 64;
+  if (norm == Norm::head) return std::is_same_v<Table, float> ? 80 : 88;
+  return 72;
 }
 
 // A thread has up to kHeads pieces, of two vectors of N elements each. Table is the type of aligned tables,
@@ -97,7 +115,8 @@ __global__ void __maxnreg__((most_registers<T, N, Table>(kNorm)))
   const auto has_head = [&](int i) { return live && (i == 0 || w.h + i * part.rows.value < part.heads); };
   const SpanShape span = in_v ? SpanShape{} : c.span;
   const bool rotates = live && w.lane < span.half, weighted = normed && part.weight;
-  const uint2 vectors = lane_vectors(w.lane, part.lanes.value, span);
+  constexpr bool joined = joins_vectors<T, N>(kAdjacent);
+  const uint2 vectors = lane_vectors<joined>(w.lane, part.lanes.value, span);
   constexpr unsigned vector_bytes = N * sizeof(T);
   const unsigned head_vectors = 2 * part.lanes.value;
   const Place in(part.in.data, head_offset(part.in, w.b, w.s, w.h), vectors, vector_bytes);
@@ -109,12 +128,12 @@ __global__ void __maxnreg__((most_registers<T, N, Table>(kNorm)))
   Place next = in;
 #pragma unroll
   for (int i = 0; i < kHeads; ++i, next.advance(part.in_step))
-    if (has_head(i)) next.load(pieces[i]);
+    if (has_head(i)) next.load<joined>(pieces[i]);
   Weights<T, N> weights = {};
   if (kNorm == Norm::head && weighted) weights.load(part.weight, 0, vectors, c.float32_weights);
   const uint64_t slot = live && part.slots ? __ldca(part.slots + w.token) : 0;
   const float scale = part.scale ? __ldca(part.scale) : 1;
-  constexpr int run = kAdjacent ? N / 2 : N;
+  constexpr int run = kAdjacent && !joined ? N / 2 : N;
   Factor<float> factors[N];
   float sign;
   if (rotates)
@@ -122,20 +141,19 @@ __global__ void __maxnreg__((most_registers<T, N, Table>(kNorm)))
                                           factors);
 
   if (w.token + c.ahead < c.tokens) {
-    // Two neighbouring lanes share the sectors of their vectors, so each asks for one.
-    const char* own = w.lane % 2 ? in.second : in.first;
-    const char* later = own + part.ahead + (w.s + c.ahead_s < c.seq.value ? 0 : part.wrap);
+    Place later = in;
+    later.advance(part.ahead + (w.s + c.ahead_s < c.seq.value ? 0 : part.wrap));
 #pragma unroll
-    for (int i = 0; i < kHeads; ++i, later += part.in_step)
-      if (has_head(i)) prefetch(later);
-    if (in_q && w.h == 0 && rotates) prefetch_token<N, Table>(p, c, w.token + c.ahead, w.lane);
+    for (int i = 0; i < kHeads; ++i, later.advance(part.in_step))
+      if (has_head(i)) later.prefetch_share<vector_bytes>(w.lane);
+    if (in_q && w.h == 0 && rotates) prefetch_token<T, N, Table>(p, c, w.token + c.ahead, w.lane);
   }
 
   float squares = 0;
   if (by_token) {
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) squares += sum_of_squares(unpacked<T, N>(pieces[i]));
-    squares = warps_sum<1>({squares}, part.warps).at[0];
+    squares = warps_sums<1>({squares}, part.warps).at[0];
   }
   if (!live || (part.slots && slot >= c.capacity)) return;
 
@@ -146,7 +164,7 @@ __global__ void __maxnreg__((most_registers<T, N, Table>(kNorm)))
   if (!changes) {  // it keeps its bits
 #pragma unroll
     for (int i = 0; i < kHeads; ++i, out.advance(part.out_step))
-      if (has_head(i)) out.store(pieces[i]);
+      if (has_head(i)) out.store<joined>(pieces[i]);
     return;
   }
 
@@ -158,7 +176,7 @@ __global__ void __maxnreg__((most_registers<T, N, Table>(kNorm)))
     if (!has_head(i)) return;
     Vector<float, 2 * N> x = unpacked<T, N>(pieces[i]);
     if (normed) {
-      if (kNorm == Norm::head) squares = row_sum(sum_of_squares(x), w.lane, part.lanes.value);
+      if (kNorm == Norm::head) squares = row_sums<1>({sum_of_squares(x)}, w.lane, part.lanes.value).at[0];
       const float inverse_rms = inverse_root(squares * part.inverse_count + c.eps);
       const auto by_own_weights = [&](bool wide) {
         Weights<T, N> own = {};
@@ -174,9 +192,9 @@ __global__ void __maxnreg__((most_registers<T, N, Table>(kNorm)))
     }
     if (rotates) turn<kAdjacent>(x, factors);
     if (part.scale)
-      out.store(quantised<N>(x, fp8_factor));
+      out.store<joined>(quantised<N>(x, fp8_factor));
     else
-      out.store(rounded<T, N>(x));
+      out.store<joined>(rounded<T, N>(x));
   }
 }
 

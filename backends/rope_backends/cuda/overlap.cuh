@@ -19,6 +19,13 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Tells the L2 cache to give up this line last. That lapses by itself once nothing repeats it.
+__device__ inline void keep_in_cache(const void* address) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(address));
+#endif
+}
+
 struct Shape {
   dim3 grid, block;
   size_t shared_bytes = 0;

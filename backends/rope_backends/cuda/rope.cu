@@ -9,9 +9,8 @@
 namespace rope {
 namespace {
 
-constexpr int64_t kFewThreads = 1 << 19;  // up to so many, the time is mostly that of one thread
-// Up to so many elements, the decoding kernel is quicker than the plain one, and than the fused one.
-constexpr int64_t kPlainStep = 1 << 21, kFusedStep = 1 << 22;
+constexpr int64_t kFewThreads = 1 << 19;    // up to so many, the time is mostly that of one thread
+constexpr int64_t kLeanElements = 1 << 21;  // up to so many, the lean kernel is quicker than the plain one
 constexpr unsigned kChunkTokens = 1024, kMostChunks = 65535;
 
 int copied_channels(const Problem& p) { return p.in_place[kQ] ? 0 : p.head_dim - 2 * p.pairs; }
@@ -108,9 +107,8 @@ cudaError_t rotate(const Problem& p, Dtype dtype, cudaStream_t stream) {
       p.norm != Norm::none || p.scales[kQ] || p.scales[kK] || p.slots || p.in_place[kQ] != p.in_place[kK];
   // With no table's row to wait for, the plain kernel is as quick at any size.
   const bool by_position = p.positions.data && p.table_rows && !p.pair_axis;
-  const int64_t elements = head_count(p) * p.head_dim;
-  if (chain ? elements <= kFusedStep : by_position && elements <= kPlainStep) {
-    if (const auto error = launch_decode(p, dtype, stream)) return *error;
+  if (chain || (by_position && head_count(p) * p.head_dim <= kLeanElements)) {
+    if (const auto error = launch_lean(p, dtype, stream)) return *error;
   }
   if (chain) {
     const auto error = launch_fused(p, dtype, stream);

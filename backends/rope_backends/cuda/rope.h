@@ -67,7 +67,7 @@ constexpr int kSharedBytes = 48 * 1024;  // the rotated span must fit, as float3
 // Chooses among the kernels.
 cudaError_t rotate(const Problem& problem, Dtype dtype, cudaStream_t stream);
 // These two give nothing for a layout that they do not take.
-std::optional<cudaError_t> launch_decode(Problem problem, Dtype dtype, cudaStream_t stream);
+std::optional<cudaError_t> launch_lean(Problem problem, Dtype dtype, cudaStream_t stream);
 std::optional<cudaError_t> launch_fused(const Problem& problem, Dtype dtype, cudaStream_t stream);
 cudaError_t launch_general(const Problem& problem, Dtype dtype, cudaStream_t stream);
 

@@ -17,16 +17,25 @@ namespace rope {
 constexpr int kWarp = 32;
 using Fp8 = __nv_fp8_e4m3;  // a conversion to it rounds to nearest, and saturates
 
-// Over each run of `lanes` threads, a power of two. Five shuffles cost less than a loop. As with any
+// M sums over each run of `lanes` threads, a power of two. Spare shuffles cost less than a loop. As with any
 // shuffle, every thread of the warp must call it, or have returned.
-template <typename R>
-__device__ R lane_sum(R value, unsigned lanes) {
+template <typename R, int M>
+__device__ Vector<R, M> lane_sums(Vector<R, M> values, unsigned lanes) {
 #pragma unroll
   for (unsigned distance = 1; distance < kWarp; distance *= 2) {
-    const R other = __shfl_xor_sync(~0u, value, distance);
-    if (distance < lanes) value += other;
+    if (distance == 8 && lanes <= 8) break;
+#pragma unroll
+    for (R& value : values.at) {
+      const R other = __shfl_xor_sync(~0u, value, distance);
+      if (distance < lanes) value += other;
+    }
   }
-  return value;
+  return values;
+}
+
+template <typename R>
+__device__ R lane_sum(R value, unsigned lanes) {
+  return lane_sums<R, 1>({value}, lanes).at[0];
 }
 
 // rsqrtf, without its steps for subnormal numbers.
@@ -36,28 +45,32 @@ __device__ inline float inverse_root(float x) {
 }
 
 // Over the `lanes` threads of a row, which lie in one warp. The same holds for it.
-__device__ inline float row_sum(float value, unsigned lane, unsigned lanes) {
+template <int M>
+__device__ Vector<float, M> row_sums(Vector<float, M> values, unsigned lane, unsigned lanes) {
+  if ((lanes & (lanes - 1)) == 0) return lane_sums(values, lanes);
 #pragma unroll
-  for (unsigned distance = 1; distance < kWarp; distance *= 2) {
-    const float other = __shfl_down_sync(~0u, value, distance);
-    if (distance < lanes - lane) value += other;
+  for (float& value : values.at) {
+#pragma unroll
+    for (unsigned distance = 1; distance < kWarp; distance *= 2) {
+      const float other = __shfl_down_sync(~0u, value, distance);
+      if (distance < lanes - lane) value += other;
+    }
+    value = __shfl_sync(~0u, value, threadIdx.x - lane);
   }
-  return __shfl_sync(~0u, value, threadIdx.x - lane);
+  return values;
 }
 
 // M sums over each run of so many warps. Every thread of the block must call it. Successive calls take
 // turns 0 and 1, so that a quick warp does not overwrite what a slow one has yet to read.
 template <int M>
-__device__ Vector<float, M> warps_sum(Vector<float, M> values, const Divisor& warps, unsigned turn = 0) {
+__device__ Vector<float, M> warps_sums(Vector<float, M> values, const Divisor& warps, unsigned turn = 0) {
   __shared__ Vector<float, M> by_warp[2][kWarp];
   const unsigned warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  for (float& value : values.at) value = lane_sum(value, kWarp);
+  values = lane_sums(values, kWarp);
   if (lane == 0) by_warp[turn][warp] = values;
   __syncthreads();
   const unsigned first = warps.quotient(warp) * warps.value;
-  values = lane < warps.value ? by_warp[turn][first + lane] : Vector<float, M>{};
-  for (float& value : values.at) value = lane_sum(value, kWarp);
-  return values;
+  return lane_sums(lane < warps.value ? by_warp[turn][first + lane] : Vector<float, M>{}, kWarp);
 }
 
 template <typename T, int N>

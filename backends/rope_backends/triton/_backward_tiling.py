@@ -1,10 +1,13 @@
 """Chooses the backward kernel's tiles and programs. The rules were measured on Hopper."""
 
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
+import triton
 
 from rope_backends._operands import Backward, Operands, parts_of
+from rope_backends._vectors import table_strides
 from rope_backends.triton import _backward
 from rope_backends.triton._calls import INTERPRETED_TILE, KernelCall, power_of_two
 from rope_backends.triton._forms import (
@@ -12,35 +15,28 @@ from rope_backends.triton._forms import (
     MOST_WARPS,
     common_unit,
     form_of,
+    heads_a_tile,
     shared_arguments,
     tensor_arguments,
-    token_room,
 )
+from rope_backends.triton._tiles import Form
 
+_STEP_BYTES = 2048  # of x; a norm over the token takes at least one token
 _SUMMED_AT_ONCE = 2**13  # elements of the shares
 
 
-class _Shape(NamedTuple):
-    tile_bytes: int
-    thread_bytes: int
-    programs: int
-    stages: int
-    bytes_ahead: int
-    shares: bool
-
-
-def _shape(by_token: bool) -> _Shape:
-    return _Shape(4096, 32, 264, 3, 0, False) if by_token else _Shape(4096, 32, 1056, 3, 0, False)
-
-
 def backward_launches(o: Operands, b: Backward, interpreted: bool = False) -> list[KernelCall]:
-    c, shape = b.forward_chain(), _shape(b.by_token)
-    tokens, size, elements = o.q.shape[0] * o.q.shape[1], o.q.element_size(), o.q.numel() + o.k.numel()
-    if elements // o.q.shape[3] >= MOST_ROWS:
+    c = b.forward_chain()
+    (batch, seq, _, width), size = o.q.shape, o.q.element_size()
+    tokens, elements = batch * seq, o.q.numel() + o.k.numel()
+    if elements // width >= MOST_ROWS:
         raise ValueError("Triton's backward kernel takes fewer than 2^31 heads")
-    room = INTERPRETED_TILE if interpreted else shape.tile_bytes // size
+    room = INTERPRETED_TILE if interpreted else _STEP_BYTES // size
     if b.by_token:
-        room = max(room, token_room(o, c))
+        room = max(room, width * o.q.shape[2], width * o.k.shape[2])
+    # No more programs than run at once, so that each has many steps for its share of dweight.
+    thread_bytes, programs_at_once, stages = (80, 2, 3) if b.by_token else (32, 4, 4)
+    processors, shared_bytes = _processors_and_shared_bytes(o.q)
 
     arguments = shared_arguments(o, c, interpreted)
     wide = torch.promote_types(o.q.dtype, torch.float32)
@@ -48,9 +44,10 @@ def backward_launches(o: Operands, b: Backward, interpreted: bool = False) -> li
     for name, part, gradient, total in zip("qk", parts_of(o, c), gradients, totals, strict=True):
         unit, form, programs = common_unit(part.x, gradient, part.out), None, 0
         if part.x.numel():
-            form = form_of(o, c, part, unit, room, tokens, shape.shares)
-            tiles = -(-tokens // form.tile_tokens) * -(-form.heads // form.tile_heads)
-            programs = min(tiles, max(1, shape.programs * part.x.numel() // elements))
+            form = form_of(o, c, part, unit, room, tokens, many=False)
+            form = _in_runs(form, room, tokens) if b.by_token else form
+            steps = -(-tokens // form.tile_tokens) * (1 if b.by_token else -(-form.heads // form.tile_heads))
+            programs = min(steps, max(1, processors * programs_at_once * part.x.numel() // elements))
         for own, x in ((name, part.x), (f"{name}_grad", gradient), (f"d{name}", part.out)):
             arguments |= tensor_arguments(own, x, unit)
         shares = None if total is None else total.new_empty((programs, len(total)), dtype=wide)
@@ -58,16 +55,35 @@ def backward_launches(o: Operands, b: Backward, interpreted: bool = False) -> li
 
     calls: list[KernelCall] = []
     if elements:
-        looks_ahead = arguments["EARLY"] and shape.bytes_ahead
-        arguments["ahead"] = -(-tokens * shape.bytes_ahead // (2 * elements * size)) if looks_ahead else None
-        arguments["STAGES"] = shape.stages
-        arguments["num_warps"] = min(MOST_WARPS, power_of_two(room * size // (32 * shape.thread_bytes)))
-        calls.append(
-            (_backward.backward, (arguments["q_programs"] + arguments["k_programs"], 1, 1), arguments)
-        )
+        arguments["STAGES"] = max(1, min(stages, shared_bytes // _stage_bytes(o, room, b.by_token)))
+        arguments["num_warps"] = min(MOST_WARPS, power_of_two(room * size // (32 * thread_bytes) or 1))
+        grid = arguments["q_programs"] + arguments["k_programs"], 1, 1
+        calls.append((_backward.backward, grid, arguments))
     if b.dq_weight is not None and b.dk_weight is not None:
         calls.append(_adding_up(arguments, b.dq_weight, b.dk_weight))
     return calls
+
+
+def _processors_and_shared_bytes(x: torch.Tensor) -> tuple[int, int]:
+    if not x.is_cuda:
+        return 1, 2**17  # the interpreter runs one program at a time
+    properties = triton.runtime.driver.active.utils.get_device_properties(x.get_device())
+    return properties["multiprocessor_count"], properties["max_shared_mem"]
+
+
+def _stage_bytes(o: Operands, room: int, by_token: bool) -> int:
+    """At most what one step's loads take in shared memory: x, its gradient, and float32 factors."""
+    elements = max(room, o.q.shape[3]) * power_of_two(o.q.shape[3]) // o.q.shape[3]
+    shares_factors = by_token and not table_strides(o)[2] and o.second_cos is None
+    return elements * (2 * o.q.element_size() + (4 if shares_factors else 8))
+
+
+def _in_runs(form: Form, room: int, tokens: int) -> Form:
+    """For a norm over the token, a step takes several tiles. Together they fill the room."""
+    tile_tokens = min(power_of_two(room // (form.heads * form.width) + 1) // 2, power_of_two(tokens))
+    return replace(
+        form, tile_tokens=tile_tokens, tile_heads=heads_a_tile(form.heads, form.tile_heads, tokens)
+    )
 
 
 def _adding_up(first: dict[str, Any], dq_weight: torch.Tensor, dk_weight: torch.Tensor) -> KernelCall:

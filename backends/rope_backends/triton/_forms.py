@@ -20,7 +20,7 @@ def form_of(o: Operands, c: Chain, part: Part, unit: int, room: int, chunk: int,
     heads, width = part.x.shape[2:]
     norm = "none" if c.eps is None or not part.rotates else "token" if c.by_token else "head"
     rows = max(1, room // _row(o, c, part))
-    tile_heads = power_of_two(heads) if norm == "token" else _tile_heads(heads, rows, chunk)
+    tile_heads = power_of_two(heads) if norm == "token" else heads_a_tile(heads, rows, chunk)
     return Form(
         heads=heads,
         width=width,
@@ -38,17 +38,25 @@ def form_of(o: Operands, c: Chain, part: Part, unit: int, room: int, chunk: int,
         multiplies=c.multiplies,
         read_adjacent=o.read_adjacent,
         write_adjacent=o.write_adjacent,
-        # Sharing takes time, which pays only for many heads, or for factors that must be gathered.
-        shares=o.pair_axis is not None or (many and tile_heads >= 4),
+        # Sharing takes time. It pays for many heads, for odd widths, and for factors that must be gathered.
+        shares=o.pair_axis is not None or (many and tile_heads >= 4 and (heads > 16 or has_odd_width(o))),
     )
 
 
-def _tile_heads(heads: int, rows: int, chunk: int) -> int:
+def heads_a_tile(heads: int, rows: int, chunk: int) -> int:
     """As many as leave no more than a seventh of the rows idle, since heads share their token's work."""
     count = min(rows, power_of_two(heads))
     while 7 * (-heads % count) > heads and count * chunk > rows:
         count //= 2
     return count
+
+
+def has_odd_width(o: Operands) -> bool:
+    return pair_count(o).bit_count() > 1
+
+
+def has_tail(o: Operands) -> bool:
+    return _pair_tiles(o)[1] > 0
 
 
 def _pair_tiles(o: Operands) -> tuple[int, int]:

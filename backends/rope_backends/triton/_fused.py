@@ -20,7 +20,8 @@ from rope_backends.triton._tiles import (
     load_head,
     load_weights,
     look_ahead,
-    mean_product,
+    mean_of,
+    products,
     store,
     store_head,
     tile_factors,
@@ -40,7 +41,7 @@ _ANY_VALUE = [
 def _normalised(head: tl.tuple, weights: tl.tuple, eps: tensor, F: constexpr) -> tl.tuple:
     """x / sqrt(mean(x²) + eps) · (weight + offset), in the type of eps."""
     head = widened(head, eps.dtype)
-    inverse_rms = tl.rsqrt(mean_product(head, head, F) + eps)
+    inverse_rms = tl.rsqrt(mean_of(products(head, head, (), F), F) + eps)
     head = weighted(head, weights, F)
     normalised: tl.tuple = ()
     for i in tl.static_range(len(head)):

@@ -10,6 +10,8 @@ from rope_backends.triton._forms import (
     MOST_WARPS,
     common_unit,
     form_of,
+    has_odd_width,
+    has_tail,
     shared_arguments,
     tensor_arguments,
     token_room,
@@ -29,10 +31,9 @@ def fused_launches(o: Operands, c: Chain, interpreted: bool = False) -> list[Ker
         raise ValueError("Triton's fused kernel takes fewer than 2^31 tokens and slots")
     chunk = min(tokens, max(_CHUNK_TOKENS, -(-tokens // _MOST_CHUNKS)))
     by_token = c.eps is not None and c.by_token
-    tile_bytes, thread_bytes = _tile_and_thread_bytes(total, by_token)
-    room = INTERPRETED_TILE if interpreted else tile_bytes // size
-    if by_token:
-        room = max(room, token_room(o, c))
+    token_bytes = token_room(o, c) * size if by_token else 0
+    tile_bytes, thread_bytes = _tile_and_thread_bytes(o, total, token_bytes)
+    room = max(INTERPRETED_TILE if interpreted else tile_bytes // size, token_bytes // size)
 
     arguments = shared_arguments(o, c, interpreted) | _store_arguments(o, c)
     tiles = []
@@ -44,18 +45,20 @@ def fused_launches(o: Operands, c: Chain, interpreted: bool = False) -> list[Ker
         arguments |= {f"{name}_scale": part and part.scale, name.upper(): form}
         tiles.append(-(-chunk // form.tile_tokens) * -(-form.heads // form.tile_heads) if form else 0)
     arguments |= {"chunk": chunk, "first_k": tiles[0], "first_v": tiles[0] + tiles[1]}
-    looks_ahead = arguments["EARLY"] and total > _BYTES_AHEAD
+    looks_ahead = arguments["EARLY"] and total > _BYTES_AHEAD and not has_tail(o)  # a tail leaves no time
     arguments["ahead"] = -(-tokens * _BYTES_AHEAD // total) if looks_ahead else None
     arguments["num_warps"] = min(MOST_WARPS, power_of_two(room * size // (32 * thread_bytes)))
     return [(_fused.fused, (sum(tiles), -(-tokens // chunk), 1), arguments)]
 
 
-def _tile_and_thread_bytes(total: int, by_token: bool) -> tuple[int, int]:
+def _tile_and_thread_bytes(o: Operands, total: int, token_bytes: int) -> tuple[int, int]:
     """With few tokens, time is the length of one thread. With many, a program does best as one warp, which
     needs no barrier; or, for a norm over the token, as few warps as its registers allow."""
     if total <= _FEW_BYTES:
         return 1024 if total <= 2**18 else 4096, 32
-    return (4096, 128) if by_token else (2048, 64)
+    if token_bytes:
+        return 4096, 64 if token_bytes <= 8192 else 128
+    return (4096, 128) if has_odd_width(o) and not has_tail(o) else (2048, 64)
 
 
 def _store_arguments(o: Operands, c: Chain) -> dict[str, Any]:

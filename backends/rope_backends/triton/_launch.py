@@ -126,7 +126,8 @@ def _launch_and_remember(o: Operands, rest: _Rest, layout: object) -> None:
     given = (*o, *(rest or ()))
     fields: list[Any] = [x.detach() if isinstance(x, torch.Tensor) else x for x in given]
     fields[2:4] = [fields[i] if given[2 + i] is given[i] else fields[2 + i] for i in range(2)]
-    calls = kernel_calls(o._make(fields[:_FIELDS]), rest and rest._make(fields[_FIELDS:]), not o.q.is_cuda)
+    own_rest = None if rest is None else type(rest)(*fields[_FIELDS:])
+    calls = kernel_calls(Operands(*fields[:_FIELDS]), own_rest, not o.q.is_cuda)
     field_of = {id(x): number for number, x in enumerate(fields) if isinstance(x, torch.Tensor)}
     plan = _Plan([], [])
     for kernel, grid, arguments in calls:

@@ -159,13 +159,25 @@ def weighted(head: tl.tuple, weights: tl.tuple, F: constexpr) -> tl.tuple:
 
 
 @triton.jit
-def mean_product(x: tl.tuple, y: tl.tuple, F: constexpr) -> tensor:
-    """The mean of x·y over each head, or over each token."""
-    total = tl.sum(x[0] * y[0] + x[1] * y[1], 2, keep_dims=True)
+def products(x: tl.tuple, y: tl.tuple, earlier: tl.tuple, F: constexpr) -> tl.tuple:
+    """The terms of the sum of x·y, added to the earlier ones if there are any. No threads trade them yet."""
+    terms: tl.tuple = (x[0] * y[0] + x[1] * y[1],)
     if F.tile_tail:
-        total += tl.sum(x[2] * y[2] + x[3] * y[3], 2, keep_dims=True)
+        terms += (x[2] * y[2] + x[3] * y[3],)
     if F.tile_rest:
-        total += tl.sum(x[len(x) - 1] * y[len(x) - 1], 2, keep_dims=True)
+        terms += (x[len(x) - 1] * y[len(x) - 1],)
+    added: tl.tuple = ()
+    for i in tl.static_range(len(terms)):
+        added += (terms[i] + earlier[i] if len(earlier) else terms[i],)
+    return added
+
+
+@triton.jit
+def mean_of(terms: tl.tuple, F: constexpr) -> tensor:
+    """Over each head, or over each token."""
+    total = tl.sum(terms[0], 2, keep_dims=True)
+    for i in tl.static_range(1, len(terms)):
+        total += tl.sum(terms[i], 2, keep_dims=True)
     if F.norm == "token":
         total = tl.sum(total, 1, keep_dims=True) / F.heads
     return total / F.width
