@@ -134,10 +134,21 @@ class Norm:
         return gradient, self._gradient_error(xp, gradient, carried)
 
     def sum_error(
-        self, xp: ModuleType, count: int, sizes: Array, errors: Array, squared_errors: Array
+        self,
+        xp: ModuleType,
+        count: int,
+        sizes: Array,
+        errors: Array,
+        squared_errors: Array,
+        independent: bool = True,
     ) -> Array:
-        """Of `count` terms with random signs, in any order. The three arrays are sums over those terms."""
+        """Of `count` terms, in any order. The three arrays are sums over those terms.
+
+        Terms that are `independent` have random signs. Others, such as copies of one row, get the worst case.
+        """
         wide = FORMATS[arithmetic_dtype(self.dtype, "wide")]
-        roundings = min(count, _DEVIATIONS * math.sqrt(count)) + 2
-        own = xp.minimum(errors, _DEVIATIONS * xp.sqrt(squared_errors))
-        return own + roundings * wide.roundoff * sizes + (count + 1) * wide.underflow
+        roundings: float = count
+        if independent:
+            roundings = min(count, _DEVIATIONS * math.sqrt(count))
+            errors = xp.minimum(errors, _DEVIATIONS * xp.sqrt(squared_errors))
+        return errors + (roundings + 2) * wide.roundoff * sizes + (count + 1) * wide.underflow

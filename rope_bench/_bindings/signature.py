@@ -38,13 +38,17 @@ class Signature:
             raise UsageError(f"{function}: {error}") from None
 
     @property
+    def without_gradient(self) -> str:
+        """What keeps autograd from running it backward, if anything does."""
+        stages = (f"a chain with the stage {spec.name}" for spec in self.stages if not spec.differentiable)
+        names = (
+            f"a function that takes {name}" for name in ("qkv", "q_out", "q_input") if name in self.names
+        )
+        return next(stages, "") or next(names, "")
+
+    @property
     def is_differentiable(self) -> bool:
-        """Whether it is a forward pass that autograd could run backward."""
-        return all(spec.differentiable for spec in self.stages) and not self.names & {
-            "qkv",
-            "q_out",
-            "q_input",
-        }
+        return not self.without_gradient
 
     @property
     def may_have_a_backward(self) -> bool:
@@ -65,6 +69,8 @@ class Signature:
                 yield f": {name} {lack}"
         if "q_out" in names and ("k_out" in names) != ("k" in names and "k_cache" not in names):
             yield ": q_out goes with k_out, unless k has a cache"
+        if "q_input" in names and not all(spec.differentiable for spec in self.stages):
+            yield f": q_input is for a backward pass, and {self.without_gradient} has no gradient"
         if declared.arrays != "torch" and declared.backward:
             yield ': backward is checked through autograd, so it needs arrays="torch"'
         if declared.arrays == "jax" and (declared.inplace or names & {"out", "q_out", "inplace", "k_cache"}):

@@ -37,7 +37,7 @@ def variants_of(function: Callable[..., Any], declared: Declaration) -> Variants
     signatures.sort(key=lambda signature: (len(signature.stages), -len(signature.names)))
     if declared.backward and not any(signature.is_differentiable for signature in signatures):
         raise UsageError(
-            f"{name}: backward=True cannot be checked, as a chain with fp8, a store or q_out has no gradient"
+            f"{name}: backward=True cannot be checked, as {signatures[0].without_gradient} has no gradient"
         )
     given = {parameter for signature in signatures for parameter in signature.names}
     return Variants(

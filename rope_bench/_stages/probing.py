@@ -18,14 +18,7 @@ def _probes_of(stage: Stage) -> Probes:
 def explain_values(seen: Observation) -> Explanation:
     """From the result backwards, but the rotation last, as it reads any wrong pair as a wrong turn."""
     if seen.result.maker and seen.meets:
-        terms = (
-            f'{term}="{met}"'
-            for term in PRECISION
-            if (met := getattr(seen.meets, term)) != getattr(seen.contract, term)
-        )
-        sentence = f"{{where}} is less exact than declared; here it meets {' and '.join(terms)}"
-        [cause, *_] = next(spec.causes for spec in SPECS if spec.name == seen.result.maker.name)
-        return seen.located(cause, "looser", sentence)
+        return _less_exact(seen, seen.result.maker)
     rotation = seen.operation.rotation
     stages = [*(stage for stage in reversed(seen.operation.stages) if stage is not rotation), rotation]
     for stage in [seen.result.maker] if seen.result.maker else stages:
@@ -34,6 +27,21 @@ def explain_values(seen: Observation) -> Explanation:
     return seen.located(
         "unknown", "unknown", "it is wrong in {where}, in no pattern that the probes recognise"
     )
+
+
+def _less_exact(seen: Observation, maker: Stage) -> Explanation:
+    """A result that a stage works out by itself, such as a sum, meets only a looser contract."""
+    result, results = seen.result, seen.operation.results
+    name = result.label or result.name
+    if all(results[wrong].maker for wrong in seen.wrong_results):
+        [cause, *_] = next(spec.causes for spec in SPECS if spec.name == maker.name)
+        sentence = f"{name} is a little off, as if it were worked out in {seen.case.dtype}"
+        return Explanation(cause, "narrow", sentence)
+    looser = {term: getattr(seen.meets, term) for term in PRECISION}
+    looser = {term: met for term, met in looser.items() if met != getattr(seen.contract, term)}
+    terms = " and ".join(f'{term}="{met}"' for term, met in looser.items())
+    cause = "angle-precision" if "angles" in looser else "arithmetic-precision"
+    return Explanation(cause, "looser", f"{name} is less exact than declared; here it meets {terms}")
 
 
 def remedies_for(operation: Operation, seen: Observation | None) -> Iterator[Remedy]:

@@ -64,7 +64,7 @@ class Spec:
         return {}
 
     def redeclared(self, options: Any, causes: set[str], failing: Sequence[Any]) -> Iterator[list[Changes]]:
-        """For each option that could explain these failures, its other values."""
+        """For each option that could explain these failures, its other values. "raised" counts as a cause."""
         yield from ()
 
     def moves_behind(self, case: Any) -> str:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import rope_bench
 import rope_reference
 from rope_bench import kernel
+from rope_reference._norm import Norm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*given up on")
 FP8 = torch.float8_e4m3fn
@@ -125,7 +126,11 @@ def test_a_right_kernel_passes(quick_start, function):
         ("projection-left-out", "backward=true", "statistics for constants"),
         ("weight-applied-last", "backward=true", "applies the weight last"),
         ("weight-gradient-unrotated", "backward=true", "not yet turned back"),
-        ("partial-sums-narrowed", "backward=true dtype=bf16 table_dtype=float32", "less exact than declared"),
+        (
+            "partial-sums-narrowed",
+            "backward=true dtype=bf16 table_dtype=float32",
+            "as if it were worked out in bfloat16",
+        ),
         ("gradient-not-turned-back", "backward=true", "the backward pass must turn the other way"),
     ],
 )
@@ -142,6 +147,7 @@ def test_the_mistake_is_named(quick_start, tmp_path, fault, case, words):
         (lambda q, k, cos, sin, eps, q_bias: None, {}, "both q_bias and k_bias"),
         (lambda q, k, cos, sin, q_scale, q_scales: None, {}, "but not both"),
         (lambda q, k, cos, sin, q_scales: None, {"backward": True}, "has no gradient"),
+        (lambda q, k, q_input, k_input, cos, sin, q_scale: None, {}, "has no gradient"),
         (lambda q, k, cos, sin, k_cache, slots: None, {"backward": True}, "has no gradient"),
         (
             lambda q, k, q_input, k_input, cos, sin, eps, q_weight, k_weight: None,
@@ -153,6 +159,61 @@ def test_the_mistake_is_named(quick_start, tmp_path, fault, case, words):
 def test_a_chain_that_cannot_work_is_refused(function, options, words):
     with pytest.raises(rope_bench.UsageError, match=words):
         rope_bench.as_backend(kernel(**options)(function))
+
+
+def layer_norm_with(mistake, **options):
+    def one(x, cos, sin, weight, bias, eps):
+        y = x.float() - x.float().mean(-1, keepdim=True)
+        rows = y.flatten(2) if options.get("norm") == "token" else y
+        rows = rows * torch.rsqrt(rows.var(-1, keepdim=True, correction=mistake == "unbiased") + eps)
+        if mistake == "span-bias":
+            bias = bias * (torch.arange(len(bias)) < 2 * cos.shape[-1])
+        return turned((rows * weight + bias).view(x.shape), cos, sin).to(x.dtype)
+
+    @kernel(centred=True, **options)
+    def function(q, k, cos, sin, q_weight, k_weight, q_bias, k_bias, eps):
+        return one(q, cos, sin, q_weight, q_bias, eps), one(k, cos, sin, k_weight, k_bias, eps)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("function", "case", "words"),
+    [
+        (layer_norm_with("unbiased"), "dtype=bfloat16 head_dim=256", "by one less than the width"),
+        (layer_norm_with("span-bias"), "head_dim=16 rotary_dim=8", "outside the rotated span get no bias"),
+        (layer_norm_with("head-means", norm="token"), "heads=3", "each head's own mean"),
+    ],
+)
+def test_a_slight_or_local_mistake_is_not_called_rounding(quick_start, tmp_path, function, case, words):
+    axes = dict(setting.split("=") for setting in case.split())
+    (tmp_path / "one.toml").write_text("[[grid]]\nseq = 7")
+    [row] = rope_bench.verify(function, suite="one.toml", axes=axes, device="cpu").itertuples()
+    assert row.cause == "norm" and words in row.reason
+
+
+def test_an_undeclared_group_is_offered(quick_start, tmp_path):
+    def in_groups(q, k, cos, sin, q_scales, k_scales):
+        results = []
+        for x, scales in ((q, q_scales), (k, k_scales)):
+            codes, found = quantised(turned(x.float(), cos, sin).unflatten(-1, (x.shape[-1] // 32, 32)))
+            scales.copy_(found[..., 0])
+            results.append(codes.flatten(-2))
+        return results
+
+    (tmp_path / "one.toml").write_text("[[grid]]\nhead_dim = 64")
+    rope_bench.verify(in_groups, suite="one.toml", device="cpu", out="run.jsonl")
+    assert "@rope_bench.kernel(group=32)" in (tmp_path / "run.jsonl").read_text()
+
+
+def test_a_sum_over_copies_of_one_row_gets_the_worst_case():
+    term, count = np.float32(-1.0483), 2**17
+    in_turn = np.cumsum(np.full(count, term), dtype=np.float32)[-1]
+    sums = [np.array(value) for value in (abs(float(term)) * count, 0.0, 0.0)]
+    capped, whole = (
+        Norm("head", 1e-6, dtype="float32").sum_error(np, count, *sums, x) for x in (True, False)
+    )
+    assert capped < abs(float(in_turn) - float(term) * count) < whole
 
 
 def test_c_is_judged_on_scales_and_gradients(quick_start, tmp_path):

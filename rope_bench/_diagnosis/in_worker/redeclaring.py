@@ -14,6 +14,7 @@ from rope_bench._cases.resolve import vary
 from rope_bench._cases.suite import load_suite
 from rope_bench._checks.subject import Subject
 from rope_bench._checks.trial import run_trial
+from rope_bench._diagnosis.in_worker.investigator import Investigator
 from rope_bench._diagnosis.simplify import farther
 from rope_bench._errors import Unsupported
 from rope_bench._results.records import Symptom
@@ -74,7 +75,7 @@ def _options(
     if "input-modified" in causes and not names & {"out", "inplace"} and declared.arrays != "jax":
         yield [{"inplace": True}, {"inplace": "may"}]
     for spec in backend.stages:
-        yield from spec.redeclared(declared, causes, failing)
+        yield from spec.redeclared(declared, (causes | {Symptom.RAISED}) if raises else causes, failing)
     if raises and declared.backward is None and all(case.backward for case in failing):
         yield [{"backward": False}]
     # A function that names the span, or ever gets it right, means to support it.
@@ -112,6 +113,7 @@ def _passing(
     subject = replace(subject.with_profile(other.profile(subject.profile, has_backward)), backend=other)
     changed = {term: v for term, v in terms_of(declared).items() if v != getattr(backend.declared, term)}
     subject = replace(subject, contract=replace(subject.contract, **changed))
+    passed = False
     for case in _checks(subject, failing):
         if case is None or not subject.scope.supports(case):
             continue
@@ -119,11 +121,18 @@ def _passing(
             trial = run_trial(subject, case, repeat=False)
         except Unsupported:
             continue
-        if trial.meets and set(trial.symptoms) == {Symptom.VALUES}:
+        if trial.meets and set(trial.symptoms) == {Symptom.VALUES} and _only_rounds(subject, case):
             subject = replace(subject, contract=trial.meets)
         elif trial.symptoms:
             return None
-    return replace(declared, **terms_of(subject.contract))
+        passed = True
+    return replace(declared, **terms_of(subject.contract)) if passed else None
+
+
+def _only_rounds(subject: Subject, case: Case) -> bool:
+    """A looser contract can hide a slight mistake, but does not mend it."""
+    found = Investigator(subject).explain(case)
+    return not found or found.cause in ("arithmetic-precision", "angle-precision")
 
 
 def _checks(subject: Subject, failing: Sequence[Case]) -> Iterator[Case | None]:

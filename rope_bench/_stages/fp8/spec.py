@@ -15,6 +15,7 @@ _Scale = Literal["divide", "multiply"]
 _Floor = Annotated[float, Meta(ge=1e-30, le=1e4)]
 _Rounding = Literal["none", "power-of-two"]
 USUAL_FLOORS = (1e-4, 1e-6, 1e-8, 1e-10, 1e-12)
+_USUAL_GROUPS = (None, 16, 32, 64, 128)
 _OF_GIVEN_SCALES = {"scale": "divide", "fp8_range": "middle", "kv_scales": "apart"}
 _OF_COMPUTED_SCALES = {"group": 0, "scale_floor": 1e-10, "scale_rounding": "none"}
 
@@ -91,6 +92,8 @@ class Fp8Spec(Spec):
     def redeclared(
         self, options: Fp8Options, causes: set[str], failing: Sequence[Fp8Axes]
     ) -> Iterator[list[Changes]]:
+        if causes & {"scale", "raised"} and any(case.computed_scales != "none" for case in failing):
+            yield [{"group": group} for group in _USUAL_GROUPS if group != options.group]
         if "scale" not in causes:
             return
         if any(case.computed_scales != case.fp8 for case in failing):

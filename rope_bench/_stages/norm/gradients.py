@@ -95,7 +95,9 @@ def _by_elimination(seen: Observation) -> Explanation | None:
 @probe
 def _other_sum(norm: NormBackward, seen: Observation, name: str) -> Explanation | None:
     if seen.got.isnan().all():
-        return Explanation("norm", "unwritten", f"it never writes the gradient of {name}")
+        return Explanation(
+            "norm", "unwritten", f"it never writes the gradient of {name}, or adds to what was there"
+        )
     if not seen.got.any():
         return Explanation("norm", "zero", f"{name} gets no gradient")
     pieces = list(seen.operation.pieces(name[0]))

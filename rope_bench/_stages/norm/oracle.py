@@ -206,8 +206,9 @@ class NormBackward(Norm):
             for total, part in zip(sums, (terms, terms.abs(), errors, errors.square()), strict=True):
                 total += part.flatten(0, -1 - len(shape)).sum(0)
         count = math.prod(upstream.shape[: -len(shape)])
-        value, *spread = sums.flatten(1)
-        return Bounded(value, formula.sum_error(torch, count, *spread))
+        value, sizes, errors, squares = sums.flatten(1)
+        independent = self.case.layout != "expanded"
+        return Bounded(value, formula.sum_error(torch, count, sizes, errors, squares, independent))
 
 
 def _remembered(whole: Callable[[Evidence], Bounded]) -> Callable[[Piece, Evidence], Bounded]:

@@ -10,9 +10,10 @@ from rope_bench._stages.explanation import Explanation, probe
 from rope_bench._stages.norm.gradients import explain_backward
 from rope_bench._stages.norm.oracle import Norm, NormBackward
 from rope_bench._stages.observation import Observation, Probes
-from rope_bench._stages.stage import Bounded
+from rope_bench._stages.stage import Bounded, Contract
 
 _USUAL_EPS = (1e-5, 1e-6, 1e-8, 1e-12)
+_PAST_CHANCE = 8  # so many wrong elements are not all mended by luck
 
 
 class _Guess(NamedTuple):
@@ -30,7 +31,7 @@ def _explain(norm: Norm, seen: Observation) -> Explanation | None:
         return _more_rounding(seen) if seen.meets else explain_backward(norm, seen)
     if norm not in seen.result.path:
         return None if seen.meets else _normed_by_mistake(norm, seen)
-    if found := _narrowed_weights(norm, seen) or _more_rounding(seen):
+    if found := _slight_mistake(norm, seen) or _more_rounding(seen):
         return found
     if seen.meets:
         return None
@@ -41,22 +42,36 @@ PROBES = Probes(_explain)
 
 
 @probe
-def _narrowed_weights(norm: Norm, seen: Observation) -> Explanation | None:
-    """This is as slight as a rounding, so it is held to the declared contract."""
+def _slight_mistake(norm: Norm, seen: Observation) -> Explanation | None:
+    """It could pass for a rounding, so each guess is held to the declared contract."""
+    before = seen.result.path[: seen.result.path.index(norm)]
+    given = replace(seen.result, path=before).expected(seen.piece, seen.evidence)
+    guesses = list(_narrowed(norm, seen))
+    if seen.meets and seen.wrong.sum() >= _PAST_CHANCE:
+        guesses += _statistics(norm, seen, given.value)
+    for guess in guesses:
+        due = _result_of(guess, norm, seen, given, seen.contract)
+        if seen.result.compare_from(seen.piece, due, seen.after(norm), seen.evidence).ratio.max() <= 1:
+            return Explanation("norm", guess.key, guess.sentence)
+    return None
+
+
+def _narrowed(norm: Norm, seen: Observation) -> Iterator[_Guess]:
     case, name = seen.case, seen.piece.tensor
     if case.weight_dtype == "same":
-        return None
+        return
     narrow = {key: x.to(getattr(torch, case.dtype)).double() for key, x in norm.given.items()}
-    before = seen.result.path[: seen.result.path.index(norm)]
-    normed = norm.formula(seen.contract).normed(
-        torch, *replace(seen.result, path=before).expected(seen.piece, seen.evidence)
-    )
     weights = narrow.get(f"{name}_weight", 1.0) + case.norm_offset
-    for biases in (narrow.get(f"{name}_bias"), norm.biases(name)):
-        guess = norm.weighted(normed, weights, biases, seen.contract)
-        if seen.result.compare_from(seen.piece, guess, seen.after(norm), seen.evidence).ratio.max() <= 1:
-            return Explanation("norm", "narrowed", f"its float32 weights are rounded to {case.dtype}")
-    return None
+    for biases in (narrow.get(f"{name}_bias"), None):
+        yield _Guess("narrowed", f"its float32 weights are rounded to {case.dtype}", None, weights, biases)
+
+
+def _result_of(guess: _Guess, norm: Norm, seen: Observation, given: Bounded, contract: Contract) -> Bounded:
+    name, right = seen.piece.tensor, norm.formula(contract).normed(torch, *given)
+    normed = right if guess.normed is None else right._replace(value=guess.normed)
+    weights = norm.weights(name) if guess.weights is None else guess.weights
+    biases = norm.biases(name) if guess.biases is None else guess.biases
+    return norm.weighted(normed, weights, biases, contract)
 
 
 @probe
@@ -87,13 +102,9 @@ def _normed_by_mistake(norm: Norm, seen: Observation) -> Explanation | None:
 
 @probe
 def _other_formula(norm: Norm, seen: Observation) -> Explanation | None:
-    name, contract, given = seen.piece.tensor, seen.lenient.contract, seen.given_to(norm)
-    right = norm.formula(contract).normed(torch, *given)
+    given = seen.given_to(norm)
     for guess in (*_statistics(norm, seen, given.value), *_weights(norm, seen), *_biases(norm, seen)):
-        normed = right if guess.normed is None else right._replace(value=guess.normed)
-        weights = norm.weights(name) if guess.weights is None else guess.weights
-        biases = norm.biases(name) if guess.biases is None else guess.biases
-        if seen.follows(norm, norm.weighted(normed, weights, biases, contract)):
+        if seen.follows(norm, _result_of(guess, norm, seen, given, seen.lenient.contract)):
             return Explanation("norm", guess.key, guess.sentence)
     return None
 
@@ -136,6 +147,9 @@ def _statistics(norm: Norm, seen: Observation, x: torch.Tensor) -> Iterator[_Gue
     yield _Guess(
         "centring", f"the norm {'does not subtract' if case.centred else 'subtracts'} the mean", otherwise
     )
+    if case.centred and case.norm == "token":
+        by_head = replace(formula, centred=False).normed(torch, x - x.mean(-1, keepdim=True)).value
+        yield _Guess("head-means", "the norm subtracts each head's own mean, not the token's", by_head)
     yield _Guess("mean-kept", "the norm subtracts the mean only inside the variance", x / (mean + eps).sqrt())
     yield _Guess(
         "weight-first", "the weight comes before the norm", formula.normed(torch, x * weights).value, 1.0
@@ -164,8 +178,16 @@ def _weights(norm: Norm, seen: Observation) -> Iterator[_Guess]:
     yield _Guess("weight-twice", f"{name}'s weight is applied twice", weights=own * own)
     yield _Guess("no-offset", f"norm_offset={offset:g} is not added to the weight", weights=own - offset)
     yield _Guess("offset", "1 is added to the weight, as with norm_offset=1.0", weights=own + 1)
+    if case.partial:
+        sentence = "the channels outside the rotated span get no weight"
+        yield _Guess("span-weight", sentence, weights=own.where(_in_span(seen, own), 1))
     if case.norm == "token":
         yield _Guess("first-head", "the first head's weights serve every head", weights=own[:1])
+
+
+def _in_span(seen: Observation, like: torch.Tensor) -> torch.Tensor:
+    channels = torch.arange(seen.case.head_dim, device=like.device) - seen.case.rotary_start
+    return (channels >= 0) & (channels < seen.case.rotary_dim)
 
 
 def _biases(norm: Norm, seen: Observation) -> Iterator[_Guess]:
@@ -178,6 +200,9 @@ def _biases(norm: Norm, seen: Observation) -> Iterator[_Guess]:
         "bias-first", "the bias is added before the weight, not after it", biases=own * norm.weights(name)
     )
     yield _Guess("bias-subtracted", f"{name}'s bias is subtracted", biases=-own)
+    if seen.case.partial:
+        sentence = "the channels outside the rotated span get no bias"
+        yield _Guess("span-bias", sentence, biases=own.where(_in_span(seen, own), 0))
     if len(others) >= len(own):
         yield _Guess("other-bias", f"{name} gets {other}'s bias", biases=others[: len(own)])
     if seen.case.norm == "token":

@@ -93,6 +93,8 @@ class NormSpec(Spec):
     def redeclared(
         self, options: NormOptions, causes: set[str], failing: Sequence[NormAxes]
     ) -> Iterator[list[Changes]]:
+        if "raised" in causes and options.weight_dtype == "same":
+            yield [{"weight_dtype": "float32"}]
         if "norm" in causes:
             yield [
                 {"norm_offset": 1 - options.norm_offset},
