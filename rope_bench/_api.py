@@ -27,6 +27,7 @@ def verify(
     *backends: object,
     suite: AnyPath | Sequence[AnyPath] = (),
     model: ModelSource | None = None,
+    declare: str | None = None,
     axes: Mapping[str, object] | None = None,
     device: str | None = None,
     arithmetic: str | None = None,
@@ -38,7 +39,7 @@ def verify(
     known_failures: AnyPath | None = None,
     out: AnyPath | None = None,
 ) -> pd.DataFrame:
-    """Check functions, Backends or `-b` texts, and return one row for each case.
+    """Check functions, modules, Backends or `-b` texts, and return one row for each case.
 
     Failures are rows, not exceptions. Raises Unavailable where the command would exit with 3.
     """
@@ -49,6 +50,7 @@ def perf(
     *backends: object,
     suite: AnyPath | Sequence[AnyPath] = (),
     model: ModelSource | None = None,
+    declare: str | None = None,
     axes: Mapping[str, object] | None = None,
     device: str | None = None,
     arithmetic: str | None = None,

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable, Sequence
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, get_args, get_origin, get_type_hints, overload
 
@@ -26,14 +28,18 @@ class _Form:
     dtypes: Sequence[object] = ("float32", "float16", "bfloat16")
     pairing: Pairing = "half"
     output_pairing: Pairing | None = None
-    partial: bool = True
-    order: Literal["bshd", "bhsd", "sbhd", "thd", "flat"] = "bshd"
-    tables: Literal["pairs", "full", "broadcast"] = "pairs"
+    partial: bool | None = None  # None: as far as its parameters can be told of it
+    order: Literal["bshd", "bhsd", "sbhd", "thd", "flat", "sd"] = "bshd"
+    tables: Literal["pairs", "full", "full-2d", "broadcast"] = "pairs"
     table_dtype: object = "same"
     inplace: bool | Literal["may"] = False
     backward: bool | None = None  # None: if its result's graph holds a hand-written backward pass
     position_dtypes: Sequence[object] = ("int64",)
     arrays: Literal["torch", "numpy", "jax"] = "torch"
+
+    @property
+    def tables_by_token(self) -> bool:
+        return self.tables in ("full", "broadcast")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +58,40 @@ class Declaration(Terms, StageOptions, _Form):
 
 
 _TYPES = get_type_hints(Declaration, include_extras=True)
+_OPTION = re.compile(
+    r"\s*([\w-]+)\s*=\s*(\[[^\]]*\]|\([^)]*\)|[^\s,]+(?:,\s*[\w\"'.-]+(?![\w\"'.-]|\s*=))*)[\s,]*"
+)
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def parse_options(text: str) -> dict[str, Any]:
+    """As `--declare` takes them: 'order=flat inplace=true dtypes=float16,bfloat16'."""
+    if rest := _OPTION.sub("", text).strip():
+        raise UsageError(f"--declare takes OPTION=VALUE, as in 'order=flat inplace=true', not {rest!r}")
+    options = {}
+    for written, values in _OPTION.findall(text):
+        name, words = written.replace("-", "_"), re.findall(r"[^\s,\"'\[\]()]+", values)
+        if name == "when":
+            raise UsageError("--declare cannot take when, which is code; choose cases with --set")
+        options[name] = _spelled(name, _literal(name, words[0]) if len(words) == 1 else words)
+    return options
+
+
+def _literal(option: str, word: str) -> object:
+    if word.lower() in _WORDS and word not in get_args(_TYPES.get(option)):
+        return _WORDS[word.lower()]
+    try:
+        return json.loads(word)
+    except ValueError:
+        return word
+
+
+def as_flag(options: Mapping[str, Any]) -> str:
+    """What `parse_options` reads back."""
+    values = {
+        name: ",".join(v) or "[]" if isinstance(v, tuple) else str(v).lower() for name, v in options.items()
+    }
+    return f"--declare {shlex.quote(' '.join(f'{name}={value}' for name, value in values.items()))}"
 
 
 class _Decorator(Generic[_Options]):
@@ -92,9 +132,9 @@ def _stand_in(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(function)(lambda *arguments, **named: function(*arguments, **named))
 
 
-def declaration_of(function: object) -> Declaration:
-    """The outermost, through partials and wrappers, and down to a torch module's `forward`."""
-    places = [*_layers(function), getattr(innermost(function), "forward", None)]
+def declaration_of(function: object, method: object = None) -> Declaration:
+    """The outermost, through partials and wrappers, and down to a module's `method` or its `forward`."""
+    places = [*_layers(function), method, getattr(innermost(function), "forward", None)]
     return next((getattr(p, _ATTRIBUTE) for p in places if hasattr(p, _ATTRIBUTE)), Declaration())
 
 

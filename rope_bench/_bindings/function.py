@@ -1,25 +1,34 @@
 """The function form of a kernel, built on the Backend protocol."""
 
+import copy
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from rope_bench._bindings import tables
 from rope_bench._bindings.arrays import ARRAYS
-from rope_bench._bindings.declaration import Declaration, declaration_of
+from rope_bench._bindings.configs import ALL_SPELLINGS
+from rope_bench._bindings.construction import ConfigMaker
+from rope_bench._bindings.declaration import Declaration, declaration_of, innermost
 from rope_bench._bindings.job import Job, rig_of
+from rope_bench._bindings.names import Named
 from rope_bench._bindings.orders import ordered, restored, shape_in
-from rope_bench._bindings.parameters import PARAMETERS, Call
-from rope_bench._bindings.protocol import FunctionProfile, Profile
-from rope_bench._bindings.signature import Signature
+from rope_bench._bindings.parameters import FACTORS, PARAMETERS, TABLES, Call
+from rope_bench._bindings.protocol import Form, FunctionProfile, Profile
+from rope_bench._bindings.signature import Setting, Signature
 from rope_bench._bindings.source import Source, python_source
 from rope_bench._bindings.variants import variants_of
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import ROPE_AXES, SPELLINGS, Case
+from rope_bench._cases.grid import Axes
+from rope_bench._cases.scaling import context_length, longest_context, rope_config
 from rope_bench._devices.blame import own_code
 from rope_bench._devices.runtime import Launch
-from rope_bench._errors import NoGradient, NoOwnBackward, WrongShape
+from rope_bench._errors import NoGradient, NoOwnBackward, NotDeclared, UsageError, WrongShape
 from rope_bench._interpreter import holds_interpreted_kernel
 from rope_bench._stages.specs import terms_of
 
@@ -29,16 +38,81 @@ _Tensors = Sequence[torch.Tensor]
 class FunctionBackend:
     """Calls a function with the arguments that it names. A launch is that call, and no conversion."""
 
+    is_module = False
+
     def __init__(
-        self, function: Callable[..., Any], declared: Declaration | None = None, source: Source | None = None
+        self,
+        function: Callable[..., Any],
+        declared: Declaration | None = None,
+        source: Source | None = None,
+        stated: Sequence[Case] = (),
     ) -> None:
+        """`stated` holds the RoPEs that the run names, as a model's."""
         self.function, self.source = function, source or python_source(function)
-        self._signatures, self._untested = variants_of(function, declared or declaration_of(function))
-        self.signature = next(iter(self._signatures.values()))
+        self._written, self._named = declared or declaration_of(function), named_in(function)
+        self._setting, self._config = self._first_setting(stated), None
+        if config := self._named.parameters.get("config"):
+            self._config = ConfigMaker(config, innermost(entry_of(function)))
+            self._setting = replace(self._setting, in_config=frozenset(self._config.names))
+        self._names = self._named.parameters.keys() | self._setting.built
+        self.fixed: Axes = {}
+        if not self._names & FACTORS:
+            self._setting = replace(self._setting, fixed=True)
+            self.fixed = _only_rope(self._named.label, stated)
+        self.kinds = {"modules"} if self.is_module else set()
+        self.kinds |= {"configs"} if "config" in self._names else set()
+        self.arrays = ARRAYS[self._written.arrays]()
+        forms, spellings = self.possible_forms()
+        self._bind(replace(forms[0], spellings=tuple(spellings[:1])))
+
+    def _first_setting(self, stated: Sequence[Case]) -> Setting:
+        return Setting(stated=stated)
+
+    def _bind(self, form: Form) -> None:
+        self.form, declared = form, self._written
+        if form.order:
+            declared = replace(declared, order=form.order)  # type: ignore[arg-type]
+        # Unless it declares another, a module's or a fixed RoPE's pairing is the model's.
+        stated, usual = self._setting.stated, (declared.pairing, declared.output_pairing) == ("half", None)
+        if stated and usual and (self.is_module or self.fixed) and "interleaved" not in self._names:
+            reads, writes = stated[0].pairing, stated[0].output_pairing
+            declared = replace(declared, pairing=reads, output_pairing=None if writes == reads else writes)
+        self.has_models_pairing = declared.pairing != self._written.pairing
+        self._signatures, self._untested = variants_of(
+            self._named, declared, replace(self._setting, form=form)
+        )
+        signatures = self._signatures.values()
+        self.signature = next(iter(signatures))
         self.declared = self.signature.declared
-        self.arrays = ARRAYS[self.declared.arrays]()
-        self.stages = list(dict.fromkeys(spec for s in self._signatures.values() for spec in s.stages))
-        self.always_stores = all("k_cache" in signature.names for signature in self._signatures.values())
+        self.stages = list(dict.fromkeys(spec for signature in signatures for spec in signature.stages))
+        self.always_stores = all("k_cache" in signature.names for signature in signatures)
+        self.has_scalar_positions = any("offset" in s.names or "seq_len" in s.names for s in signatures)
+
+    def possible_forms(self) -> tuple[Sequence[Form], Sequence[str]]:
+        names, spellings = self._names, self._spellings()
+        rotating = bool(names & {"x", "q", "qkv"})
+        # Only by a call can a function of x that makes its own angles be told from one that returns them.
+        if names & {*TABLES, "q", "k", "qkv", "out"} or (rotating and "inv_freq" in names):
+            return [Form()], spellings
+        orders = ("", "bhsd", "thd") if self._written.order == "bshd" else ("",)
+        of_tables = [Form(tables_only=True, order=order) for order in orders]
+        return [Form(), *of_tables] if rotating else of_tables, spellings
+
+    def _spellings(self) -> Sequence[str]:
+        return self._config.spellings if self._config else ALL_SPELLINGS[:1]
+
+    def take_form(self, form: Form, placed: Profile) -> Profile:
+        self._bind(form)
+        return self.profile(placed)
+
+    def begin(self, calls: Sequence[Case]) -> None:
+        """A function has no life to begin."""
+
+    def redeclared(self, declared: Declaration) -> Self:
+        other = copy.copy(self)
+        other._written = declared
+        other._bind(self.form)
+        return other
 
     def open(self, device: str | None) -> Profile:
         return self.profile(
@@ -58,7 +132,8 @@ class FunctionBackend:
         differentiable = self.profile(placed, backward_found=True) if unknown else None
         declined = ["backward=False"] if self.declared.backward is False else []
         return replace(
-            first, _function=FunctionProfile(omitted, dict(others), differentiable, declined, self.source)
+            first,
+            _function=FunctionProfile(omitted, dict(others), differentiable, declined, self.source, self),
         )
 
     def _variant(self, placed: Profile, signature: Signature, backward_found: bool) -> Profile:
@@ -67,23 +142,85 @@ class FunctionBackend:
             placed,
             **terms_of(declared),
             frequencies=signature.frequencies,
-            axes=signature.axes(backward_found),
+            axes={**signature.axes(backward_found), **self.fixed},
             assumes=declared.assumes,
             takes_k=signature.takes_k,
             untested=self._untested,
         )
 
     def why_unsupported(self, case: Case) -> str | None:
+        if self.fixed and (case.positions == "negative" or context_length(case) > _reach(case)):
+            return NotDeclared("its positions lie outside the model's context")
+        if (self.is_module or self.form.tables_only) and not (case.batch and case.seq and case.heads):
+            return NotDeclared("a model hands it no empty input")
         return self._signatures[case.omitted].why_unsupported(case)
 
     def prepare(self, job: Job) -> Launch:
-        return _Caller(self, self._signatures[job.case.omitted]).prepare(job)
+        signature = self._signatures[job.case.omitted]
+        spelling = SPELLINGS.get(job.case.arguments, self.form.spellings[0])
+        call = Call(job, signature.declared, signature.names, spelling)
+        return _Caller(self, signature, call, self._callee(call)).prepare(job)
+
+    def _callee(self, call: Call) -> Callable[..., Any]:
+        return self.function
+
+    def arguments(self, call: Call, names: set[str]) -> dict[str, Any]:
+        """All but q, k and their outputs, by our names."""
+        values = {name: row.value(call) for name, row in PARAMETERS.items() if name in names and row.value}
+        if self._config and "config" in names and (self._config.kind or self.is_module):
+            values["config"] = self._config.built(self._config.arguments(call))
+        return values
+
+    def bound(self, callee: Callable[..., Any], arguments: dict[str, Any]) -> Callable[[], Any]:
+        return self.arrays.bound(callee, self._named.theirs(arguments))
+
+
+def entry_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A torch module is called through a wrapper that names nothing."""
+    return getattr(function, "forward", function)
+
+
+def named_in(function: Callable[..., Any]) -> Named:
+    label = getattr(function, "__name__", type(function).__name__)
+    if inspect.ismethod(function) and inspect.isclass(function.__self__):
+        label = f"{function.__self__.__name__}.{label}"
+    return Named(label, inspect.signature(entry_of(function)).parameters.values())
+
+
+def _only_rope(label: str, stated: Sequence[Case]) -> Axes:
+    ropes = {tuple(getattr(rope, axis) for axis in ROPE_AXES) for rope in stated}
+    if not ropes:
+        raise UsageError(
+            f"{label} must take cos and sin, or inv_freq, or base, or config, or a table of another form. "
+            "If it has one fixed RoPE, state that with --model"
+        )
+    if len(ropes) > 1:
+        raise UsageError(
+            f"{label} has one fixed RoPE, and this run states {len(ropes)}. Give --model a config of its own "
+            "part or layer type, or name a class that can be built for each"
+        )
+    return {axis: (value,) for axis, value in zip(ROPE_AXES, ropes.pop(), strict=True)}
+
+
+def _reach(case: Case) -> int:
+    """The context of the model that the case was made from."""
+    if "max_position_embeddings" not in case.scaling_parameters:
+        return 2**31
+    config = rope_config(case)
+    return longest_context(config["rope_parameters"], config["max_position_embeddings"])
 
 
 class _Caller:
-    def __init__(self, backend: FunctionBackend, signature: Signature) -> None:
-        self.function, self.declared, self._names = backend.function, signature.declared, signature.names
-        self.arrays, self._backend = backend.arrays, backend
+    def __init__(
+        self, backend: FunctionBackend, signature: Signature, call: Call, callee: Callable[..., Any]
+    ) -> None:
+        self.declared, self._names, self._signature = signature.declared, signature.passed, signature
+        self.arrays, self._backend, self._call = (
+            backend.arrays,
+            backend,
+            call,
+        )
+        self._bound = partial(backend.bound, callee)
 
     def prepare(self, job: Job) -> Launch:
         case, self._operation = job.case, rig_of(job).operation
@@ -105,24 +242,27 @@ class _Caller:
             return [*found, *filled] if filled and isinstance(found, list) else found
 
         rig.restored = as_a_backends
+        if self._backend.form.tables_only:
+            how = self._signature, self.arrays.tensor, self._backend.has_models_pairing
+            rig.restored = partial(tables.applied, rig, *how)
         return self._forward(job, inputs, outs)
 
     @own_code()
     def _forward(
         self, job: Job, inputs: _Tensors, outs: _Tensors | None, **leaves: torch.Tensor
     ) -> Callable[[], Any]:
-        call, order = Call(job, self.declared, self._names), self.declared.order
-        named = ((name, row.value) for name, row in PARAMETERS.items() if name in self._names)
-        settings = {name: value(call) for name, value in named if value} | leaves
+        order, settings = self.declared.order, self._backend.arguments(self._call, self._names) | leaves
+        if self._backend.form.tables_only:
+            return self._bound(settings | ({"x": ordered(inputs[0], order)} if "x" in self._names else {}))
         if "qkv" in self._names:
             batch, seq, heads, width = inputs[0].shape
             qkv = inputs[0].as_strided((batch, seq, heads + 2 * job.case.k_heads, width), inputs[0].stride())
-            return self.arrays.bound(self.function, settings | {"qkv": ordered(qkv, order)})
+            return self._bound(settings | {"qkv": ordered(qkv, order)})
         q, k = (ordered(x, order) for x in inputs)
         if "k" in self._names:
-            return self.arrays.bound(self.function, settings | {"q": q, "k": k})
+            return self._bound(settings | {"q": q, "k": k})
         if "q" in self._names:
-            return self.arrays.bound(self.function, settings | {"q": q})
+            return self._bound(settings | {"q": q})
         calls = []
         for number, x in enumerate((q, k) if job.case.k_heads else (q,)):
             own: dict[str, Any] = {
@@ -132,7 +272,7 @@ class _Caller:
             if outs is not None:
                 # In place, `out` is the very object that `x` is.
                 own["out"] = x if outs is inputs else ordered(outs[number], order)
-            calls.append(self.arrays.bound(self.function, settings | own))
+            calls.append(self._bound(settings | own))
         return lambda: [one() for one in calls]
 
     def _restored(self, inputs: _Tensors, outs: _Tensors | None, results: Any) -> Any:

@@ -9,19 +9,23 @@ import re
 import sys
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from rope_bench._bindings.construction import Constructor
 from rope_bench._bindings.declaration import Declaration, declaration_of, innermost
 from rope_bench._bindings.files import LIBRARIES, is_own, language_of
 from rope_bench._bindings.function import FunctionBackend
+from rope_bench._bindings.module import ClassBackend, InstanceBackend, is_fixed_module
 from rope_bench._bindings.native.backend import NativeBackend
 from rope_bench._bindings.protocol import Backend
 from rope_bench._bindings.spec import Spec, is_python, loading_kernel, registered
 from rope_bench._bindings.version import Origin, defining_files, files_of_modules, origin_of_values
+from rope_bench._cases.case import Case
 from rope_bench._errors import Unavailable, UsageError
 from rope_bench._paths import typed_path
 
@@ -29,22 +33,29 @@ _HARNESS = str(Path(__file__).parent.parent)
 _PACKAGES = {"liger_kernel": "liger-kernel"}
 
 
+class _Method(NamedTuple):
+    """CLASS.METHOD"""
+
+    kind: type
+    name: str
+
+
 def load_backend(spec: Spec) -> Backend:
     return load_with_origin(spec)[0]
 
 
-def load_with_origin(spec: Spec) -> tuple[Backend, Origin]:
+def load_with_origin(spec: Spec, stated: Sequence[Case] = ()) -> tuple[Backend, Origin]:
     _distrust_bytecode()
     before, imported = loading_kernel.set(True), set(sys.modules)
     try:
         target, declared, origin = _found(spec)
-        backend = _as_backend(spec.text, target, declared)
+        backend = _as_backend(spec.text, target, declared, dict(spec.declared), stated)
     finally:
         loading_kernel.reset(before)
     # No reading of the source shows a module whose name is computed.
     new = set(sys.modules) - imported
     beside = [file for start in origin.files for file in files_of_modules(new, start.parent)]
-    return backend, Origin(origin.words, (*origin.files, *beside))
+    return backend, Origin((*origin.words, *map(repr, spec.declared)), (*origin.files, *beside))
 
 
 def _found(spec: Spec) -> tuple[object, Declaration | None, Origin]:
@@ -61,7 +72,8 @@ def _found(spec: Spec) -> tuple[object, Declaration | None, Origin]:
         native = NativeBackend(typed_path(place), language, name)
         return native, None, Origin((name, native.library.digest), native.library.files)
     target = _attribute(module := _user_module(place), place, name)
-    return target, None, Origin((name,), (*defining_files(module), *defining_files(innermost(target))))
+    defined = target.kind if isinstance(target, _Method) else innermost(target)
+    return target, None, Origin((name,), (*defining_files(module), *defining_files(defined)))
 
 
 def _origin_of_object(target: Any, declared: Declaration) -> Origin:
@@ -162,12 +174,17 @@ def _as_a_module(file: Path) -> str:
     return f"\nA file with relative imports is named as a module: in {top.parent}, use -b {name}:FUNCTION"
 
 
-def _attribute(module: ModuleType, place: str, name: str) -> object:
-    if not hasattr(module, name):
-        known = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-        problem = UsageError.unknown("function", name, known) if known else "defines no function"
-        raise UsageError(f"{place}: {problem}")
-    return getattr(module, name)
+def _attribute(module: ModuleType, place: str, path: str) -> object:
+    found: object = module
+    for name in path.split("."):
+        if not hasattr(found, name):
+            known = [key for key, value in vars(found).items() if callable(value) and key[0] != "_"]
+            problem = UsageError.unknown("function", name, known) if known else "defines no function"
+            raise UsageError(f"{place}: {problem}")
+        holder, found = found, getattr(found, name)
+    if inspect.isclass(holder) and inspect.isfunction(inspect.getattr_static(holder, name)):
+        return _Method(holder, name)
+    return found
 
 
 def _import_module(name: str) -> ModuleType:
@@ -196,17 +213,38 @@ def _search(folder: Path, script: str = "") -> None:
 
 
 def as_backend(function: Callable[..., object]) -> Backend:
-    """A function as the Backend that `-b` would make of it, for use inside another Backend."""
-    return FunctionBackend(function)
+    """A function or a module's class as the Backend that `-b` would make of it, for use inside another."""
+    return _as_backend(repr(function), function, None, {}, ())
 
 
-def _as_backend(text: str, target: object, declared: Declaration | None = None) -> Backend:
-    if _needs_arguments(target):
-        raise UsageError(f"{text} is a class that needs arguments; make an instance, and name that")
-    if inspect.isclass(target):
-        target, declared = target(), None
-    if isinstance(target, Backend):
-        return target
+def _as_backend(
+    text: str, target: Any, declared: Declaration | None, options: Mapping[str, Any], stated: Sequence[Case]
+) -> Backend:
+    """`options` override those that it declares itself."""
+    if inspect.isclass(target) and (issubclass(target, Backend) or not Constructor(target).names):
+        if _needs_arguments(target):
+            raise UsageError(f"{text} is a class that needs arguments; make an instance, and name that")
+        target = target()
+    backend = target if isinstance(target, Backend) else _bound(text, target, declared, options, stated)
+    if backend is not target or not options:
+        return backend
+    if not isinstance(backend, FunctionBackend):
+        raise UsageError(
+            f"--declare is for a function or a module, and {text} is a Backend with its own Profile"
+        )
+    return backend.redeclared(replace(backend.declared, **options))
+
+
+def _bound(
+    text: str, target: Any, declared: Declaration | None, options: Mapping[str, Any], stated: Sequence[Case]
+) -> Backend:
+    if isinstance(target, _Method) or inspect.isclass(target):
+        kind, method = target if isinstance(target, _Method) else (target, "")
+        declared = declared or declaration_of(kind, getattr(kind, method or "__call__"))
+        return ClassBackend(kind, method, replace(declared, **options), stated)
     if not callable(target):
         raise UsageError(f"{text} is neither a function nor a rope_bench.Backend")
-    return FunctionBackend(target, declared)
+    declared = replace(declared or declaration_of(target), **options)
+    if is_fixed_module(target):
+        return InstanceBackend(target, declared, stated)
+    return FunctionBackend(target, declared, stated=stated)

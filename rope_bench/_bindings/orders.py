@@ -6,7 +6,7 @@ import torch
 
 from rope_bench._operands.layouts import Placement
 
-TOKEN_MAJOR = ("thd", "flat")
+TOKEN_MAJOR = ("thd", "flat", "sd")
 # The harness's axes that make up each of the function's.
 _GROUPS: dict[str, tuple[tuple[int, ...], ...]] = {
     "bshd": ((0,), (1,), (2,), (3,)),
@@ -14,6 +14,7 @@ _GROUPS: dict[str, tuple[tuple[int, ...], ...]] = {
     "sbhd": ((1,), (0,), (2,), (3,)),
     "thd": ((0, 1), (2,), (3,)),
     "flat": ((0, 1), (2, 3)),
+    "sd": ((0, 1, 2), (3,)),  # of one sequence and one head
 }
 
 

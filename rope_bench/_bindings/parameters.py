@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
+from rope_bench._bindings.configs import long_enough, spelled
 from rope_bench._bindings.declaration import Declaration
 from rope_bench._bindings.job import Job, rig_of
 from rope_bench._bindings.orders import TOKEN_MAJOR, ordered
 from rope_bench._cases.case import AXES, INDEXED_TABLES, RAGGED, Case
 from rope_bench._cases.positions import sequence_lengths
-from rope_bench._cases.scaling import rope_config, section_sizes
+from rope_bench._cases.resolve import vary
+from rope_bench._cases.scaling import context_length, rope_config, section_sizes
 from rope_bench._operands.layouts import Placement
 from rope_bench._operands.operand import Operand, constant
 from rope_bench._stages.operation import Operation
@@ -21,12 +23,24 @@ from rope_bench._stages.rotation.oracle import Rotation
 from rope_bench._stages.specs import OPTIONAL
 
 Taken = dict[str, Sequence[object] | None]  # for each axis, the values that a function takes. None: all
+_LARGEST_TABLE = 2**27  # the entries of one that a subject builds: a million positions of 128 channels
 
 
 class Call(NamedTuple):
     job: Job
     declared: Declaration
     names: set[str]
+    spelling: str = "new"
+    length: int = 0  # for a module: the longest context of all its calls in this case
+
+    @property
+    def config(self) -> dict[str, Any]:
+        case = self.job.case
+        if case.rotary_start and "rotary_start" not in self.names:
+            case = (
+                vary(case, head_dim=case.rotary_dim, rotary_start=0) or case
+            )  # as in MLA, it sees only the span
+        return spelled(long_enough(case, self.length) or case, self.spelling)
 
     def derived(
         self, name: str, source: str, make: Callable[[Rotation], torch.Tensor], stride: int = 1
@@ -56,12 +70,19 @@ class Parameter(NamedTuple):
     )  # what it lets a function take
     lacks: Callable[[set[str], Declaration], str] = lambda names, declared: ""  # what it needs beside it
     declines: Callable[[set[str], Case], str] = lambda names, case: ""  # why it cannot express a case
+    opposite: str = ""  # other projects' names for its negation
+    where: Literal["call", "constructor", "both"] = "call"
+    # If it has a default: whether it is then always passed, or never. None: as `together` and `rivals` say.
+    despite_default: Callable[[set[str]], bool] | None = None
 
 
 def _table(call: Call, name: str) -> torch.Tensor:
     case, order = call.job.case, call.declared.order
     if call.declared.tables == "full" and case.source == "batch-table":
         table = call.derived(name, name, lambda r: widen(r.table(name), r.table(name), case.output_pairing))
+    elif call.declared.tables == "full-2d":
+        table = call.derived(name, name, lambda r: widen(r.table(name), r.table(name), case.output_pairing))
+        return table[: case.seq] if case.source == "table" else table
     else:
         table = getattr(call.job, name)
     if call.declared.tables != "broadcast":
@@ -72,11 +93,37 @@ def _table(call: Call, name: str) -> torch.Tensor:
     return ordered(table, "thd" if order == "flat" else order)
 
 
+def _freqs_cis(call: Call) -> object:
+    if call.declared.tables == "full-2d":
+        return _table(call, "cos"), _table(call, "sin")  # as diffusers has it
+    return call.derived("freqs_cis", "cos", lambda rotation: torch.complex(*rotation.tables))
+
+
 def _positions(call: Call) -> torch.Tensor:
     positions = call.job.positions
     if call.declared.order in TOKEN_MAJOR:
         positions = positions.view(len(positions), positions[0].numel())
-    return positions if call.names & {"pair_axis", "sections"} else positions[0]
+    with_axes = call.names & {"pair_axis", "sections"} or call.job.case.sections != "none"
+    return positions if with_axes else positions[0]
+
+
+def _offset(call: Call) -> int:
+    positions = rig_of(call.job).operation.rotation.positions
+    return int(positions[0, 0, 0]) if positions.numel() else 0
+
+
+def _dim(call: Call) -> int:
+    case, names = call.job.case, call.names
+    if "heads" in names:
+        return case.heads * case.head_dim
+    rotating = call.declared.partial and not names & {"rotary_dim", "partial_rotary_factor"}
+    return case.rotary_dim if rotating else case.head_dim
+
+
+def _max_length(call: Call) -> int:
+    if "config" in call.names and call.job.case.scaling != "none":
+        return int(call.config["max_position_embeddings"])  # its scaling may depend on it
+    return max(call.length, context_length(call.job.case), 1)
 
 
 def _offsets(call: Call) -> torch.Tensor:
@@ -135,6 +182,28 @@ def _one_offset_a_sequence(names: set[str], case: Case) -> str:
     return "" if counts_on else "takes one offset for each sequence, not a position for each token"
 
 
+def _by_one_offset(names: set[str], declared: Declaration) -> Taken:
+    return {"positions": ("offset", "sequence", "shared", "scattered", "upper")}
+
+
+def _one_offset_for_all(names: set[str], case: Case) -> str:
+    one_row = case.batch == 1 or case.positions in ("sequence", "shared")
+    counts_on = case.positions in ("offset", "sequence") or case.seq == 1
+    return "" if one_row and counts_on else "takes one offset for all rows"
+
+
+def _by_row(names: set[str], declared: Declaration) -> str:
+    by_token = names & TABLES and declared.tables_by_token
+    return f'counts rows of a table, and tables="{declared.tables}" has none' if by_token else ""
+
+
+def _outside_a_table(names: set[str], case: Case) -> str:
+    if case.positions == "negative":
+        return "its positions count from 0"
+    too_long = context_length(case) * case.rotary_dim > _LARGEST_TABLE
+    return "a table for so many positions would be too large" if too_long else ""
+
+
 def _by_boundaries(names: set[str], declared: Declaration) -> Taken:
     shifted = ("offset", "ragged-offset") if "offsets" in names else ()
     return {"positions": ("sequence", "ragged", *shifted)}
@@ -167,6 +236,7 @@ def _other_sections(names: set[str], case: Case) -> str:
     return "cannot be told ggml's order of axes" if case.sections.startswith("imrope") else ""
 
 
+LAYER_TYPE = "full_attention"
 _BOTH = (False, True)
 _OF_FACTORS = "cos cos_sin_cache freqs_cis inv_freq magnitude"
 # A later row's `takes` overrides an earlier one's.
@@ -193,13 +263,13 @@ PARAMETERS = {
     ),
     "cos": Parameter(
         lambda call: _table(call, "cos"),
-        "cos_cache cos_cached cos_table freqs_cos",
+        "cos_cache cos_cached cos_table freqs_cos cos_emb",
         "table",
         "cos",
         _OF_FACTORS,
     ),
     "sin": Parameter(
-        lambda call: _table(call, "sin"), "sin_cache sin_cached sin_table freqs_sin", together="cos"
+        lambda call: _table(call, "sin"), "sin_cache sin_cached sin_table freqs_sin sin_emb", together="cos"
     ),
     "cos_sin_cache": Parameter(
         lambda call: call.derived("cos_sin_cache", "cos", lambda rotation: torch.cat(rotation.tables, -1)),
@@ -209,10 +279,10 @@ PARAMETERS = {
         lacks=_in_pairs,
     ),
     "freqs_cis": Parameter(
-        lambda call: call.derived("freqs_cis", "cos", lambda rotation: torch.complex(*rotation.tables)),
+        _freqs_cis,
         kind="table",
         rivals=_OF_FACTORS,
-        lacks=_in_pairs,
+        lacks=lambda names, d: "" if (d.tables, d.arrays) == ("full-2d", "torch") else _in_pairs(names, d),
     ),
     "freqs": Parameter(
         lambda call: _table(call, "freqs"),
@@ -221,20 +291,54 @@ PARAMETERS = {
         lacks=lambda names, _: "takes the place of the other tables" if len(names & TABLES) > 1 else "",
     ),
     "use_1_row_sin_cos": Parameter(lambda call: call.job.case.source == "one-row"),
-    "inv_freq": Parameter(_named("inv_freq")),
-    "base": Parameter(_named("base"), "theta rope_theta freq_base"),
+    "inv_freq": Parameter(_named("inv_freq"), "inv_freqs"),
+    "base": Parameter(
+        _named("base"),
+        "theta rope_theta freq_base rope_base rotary_base rotary_emb_base base_theta",
+        where="both",
+    ),
     "magnitude": Parameter(_named("magnitude"), "mscale attn_factor attention_scaling"),
-    "config": Parameter(lambda call: rope_config(call.job.case), declines=_other_sections),
+    "config": Parameter(
+        lambda call: call.config, "cfg rope_config model_config args", declines=_other_sections, where="both"
+    ),
+    "rope_parameters": Parameter(lambda call: call.config.get("rope_parameters"), where="constructor"),
+    "rope_scaling": Parameter(lambda call: call.config.get("rope_scaling"), where="constructor"),
+    "layer_type": Parameter(lambda call: LAYER_TYPE, where="both", despite_default=lambda names: False),
     "positions": Parameter(
-        _positions, "position_ids pos_ids pos position input_pos", "place", takes=_by_positions
+        _positions,
+        "position_ids pos_ids pos position input_pos token_positions",
+        "place",
+        takes=_by_positions,
     ),
     "offsets": Parameter(
         _offsets,
-        "seqlen_offsets start_positions offset",
+        "seqlen_offsets seqlen_offset start_positions",
         "place",
         rivals="positions",
         takes=_by_offsets,
         declines=_one_offset_a_sequence,
+    ),
+    "offset": Parameter(
+        _offset,
+        "start_pos start_position position_offset pos_offset past_len past_length past_key_values_length",
+        "place",
+        rivals="positions offsets cu_seqlens",
+        takes=_by_one_offset,
+        lacks=_by_row,
+        declines=_one_offset_for_all,
+    ),
+    "seq_len": Parameter(
+        lambda call: call.job.case.seq if "offset" in call.names else context_length(call.job.case),
+        "seqlen seq_length sequence_length",
+        declines=_outside_a_table,
+        despite_default=lambda names: not names & (PLACES - {"offset"}),
+    ),
+    "max_length": Parameter(
+        _max_length,
+        "max_seq_len max_seq_length max_sequence_length max_position_embeddings max_positions max_position "
+        "max_pos max_len context_length",
+        declines=_outside_a_table,
+        where="both",
     ),
     "cu_seqlens": Parameter(
         _boundaries, "indptr", "place", "ragged", "positions", _by_boundaries, _token_major
@@ -264,16 +368,37 @@ PARAMETERS = {
             "pairing": None,
             "output_pairing": (d.output_pairing,) if d.output_pairing else None,
         },
+        opposite="is_neox is_neox_style neox neox_style",
+        where="both",
     ),
     "conjugate": Parameter(_named("conjugate"), "conj", takes=lambda *_: {"conjugate": _BOTH}),
     "inplace": Parameter(_named("inplace")),
-    "rotary_dim": Parameter(_named("rotary_dim"), "rot_dim n_dims n_rot dims"),
-    "rotary_start": Parameter(_named("rotary_start")),
-    "heads": Parameter(_named("heads"), "num_heads n_heads num_heads_q num_q_heads n_head"),
-    "k_heads": Parameter(
-        _named("k_heads"), "num_kv_heads n_kv_heads num_heads_k num_heads_v num_key_value_heads"
+    "rotary_dim": Parameter(
+        _named("rotary_dim"), "rot_dim n_dims n_rot dims rope_dim rotary_ndims", where="both"
     ),
-    "head_dim": Parameter(_named("head_dim"), "head_size"),
+    "partial_rotary_factor": Parameter(
+        lambda call: rope_config(call.job.case)["rope_parameters"]["partial_rotary_factor"],
+        "rotary_pct rotary_percent rotary_percentage",
+        rivals="rotary_dim",
+        where="constructor",
+    ),
+    "rotary_start": Parameter(_named("rotary_start"), where="both"),
+    "heads": Parameter(
+        _named("heads"), "num_heads n_heads num_heads_q num_q_heads n_head num_attention_heads", where="both"
+    ),
+    "k_heads": Parameter(
+        _named("k_heads"), "num_kv_heads n_kv_heads num_heads_k num_heads_v num_key_value_heads", where="both"
+    ),
+    "head_dim": Parameter(_named("head_dim"), "head_size d_head dim_head d_k kv_channels", where="both"),
+    # In a call, an optional `dim` is more often an axis, and an optional `dtype` that of the arithmetic.
+    "dim": Parameter(
+        _dim,
+        "d d_model hidden_size n_embd embed_dim embedding_dim embedding_size n_elem",
+        where="both",
+        despite_default=lambda names: False,
+    ),
+    "dtype": Parameter(lambda call: call.job.q.dtype, where="both", despite_default=lambda names: False),
+    "device": Parameter(lambda call: call.job.q.device, where="both", despite_default=lambda names: False),
     **{
         name: Parameter(_named(name), kind="place" if name in spec.places else "", together=group[0])
         for spec in OPTIONAL
@@ -282,4 +407,5 @@ PARAMETERS = {
     },
 }
 TABLES: set[str] = {name for name, row in PARAMETERS.items() if row.kind == "table"}
-PLACES = {name for name, row in PARAMETERS.items() if row.kind == "place"}
+FACTORS = {*TABLES, "inv_freq", "base", "config"}  # whatever tells it the frequencies
+PLACES: set[str] = {name for name, row in PARAMETERS.items() if row.kind == "place"}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from rope_bench._cases.case import Case
+from rope_bench._cases.grid import Axes
 from rope_bench._stages.specs import Terms
 from rope_reference._bound import Frequencies
 
@@ -44,6 +45,35 @@ class FunctionProfile:
     differentiable: Profile | None  # in place of this one, if it turns out to have a backward pass of its own
     declined: Sequence[str]  # the options with which it narrows its test
     source: "Source"
+    binding: "Binding"
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a function is called and what it returns, where its names leave that open."""
+
+    tables_only: bool = False  # it returns cos and sin, and rotates nothing
+    order: str = ""  # in place of the declared one
+    spellings: tuple[str, ...] = ("new",)  # those in which it reads a config; most cases have the first
+
+
+class Binding(Protocol):
+    """What the checks ask of a function's or a module's Backend, even through another that wraps it."""
+
+    form: Form
+    is_module: bool
+    kinds: set[str]  # as a grid's `only` names them
+    fixed: Axes  # those of its one RoPE, if it can be told of no other
+    has_scalar_positions: bool  # it gets them as an int, which no rewriting of a buffer reaches
+
+    def possible_forms(self) -> tuple[Sequence[Form], Sequence[str]]:
+        """The forms and the spellings that a call may show it to have, the likeliest first."""
+
+    def take_form(self, form: Form, placed: Profile) -> Profile:
+        """From now on it is called so."""
+
+    def begin(self, calls: Sequence[Case]) -> None:
+        """These cases follow, as one life of a module."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +83,7 @@ class Discovery:
     backward: bool = False  # its result's graph holds a hand-written backward pass
     interpreted: bool = False  # it launches a Triton kernel in the interpreter, from whatever module
     tunings: int = 0  # how many more launches a case takes, one for each autotune config
+    form: Form | None = None
 
 
 @runtime_checkable

@@ -12,6 +12,7 @@ from importlib.metadata import EntryPoints, entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import cloudpickle
 
@@ -61,6 +62,7 @@ class Spec:
     named: bool = True
     parcel: Parcel | None = None
     live: object = None  # in place of that, for a run without isolation
+    declared: tuple[tuple[str, Any], ...] = ()  # the options of `--declare`, which override its own
 
     @property
     def is_registered(self) -> bool:

@@ -32,7 +32,14 @@ ASSUMPTIONS = {
     "rewritten-tables": "constant-tables",
     "sliced-positions": "dense-positions",
     "rewritten-weights": "constant-weights",
+    "cast": "never-cast",
+    "old-config": "one-spelling",
+    "mixed-config": "one-spelling",
 }
+SPELLINGS = {"old-config": "old", "mixed-config": "mixed"}  # of a config, beside the new one
+BY_A_MODEL = ("cast", *SPELLINGS)  # the `arguments` that only a module or a reader of configs can be given
+# The axes that say which RoPE a case has, apart from its pairing and direction.
+ROPE_AXES = ("head_dim", "rotary_dim", "rotary_start", "base", "scaling", "scaling_parameters")
 CONSTANT_POSITIONS = "constant-positions"  # the assumption of a Backend that reads them only in `prepare`
 BY_LENGTH = ("dynamic", "longrope")  # the scalings whose frequencies depend on the largest position
 GIVEN_FREQUENCIES = ("per-axis", "factors")  # the scalings that no config.json can state

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rope_bench._cases.case import ASSUMPTIONS
+from rope_bench._cases.case import ASSUMPTIONS, BY_A_MODEL, SPELLINGS
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.spelling import CHOICES
 from rope_reference._layer import Layer
@@ -45,6 +45,7 @@ def checks_of(name: str, layer: Layer, rope: Axes, sections: tuple[str, ...], co
     loop = {**anywhere, "calls": ("decoding",), "source": _BY_POSITION, "positions": ("offset",)}
     steer = {"batch": 1024, "seq": min(context, _LONGEST_PROMPT), "max_position": context - 1}
     long = {kind: min(context, n // (2 * layer.head_dim)) for kind, n in _LONGEST_SEQUENCE_ELEMENTS.items()}
+    assumed = tuple(kind for kind in ASSUMPTIONS if kind not in BY_A_MODEL)
     return [
         Grid(name, {**anywhere, "source": _BY_TOKEN, "max_position": reach}, 48),
         Grid(f"{name}, table by position", {**anywhere, "source": ("position-table",)}, 12),
@@ -54,9 +55,28 @@ def checks_of(name: str, layer: Layer, rope: Axes, sections: tuple[str, ...], co
         Grid(f"{name}, sizes", crossed, 24, budget=2**24),
         Grid(f"{name}, the kernel's own constants", crossed, 120, budget=2**27, steer=steer),
         Grid(f"{name}, decoding loop", loop, 2),
-        Grid(f"{name}, assumptions", {**anywhere, "arguments": tuple(ASSUMPTIONS)}, 2, each="arguments"),
+        Grid(f"{name}, assumptions", {**anywhere, "arguments": assumed}, 2, each="arguments"),
         Grid(f"{name}, backward", {**anywhere, "backward": (True,), "inplace": (False,)}, 3),
+        *_as_written(name, anywhere, context),
     ]
+
+
+def _as_written(name: str, anywhere: Axes, context: int) -> Iterator[Grid]:
+    """What the model does to a module, and its config in other spellings."""
+    far = {**anywhere, "batch": (1,), "max_position": (min(context, _SMALL_TABLE_ROWS) - 1,)}
+    prompt = {
+        "seq": (min(context, _LONG_PROMPT),),
+        "positions": ("sequence",),
+        "heads": (1,),
+        "k_heads": (1,),
+    }
+    for words, axes in (("far positions", far), ("a prompt", far | prompt)):
+        cast = axes | {"arguments": ("cast",)}
+        yield Grid(f"{name}, {words} after a cast", cast, 2, each="dtype", only="modules")
+        calls = axes | {"calls": ("shorter", "other-positions", "other-base")}
+        yield Grid(f"{name}, {words} after other calls", calls, 2, each="calls", only="modules")
+    spelled = far | {"arguments": tuple(SPELLINGS), "positions": ("scattered", "offset", "sequence")}
+    yield Grid(f"{name}, other spellings", spelled | {"seq": (3,)}, 3, each="arguments", only="configs")
 
 
 def _reach(layer: Layer, context: int) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from rope_bench._cases.case import Case
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.model_checks import checks_of
 from rope_bench._cases.resolve import resolve
-from rope_bench._cases.scaling import PARAMETER_TYPES
+from rope_bench._cases.scaling import PARAMETER_TYPES, longest_context
 from rope_bench._cases.spelling import axis_value
 from rope_reference._formats.reading import MAIN_PARTS, Reading
 from rope_reference._layer import Layer
@@ -105,11 +105,7 @@ def _titled(name: str, model: Reading) -> dict[str, Layer]:
 
 
 def _context(layer: Layer) -> int:
-    """The longest context that the model claims: YaRN and linear scaling may reach past the stated one."""
-    parameters = layer.rope_parameters
-    trained = parameters.get("original_max_position_embeddings", layer.max_position_embeddings)
-    stretched = trained * parameters.get("factor", 1) if parameters["rope_type"] in ("yarn", "dynamic") else 0
-    return min(2**31, max(layer.max_position_embeddings, int(stretched)))
+    return longest_context(layer.rope_parameters, layer.max_position_embeddings)
 
 
 def _axes(layer: Layer) -> Axes:

@@ -44,6 +44,8 @@ def plan(grids: Iterable[Grid], scope: Scope, every_variant: bool = True) -> lis
 
 
 def applies(grid: Grid, scope: Scope) -> bool:
+    if grid.only and grid.only not in scope.kinds:
+        return False
     if grid.steer and not suggestions(scope.constants, grid.steer):
         return False
     return grid.device in (None, scope.device_kind) and not (grid.compiled and scope.interpreted)
@@ -130,7 +132,8 @@ def _all_axes(grid: Grid, scope: Scope) -> Axes:
     listed = grid.axes.get("omitted", (scope.omitted,))
     omitted = (scope.omitted,) if scope.omitted in listed else listed
     preferred, plain = (
-        {**_open_axes(g, scope), **grid.axes, "omitted": omitted} for g in (grid, replace(grid, prefer={}))
+        {**_open_axes(g, scope), **grid.axes, **scope.fixed, "omitted": omitted}
+        for g in (grid, replace(grid, prefer={}))
     )
     if grid.sample or preferred == plain or any(map(scope.supports, _crossed(preferred))):
         return preferred

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, cast
 
@@ -88,6 +88,13 @@ def _share(width: int, head_dim: int) -> float:
 def context_length(case: Case) -> int:
     """The largest position plus one, on which dynamic and longrope scaling depend."""
     return case.seq if case.positions in COUNTED else case.max_position + 1
+
+
+def longest_context(parameters: Mapping[str, Any], stated: int) -> int:
+    """Of a model whose max_position_embeddings is `stated`. YaRN and dynamic scaling reach past that."""
+    trained = parameters.get("original_max_position_embeddings", stated)
+    stretched = trained * parameters.get("factor", 1) if parameters["rope_type"] in ("yarn", "dynamic") else 0
+    return min(2**31, max(stated, int(stretched)))
 
 
 def table_rows(case: Case) -> int:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rope_bench._cases.case import ASSUMPTIONS, AXES, CONSTANT_POSITIONS, OPT_IN_AXES, Case
+from rope_bench._cases.case import ASSUMPTIONS, AXES, BY_A_MODEL, CONSTANT_POSITIONS, OPT_IN_AXES, Case
 from rope_bench._cases.grid import Axes
 from rope_bench._cases.resolve import takes
 from rope_bench._cases.steering import Constants
@@ -28,6 +28,8 @@ class Scope:
     omitted: str = ""  # the optional parameters that a function is called without
     # The function's other ways of being called, by what they omit.
     variants: Mapping[str, "Scope"] = field(default_factory=dict)
+    kinds: Collection[str] = ()  # as a grid's `only` names them
+    fixed: Axes = field(default_factory=dict)  # of a subject with one RoPE: they replace those of every grid
 
     def why_unsupported(self, case: Case) -> Refusal | None:
         if case.omitted in self.variants:
@@ -44,12 +46,15 @@ class Scope:
         for assumption in (ASSUMPTIONS.get(case.arguments), broken):
             if assumption in self.assumes:
                 return Assumed(f"assumes {assumption}")
+        if not self.opts_in("arguments", case.arguments):
+            return OtherForm(f"does not take arguments = {case.arguments}")
         reason = self.predicate(case)
         return reason if reason is None or isinstance(reason, Refusal) else Refusal(reason)
 
     def opts_in(self, axis: str, value: object) -> bool:
         if axis == "arguments":
-            return ASSUMPTIONS.get(str(value)) not in self.assumes
+            offered = value not in BY_A_MODEL or value in self.axes.get(axis, ())
+            return offered and ASSUMPTIONS.get(str(value)) not in self.assumes
         known = AXES[axis]
         if not known.feature or value == known.default:
             return True

@@ -7,16 +7,18 @@ from itertools import chain, count
 from typing import Any, Literal
 
 from rope_bench._cases import models
-from rope_bench._cases.case import Case, all_axes
+from rope_bench._cases.case import ROPE_AXES, Case, all_axes
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.model_source import ModelSource, fetch_model
 from rope_bench._cases.planning import refuse_impossible
+from rope_bench._cases.sampling import possible
 from rope_bench._cases.spelling import parse_setting
 from rope_bench._cases.suite import builtin_suites, load_suite, refuse_oversized
 from rope_bench._errors import UsageError
 
 Command = Literal["verify", "perf"]
 _DEFAULT_SUITES = {"verify": "standard", "perf": "workloads"}
+_SPELLED = "--case"
 # A printed case leaves out the axes that have their defaults, which need not be a backend's first choices.
 _UNSPOKEN = {a: v for a, v in all_axes(Case()).items() if a not in ("source", "rotary_dim", "output_pairing")}
 
@@ -33,6 +35,14 @@ class Selection:
     values: list[tuple[str, Any]] = field(default_factory=list)
     layers: dict[str, list[Grid]] = field(default_factory=dict)  # of each part or layer type of a model
     unread: list[str] = field(default_factory=list)  # the parts of a model that no case covers
+
+    @property
+    def stated(self) -> tuple[Case, ...]:
+        """Each RoPE that a model or a spelled-out case states, as a case that has nothing else."""
+        grids = [*chain(*self.layers.values()), *(grid for grid in self.grids if grid.origin == _SPELLED)]
+        axes = (*ROPE_AXES, "pairing", "output_pairing", "conjugate", "sections")
+        ropes = ({axis: grid.axes[axis][0] for axis in axes if axis in grid.axes} for grid in grids)
+        return tuple(dict.fromkeys(possible({"source": "angles"} | rope for rope in ropes)))
 
 
 def parse_settings(texts: Iterable[str]) -> Axes:
@@ -56,7 +66,7 @@ def select(
         raise UsageError("a case that is spelled out needs no suite, model or case id beside it")
     names, remarks, settings = [], list[str](), settings or {}
     grids = [
-        Grid("case", parse_settings(text.split()), prefer=_UNSPOKEN, origin="--case") for text in spelled
+        Grid("case", parse_settings(text.split()), prefer=_UNSPOKEN, origin=_SPELLED) for text in spelled
     ]
     asked = [*(grid.axes for grid in grids), settings]
     values = [(axis, value) for axes in asked for axis in axes for value in settings.get(axis, axes[axis])]

@@ -23,7 +23,7 @@ from rope_bench._paths import is_file, typed_path
 from rope_reference._documents import parsed, small_file
 
 _DEEPEST_INCLUDE = 64
-_TAKEN_AS_GIVEN = ("sample", "budget", "steer", "each", "device", "compiled")  # of a grid's options
+_TAKEN_AS_GIVEN = ("sample", "budget", "steer", "each", "device", "compiled", "only")  # of a grid's options
 _Place = tuple[str, str]  # a file's real folder, on which its includes depend, and its name
 
 
@@ -51,6 +51,7 @@ class _GridOptions(msgspec.Struct):
     device: Literal["cpu", "gpu"] | None = None
     prefer: dict[str, Any] = {}
     compiled: bool = False
+    only: Literal["modules", "configs"] | None = None
     distinct_axes: bool = False  # suite files may have this key; every sample does as it says
     each: str = ""
 

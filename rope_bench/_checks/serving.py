@@ -49,6 +49,8 @@ def wrong_while_decoding(subject: Subject, operation: Operation) -> str:
     with Session(subject, operation.redrawn(draws[0]), Guarding()) as session:
         for number, draw in enumerate(draws, 1):
             session.refill(step := operation.redrawn(draw))
+            if subject.has_scalar_positions:
+                session.launch = None  # it is prepared again, with the step's own
             if wrong := session.run().what_is_wrong(step, subject.contract_for(step.case)):
                 return (
                     f"is wrong at step {number} of a decoding loop, in which the positions advance: {wrong}"

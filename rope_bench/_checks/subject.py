@@ -8,7 +8,7 @@ from typing import Any, get_args, get_type_hints
 
 import torch
 
-from rope_bench._bindings.protocol import Backend, Profile
+from rope_bench._bindings.protocol import Backend, Binding, Profile
 from rope_bench._bindings.source import Source
 from rope_bench._cases.case import (
     ASSUMPTIONS,
@@ -47,6 +47,24 @@ class Subject:
     lines: LineWatch = field(default_factory=lambda: LineWatch(_NO_SOURCE, False))
     guards_allocations: bool = True
 
+    @property
+    def binding(self) -> Binding | None:
+        """None for a Backend of its own."""
+        return self.profile._function.binding if self.profile._function else None
+
+    @property
+    def has_scalar_positions(self) -> bool:
+        return self.binding is not None and self.binding.has_scalar_positions
+
+    @property
+    def returns_only_tables(self) -> bool:
+        return self.binding is not None and self.binding.form.tables_only
+
+    def begin(self, calls: Sequence[Case]) -> None:
+        """A module meets these calls, and has met none before."""
+        if self.binding:
+            self.binding.begin(calls)
+
     @cached_property
     def scope(self) -> Scope:
         if (function := self.profile._function) is None:
@@ -72,11 +90,16 @@ class Subject:
             self.profile.assumes,
             {**dict.fromkeys(sorted(self.profile.constants), ()), **self.source.constants},
             omitted,
+            kinds=self.binding.kinds if self.binding else (),
+            fixed=self.binding.fixed if self.binding else {},
         )
 
     def contract_for(self, case: Case) -> Contract:
         variants = self.profile._function.variants if self.profile._function else {}
-        return replace(self.contract, frequencies=variants.get(case.omitted, self.profile).frequencies)
+        contract = replace(self.contract, frequencies=variants.get(case.omitted, self.profile).frequencies)
+        # Tables in the case's dtype are what a cast asks for, and what a maker of tables is expected to give.
+        in_dtype = case.arguments == "cast" or self.returns_only_tables
+        return replace(contract, arithmetic="native") if in_dtype else contract
 
     def other_draw(self, case: Case) -> Draw:
         """What may change between two launches of one job."""
@@ -85,7 +108,7 @@ class Subject:
             case.source in ("position-table", "angles") and case.positions != "sequence" and not case.backward
         )
         live = CONSTANT_POSITIONS not in self.profile.assumes
-        return Draw(data=1, positions=int(live and read), slots=int(live))
+        return Draw(data=1, positions=int(live and read and not self.has_scalar_positions), slots=int(live))
 
     def declared_limits(self) -> list[str]:
         """How it has narrowed its own test."""

@@ -210,14 +210,17 @@ def make_earlier_calls(subject: Subject, case: Case) -> list[tuple[Operation, di
             {"backward": False, "context": "plain", "inplace": inplace} for inplace in (False, True)
         ],
     }
+    varied = (vary(case, calls="once", **change) for change in changes[case.calls])
+    steps = [step for step in varied if step and subject.scope.supports(step)]
+    subject.begin([*steps, case])
     made = []
-    for change in changes[case.calls]:
-        if (step := vary(case, calls="once", **change)) and subject.scope.supports(step):
-            operation = Operation(step, subject.device)
-            with Session(subject, operation, Guarding()) as session:
-                # As in a validation step before training. The caller's tensors are ordinary ones.
-                under = torch.inference_mode() if case.calls == "inference" else contextlib.nullcontext()
-                made.append((operation, session.run(partial(_call_under, under, session)).outputs))
+    for step in steps:
+        operation = Operation(step, subject.device)
+        # A module that cannot be built for a step has not made it.
+        with contextlib.suppress(Unsupported), Session(subject, operation, Guarding()) as session:
+            # As in a validation step before training. The caller's tensors are ordinary ones.
+            under = torch.inference_mode() if case.calls == "inference" else contextlib.nullcontext()
+            made.append((operation, session.run(partial(_call_under, under, session)).outputs))
     return made
 
 

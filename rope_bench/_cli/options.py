@@ -23,16 +23,19 @@ _Text = str | None
 _Texts = list[str] | None
 _File = Path | None
 _BACKEND = (
-    "A name from `backends`, MODULE:FUNCTION, or FILE:FUNCTION for a .py, .c, .cpp, .cu or .so file. "
+    "A name from `backends`, MODULE:NAME, or FILE:NAME for a .py, .c, .cpp, .cu or .so file. NAME is a "
+    "function, or a module's class or instance. "
     f"Repeatable. Default: those of {', '.join(BUILT_IN)} that run here; "
     "for perf --model, the installed libraries too."
 )
+_DECLARE = "The options of rope_bench.kernel for each -b, as in 'order=flat inplace=true'."
 MODEL = "A config.json, params.json or GGUF file, a model's folder or a Hugging Face id."
 _DEVICE = f"{KINDS_IN_WORDS}; for OpenCL also a number or part of a name."
 _NO_ISOLATE = "Run kernels in this process, for a debugger or to see their prints."
 _CACHE = "model: the caches are as in a layer of a model. cold: all data starts in memory."
 
 Backends = Annotated[_Texts, _what("--backend -b [LABEL=]BACKEND", _BACKEND)]
+Declare = Annotated[_Texts, _what("--declare OPTIONS", _DECLARE)]
 Suites = Annotated[_Texts, _what("--suite -s SUITE", "A name from `suites`, or a TOML file. Repeatable.")]
 Models = Annotated[_Texts, _what("--model MODEL", MODEL)]
 Settings = Annotated[_Texts, _what("--set AXIS=V1,V2", "Replace an axis's values in every grid. Repeatable.")]

@@ -31,6 +31,7 @@ _Allclose = Annotated[bool, typer.Option(help="Also find what allclose would cat
 
 def verify(
     backends: options.Backends = None,
+    declare: options.Declare = None,
     suites: options.Suites = None,
     models: options.Models = None,
     settings: options.Settings = None,
@@ -58,6 +59,7 @@ def verify(
 
 def perf(
     backends: options.Backends = None,
+    declare: options.Declare = None,
     suites: options.Suites = None,
     models: options.Models = None,
     settings: options.Settings = None,
@@ -93,6 +95,7 @@ def _run(command: Command, out: Path | None, resume: bool, verbose: bool, **give
     exports = {name: given.pop(name) for name in ("csv", "markdown", "junit", "html")}
     given |= {name: given[name] or () for name in ("backends", "suites", "models", "settings", "cases")}
     given |= {"settings": parse_settings(given["settings"]), "isolate": not given.pop("no_isolate")}
+    given["declare"] = " ".join(given["declare"] or ())
     request = request_for(command, **given)
     named = filter(None, (*given["suites"], *given["models"], given["known_failures"]))
     inputs = [*(typed_path(str(name)) for name in named), *(spec.file for spec in request.specs if spec.file)]

@@ -1,8 +1,9 @@
 """What a kernel counts on, when it is right on plain tensors and wrong on others."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from rope_bench._cases.case import Case
+from rope_bench._cases.case import SPELLINGS, Case
 from rope_bench._results.records import Cause, Symptom
 from rope_bench._stages.explanation import Explanation, PassesWith
 
@@ -26,6 +27,27 @@ _BROKEN_WHEN: dict[str, tuple[Cause, str]] = {
     "constant-weights": ("state", "weights or scales are rewritten in place between two calls"),
     "constant-positions": ("state", "positions or slots change between two launches of one job"),
 }
+EARLIER_CALLS = {
+    "longer": "a longer call",
+    "other-base": "a call with another base",
+    "other-positions": "a call with other positions",
+    "shorter": "a shorter call",
+    "other-dtype": "a call in another dtype",
+    "other-width": "a call with another width",
+    "inference": "a first call under torch.inference_mode",
+    "decoding": "the earlier steps of a decoding loop",
+}
+_SPELLED = {
+    "old": "rope_theta and rope_scaling at the top of the config",
+    "mixed": "rope_theta at the top of the config, beside rope_parameters",
+}
+
+
+class Advice(NamedTuple):
+    """A declaration under which a kernel would pass."""
+
+    line: str  # for its source
+    flag: str = ""  # the same for the command line, if it can be given there
 
 
 def explain_layout(
@@ -46,6 +68,30 @@ def explain_layout(
 def explain_assumption(assumption: str) -> Explanation:
     cause, words = _BROKEN_WHEN[assumption]
     return Explanation(cause, assumption, f"it assumes {assumption}: it is wrong only when {words}")
+
+
+def explain_history(case: Case) -> Explanation:
+    """For a module that is right when the case's call is its first."""
+    words = f"after {EARLIER_CALLS[case.calls]}"
+    if case.calls in ("other-base", "other-width"):
+        words = f"beside a second instance with another {case.calls.removeprefix('other-')}"
+    return Explanation("state", f"after-{case.calls}", f"it is right alone and at first, but wrong {words}")
+
+
+def with_its_occasion(found: Explanation, case: Case, passes_with: PassesWith) -> Explanation:
+    """Says so, if it takes a cast or a certain spelling of the config to show the mistake."""
+    if case.arguments == "cast" and passes_with(arguments="plain"):
+        # A cast to float32 rounds nothing that matters, so what it spoils is lost whole.
+        rounds = passes_with(dtype="float32") or not passes_with(dtype="float32", arguments="plain")
+        cause = "angle-precision" if rounds else "state"
+        return found.qualified(
+            "cast", before=f"once the module is cast with .to({case.dtype}), ", cause=cause
+        )
+    if case.arguments in SPELLINGS and passes_with(arguments="plain"):
+        return found.qualified(case.arguments, before=f"with {_SPELLED[SPELLINGS[case.arguments]]}, ")
+    if case.arguments == "plain" and found.cause != "state" and passes_with(arguments="old-config"):
+        return found.qualified("new-config", after=f"; it is right with {_SPELLED['old']}")
+    return found
 
 
 def layout_trait(case: Case) -> str:

@@ -57,7 +57,11 @@ def finding_facts(finding: FindingRecord) -> list[tuple[str, str]]:
 
 def finding_steps(finding: FindingRecord) -> list[tuple[str, str]]:
     """What its reader can do next, each with the code to paste."""
-    steps = {"if that is intended, declare it": finding.declaration, "reproduce": finding.command}
+    steps = {
+        "if that is intended, declare it": finding.declaration,
+        "or pass": finding.flag,
+        "reproduce": finding.command,
+    }
     return [(name, code) for name, code in steps.items() if code]
 
 

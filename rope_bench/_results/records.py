@@ -141,6 +141,7 @@ class FindingRecord(_Record, tag="finding", kw_only=True):
     worst: Worst | None = None
     command: str
     declaration: str = ""  # the decorator line under which the kernel would pass
+    flag: str = ""  # the same, as `--declare` takes it
 
 
 class NoteRecord(_Record, tag="note", kw_only=True):

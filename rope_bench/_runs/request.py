@@ -4,10 +4,11 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from rope_bench._bindings.declaration import parse_options
 from rope_bench._bindings.spec import Spec, installed_libraries, parse_specs
 from rope_bench._cases.grid import Axes
 from rope_bench._cases.model_source import ModelSource
@@ -77,10 +78,15 @@ def request_for(
     cases: Sequence[str] = (),
     shard: str | None = None,
     known_failures: AnyPath | None = None,
+    declare: str | None = None,
     **options: Any,
 ) -> Request:
     """From arguments as a user gives them."""
     specs = parse_specs(backends, options.get("isolate", True))
+    if declare:
+        if not backends:
+            raise UsageError("--declare needs a function or a module to declare it for; name one with -b")
+        specs = [replace(spec, declared=(*parse_options(declare).items(),)) for spec in specs]
     if command == "perf" and models and not backends:
         specs += installed_libraries()
     selection = select(command, suites, models, settings, cases)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from rope_bench._bindings.declaration import as_flag
 from rope_bench._bindings.spec import Spec
 from rope_bench._cases.case import Case, all_axes, case_id, case_text
 from rope_bench._cases.coverage import untested_values
@@ -71,7 +72,7 @@ class Track:
         self.request, self.spec, self.label, selection = request, spec, spec.label, request.selection
         timing = request.command == "perf"
         how = request.device, request.arithmetic, request.angles, threads, timing
-        opening = Opening(spec, *how, keeps_frequencies=bool(selection.layers))
+        opening = Opening(spec, *how, keeps_frequencies=bool(selection.layers), stated=selection.stated)
         self.worker, self.checker = Worker(server, opening, request.timeout), Checker()
         self.unavailable, self.stopped, self.unknown_device = "", "", False
         self.description, self.survey = BackendRecord(backend=spec.label, named=spec.named), Survey()
@@ -207,7 +208,8 @@ class Track:
                 words += [f"--{flag}", value]
         if verb == "perf" and request.cache != DEFAULT_CACHE:
             words += ["--cache", request.cache]
-        return shlex.join([*words, "--case", case_text(case)])
+        declared = [as_flag(dict(self.spec.declared))] if self.spec.declared else []
+        return " ".join([shlex.join(words), *declared, shlex.join(["--case", case_text(case)])])
 
     def give_up_for(self, error: Unavailable) -> None:
         self.stopped = f"it cannot run here: {error}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from rope_bench._bindings.protocol import Discovery
 from rope_bench._bindings.spec import Spec
+from rope_bench._cases.case import Case
 from rope_bench._cases.planning import Planned
 from rope_bench._results.records import Cause, Status, Symptom, Worst
 from rope_reference._bound import Angles, Arithmetic
@@ -21,6 +22,7 @@ class Opening:
     threads: int | None = None  # for the harness's own work on the CPU; None leaves torch's default
     timing: bool = False
     keeps_frequencies: bool = False  # a diagnosis stays with the base, scaling and span of the failure
+    stated: tuple[Case, ...] = ()  # the RoPEs that a model or a spelled-out case names
     traced: bool = False  # each reply brings what the probes have answered
     discovery: Discovery = field(default_factory=Discovery)
 

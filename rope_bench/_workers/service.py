@@ -33,6 +33,7 @@ from rope_bench._checks.subject import USUAL_THREADS, Subject, open_subject
 from rope_bench._checks.trial import allclose_rejects, run_trial
 from rope_bench._devices.blame import EXHAUSTED, KernelRaised, kernel_code
 from rope_bench._devices.choosing import runs_on_cpu
+from rope_bench._diagnosis.assumptions import Advice
 from rope_bench._diagnosis.in_worker import redeclaring
 from rope_bench._diagnosis.in_worker.investigator import Investigator
 from rope_bench._errors import HarnessFault, Unavailable, Unsupported, UsageError
@@ -63,7 +64,7 @@ class Service:
             interpret_triton()
         try:
             with kernel_code(Unavailable, UsageError):
-                backend, self._origin = load_with_origin(opening.spec)
+                backend, self._origin = load_with_origin(opening.spec, opening.stated)
             how = opening.device, opening.arithmetic, opening.angles, opening.timing
             # A backend that is known by name is a library's, and no file of the user's.
             own = not isinstance(backend, FunctionBackend) and not opening.spec.is_registered
@@ -171,11 +172,12 @@ class Service:
             result.worst = trial.errors.worst
         return result
 
-    def right_declaration(self, failing: Sequence[Case], causes: set[str], raises: bool) -> str:
-        return redeclaring.right_declaration(self._subject, failing, causes, raises)
+    def right_declaration(self, failing: Sequence[Case], causes: set[str], raises: bool) -> Advice | None:
+        given = dict(self._opening.spec.declared)
+        return redeclaring.right_declaration(self._subject, given, failing, causes, raises)
 
-    def declaration_assuming(self, assumptions: Sequence[str]) -> str:
-        return redeclaring.declaration_assuming(self._subject, assumptions)
+    def declaration_assuming(self, assumptions: Sequence[str]) -> Advice:
+        return redeclaring.declaration_assuming(self._subject, dict(self._opening.spec.declared), assumptions)
 
     def passes_with_constant_positions(self, case: Case) -> bool:
         return redeclaring.passes_with_constant_positions(self._subject, case)
@@ -184,6 +186,8 @@ class Service:
         return allclose_rejects(self._subject, case)
 
     def start_timing(self, case: Case, cache: str) -> TimingSetup:
+        if self._subject.returns_only_tables:
+            raise Failed(Result("unsupported", "it makes only tables, so there is no rotation to time"))
         try:
             self._bench = Bench(self._subject, case, cache)
         except (Unsupported, *EXHAUSTED) as error:

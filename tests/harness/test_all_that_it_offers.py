@@ -8,6 +8,7 @@ import pytest
 
 import rope_bench
 from rope_bench._bindings.declaration import Declaration
+from rope_bench._bindings.function import named_in
 from rope_bench._bindings.variants import variants_of
 from rope_bench._cases.planning import plan
 from rope_bench._cases.suite import load_suite
@@ -55,7 +56,7 @@ def findings(cli, *arguments):
     ],
 )
 def test_the_ways_of_calling_a_function(function, omitted, untested):
-    signatures, never = variants_of(function, Declaration())
+    signatures, never = variants_of(named_in(function), Declaration())
     assert (list(signatures), never) == (omitted, untested)
 
 

@@ -131,7 +131,7 @@ def test_bad_known_failures(cli, text, words):
         ("def rope(q, cos, sin): ...", "either x, or q and k"),
         ("def rope(x, positions): ...", "must take cos and sin, or"),
         ("rope = 3", "neither a function nor"),
-        ("class rope:\n    def __init__(self, dim): ...", "make an instance"),
+        ("class rope:\n    def __init__(self, dim): ...", "rope has no method forward"),
         ("rope = rope_bench.kernel(when=lambda case: case.width)(right)", "`when` raised AttributeError"),
     ],
 )

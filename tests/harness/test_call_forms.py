@@ -224,16 +224,13 @@ def test_a_result_must_have_the_shape_that_was_given(suite):
     assert "with shape [1, " in rows.reason[0] and rows.status[0] == "fail"
 
 
-def test_the_printed_wrapper_runs_a_kernel_with_other_names(suite):
+def test_other_projects_names_are_bound_as_ours(suite):
     def theirs(position_ids, query, key, head_size, cos_sin_cache, is_neox):
         assert is_neox
         like_vllm(False)(position_ids, query, key, head_size, cos_sin_cache)
 
-    with pytest.raises(rope_bench.UsageError, match="'is_neox'; did you mean 'not interleaved'") as refused:
-        rope_bench.as_backend(theirs)
-    code = str(refused.value).partition("\n\n")[2].replace("kernel()", 'kernel(order="flat", inplace=True)')
-    exec(code, namespace := {"theirs": theirs, "rope_bench": rope_bench, "__name__": __name__})
-    rows = rope_bench.verify(namespace["wrapper"], suite=suite, device="cpu")
+    options = {"declare": "order=flat inplace=true", "axes": {"pairing": "half"}}
+    rows = rope_bench.verify(theirs, suite=suite, device="cpu", **options)
     assert set(rows.status) == {"pass"}
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from rope_bench._cases.case import (
     ASSUMPTIONS,
+    BY_A_MODEL,
     CONSTANT_POSITIONS,
     MIXED_LAYOUTS,
     Case,
@@ -107,8 +108,11 @@ def assumption_of(case: Case, symptom: object) -> str:
 def _assumed(worker: Worker, case: Case, failure: Result) -> Result | None:
     """The failure, explained, if it only breaks an assumption that the kernel could declare."""
     plain = vary(case, arguments="plain") if case.arguments != "plain" else None
-    if plain and checked(worker, plain).status == "pass":
+    without = checked(worker, plain) if plain else None
+    if without and (without.status == "pass" or without.symptom == Symptom.PAST_THE_BOUND):
         symptom = Symptom.ASSUMED_ARGUMENTS
+        if case.arguments in BY_A_MODEL:
+            return replace(_diagnosed(worker, case, failure), symptom=symptom)  # it may go wrong in many ways
     elif failure.symptom in MISUSES and worker.try_asking(
         lambda service: service.passes_with_constant_positions(case), patience(case)
     ):

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from rope_bench._cases.case import Case, case_id, element_count
+from rope_bench._cases.case import BY_A_MODEL, Case, case_id, element_count
 from rope_bench._cases.resolve import vary
-from rope_bench._diagnosis.assumptions import explain_assumption
+from rope_bench._diagnosis.assumptions import EARLIER_CALLS, Advice, explain_assumption
 from rope_bench._diagnosis.in_parent.checking import (
     DIAGNOSIS_PATIENCE,
     STATE,
@@ -30,16 +30,6 @@ from rope_bench._workers.worker import Worker
 _SECONDS_PER_SEARCH = 20.0
 _DECLARATION_PATIENCE = 2.0
 _MOST_SEQUENCES_TRIED, _MOST_CONFIGS_TRIED = 12, 64
-_EARLIER_CALLS = {
-    "longer": "a longer call",
-    "other-base": "a call with another base",
-    "other-positions": "a call with other positions",
-    "shorter": "a shorter call",
-    "other-dtype": "a call in another dtype",
-    "other-width": "a call with another width",
-    "inference": "a first call under torch.inference_mode",
-    "decoding": "the earlier steps of a decoding loop",
-}
 
 
 class Failure(NamedTuple):
@@ -102,17 +92,19 @@ def _assumption_findings(track: Tested, groups: Sequence[Sequence[Failure]]) -> 
     """Each with the one line that declares them all."""
     examples = [min(group, key=lambda failure: element_count(failure.case)) for group in groups]
     assumptions = [assumption_of(example.case, example.symptom) for example in examples]
-    declaration = ""
+    declaration = None
     with contextlib.suppress(WorkerLost, Unavailable):
         if groups:
             declaration = track.worker.ask(lambda service: service.declaration_assuming(assumptions))
     return [
-        _record(track, example, len(group), declaration, summary=explain_assumption(assumption).sentence)
+        _finding(track, group, group, declaration)
+        if example.case.arguments in BY_A_MODEL
+        else _record(track, example, len(group), declaration, summary=explain_assumption(assumption).sentence)
         for group, example, assumption in zip(groups, examples, assumptions, strict=True)
     ]
 
 
-def _record(track: Tested, example: Failure, count: int, declaration: str, **said: Any) -> FindingRecord:
+def _record(track: Tested, example: Failure, count: int, advice: Advice | None, **said: Any) -> FindingRecord:
     return FindingRecord(
         backend=track.label,
         status=example.status,
@@ -121,13 +113,14 @@ def _record(track: Tested, example: Failure, count: int, declaration: str, **sai
         count=count,
         case=case_id(example.case),
         command=track.command(example.case, "perf" if example.symptom == Symptom.TIMED else "verify"),
-        declaration=declaration,
+        declaration=advice.line if advice else "",
+        flag=advice.flag if advice else "",
         **said,
     )
 
 
 def _finding(
-    track: Tested, group: Sequence[Failure], covered: Sequence[Failure], declaration: str = ""
+    track: Tested, group: Sequence[Failure], covered: Sequence[Failure], declaration: Advice | None = None
 ) -> FindingRecord:
     # An ordinary case reads better than an empty or a vast one.
     example = min(
@@ -220,27 +213,27 @@ def _call_sequence(track: Tested, group: Sequence[Failure]) -> tuple[Case, str]:
     """A case that makes the earlier calls itself, so that it fails when run alone."""
     worker, first = track.worker, group[0].case
     plain = plainest(first, lambda case: checked(worker, case, repeat=False).status != "unsupported")
-    tried = [vary(plain, calls=calls) for calls in _EARLIER_CALLS]
-    in_sequence = [failure.case for failure in group if failure.case.calls in _EARLIER_CALLS]
+    tried = [vary(plain, calls=calls) for calls in EARLIER_CALLS]
+    in_sequence = [failure.case for failure in group if failure.case.calls in EARLIER_CALLS]
     tried += in_sequence[:_MOST_SEQUENCES_TRIED]
-    tried += [vary(first, calls=calls) for calls in _EARLIER_CALLS]
+    tried += [vary(first, calls=calls) for calls in EARLIER_CALLS]
     for case in filter(None, tried):
         if (result := checked_afresh(worker, case)).status not in FAILING:
             continue
         if checked_afresh(worker, vary(case, calls="once") or case).status == "pass":
-            after = f"after {_EARLIER_CALLS[case.calls]}"
+            after = f"after {EARLIER_CALLS[case.calls]}"
             does = f"raises {after} ({result.reason})" if result.status == "error" else f"is wrong {after}"
             return case, f"{STATE}: right in a fresh process, it {does}"
     return first, f"{STATE}, so this command alone will not show it; the whole run with --jobs 1 will"
 
 
-def _declaration(track: Tested, failures: Sequence[Failure]) -> str:
+def _declaration(track: Tested, failures: Sequence[Failure]) -> Advice | None:
     small = [failure.case for failure in failures if element_count(failure.case) <= 2**20]
     if not small or any(
         f.status not in ("fail", "error") or f.cause == "state" or f.symptom == Symptom.TIMED
         for f in failures
     ):
-        return ""
+        return None
     raises = any(f.status == "error" or f.symptom in WRONG_FORMS for f in failures)
     causes = {failure.cause for failure in failures}
     try:
@@ -248,4 +241,4 @@ def _declaration(track: Tested, failures: Sequence[Failure]) -> str:
             lambda service: service.right_declaration(small, causes, raises), _DECLARATION_PATIENCE
         )
     except (WorkerLost, Unavailable):
-        return ""
+        return None

@@ -15,7 +15,12 @@ from rope_bench._checks.subject import USUAL_THREADS, Subject
 from rope_bench._checks.trial import Trial, run_trial
 from rope_bench._devices.blame import EXHAUSTED
 from rope_bench._diagnosis import simplify
-from rope_bench._diagnosis.assumptions import explain_layout
+from rope_bench._diagnosis.assumptions import (
+    EARLIER_CALLS,
+    explain_history,
+    explain_layout,
+    with_its_occasion,
+)
 from rope_bench._diagnosis.in_worker.refusals import explain_refusal
 from rope_bench._errors import Unsupported
 from rope_bench._operands.memory import Guarding
@@ -146,6 +151,8 @@ class Investigator:
             return self.explain(structs.replace(case, tuning=trial.tuning))
         TRACE.debug("%s: %s", case_text(case), "; ".join(trial.symptoms.values()))
         found = self._found(case, trial)
+        if not trial.meets:
+            found = with_its_occasion(found, case, partial(self._passes_with, case))
         if setting := self._setting(case, trial):
             found = found.qualified("setting", before=setting)
         if found.key == "flaky" and trial.configs and case.inplace:
@@ -194,6 +201,10 @@ class Investigator:
             return found
         if Symptom.FLAKY in symptoms:
             return _flaky(case, passes_with)
+        # Unlike a function, a module starts each case with no memory of the others.
+        anew = self._subject.binding and self._subject.binding.is_module
+        if anew and case.calls in EARLIER_CALLS and not trial.meets and passes_with(calls="once"):
+            return explain_history(case)
         if case.position_dtype != "int64" and passes_with(position_dtype="int64"):
             sentence = f"it is right with int64 positions, but not with {case.position_dtype}"
             return Explanation("position", "position-dtype", sentence)
@@ -231,6 +242,7 @@ class Investigator:
         subject, operation = self._subject, Operation(case, self._subject.device)
 
         def rerun(*arguments: Any) -> Outputs:
+            subject.begin([case])
             outcome = launch_once(subject, operation, *arguments)
             return outcome.outputs | outcome.returned
 

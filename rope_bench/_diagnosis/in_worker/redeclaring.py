@@ -2,10 +2,11 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from rope_bench._bindings.declaration import Declaration
+from rope_bench._bindings.declaration import Declaration, as_flag
 from rope_bench._bindings.function import FunctionBackend
 from rope_bench._bindings.parameters import TABLES
 from rope_bench._cases.case import CONSTANT_POSITIONS, Case
@@ -14,9 +15,10 @@ from rope_bench._cases.resolve import vary
 from rope_bench._cases.suite import load_suite
 from rope_bench._checks.subject import Subject
 from rope_bench._checks.trial import run_trial
+from rope_bench._diagnosis.assumptions import Advice
 from rope_bench._diagnosis.in_worker.investigator import Investigator
 from rope_bench._diagnosis.simplify import farther
-from rope_bench._errors import Unsupported
+from rope_bench._errors import Unsupported, UsageError
 from rope_bench._results.records import Symptom
 from rope_bench._stages.spec import Changes
 from rope_bench._stages.specs import terms_of
@@ -24,10 +26,12 @@ from rope_bench._stages.specs import terms_of
 _MOST_FAILURES_RERUN, _MOST_FAR_CASES = 24, 8
 
 
-def right_declaration(subject: Subject, failing: Sequence[Case], causes: set[str], raises: bool) -> str:
-    """Empty if there is none. A line is offered only once `smoke` and these failures pass under it."""
+def right_declaration(
+    subject: Subject, given: Mapping[str, Any], failing: Sequence[Case], causes: set[str], raises: bool
+) -> Advice | None:
+    """It is offered only once `smoke` and these failures pass under it. `given` is what `--declare` said."""
     if not isinstance(backend := subject.backend, FunctionBackend):
-        return ""
+        return None
     # An assumption is a finding of its own, which shows once the rest is mended.
     rerun = [
         vary(case, arguments="plain") or case for case in failing[:: 1 + len(failing) // _MOST_FAILURES_RERUN]
@@ -35,17 +39,24 @@ def right_declaration(subject: Subject, failing: Sequence[Case], causes: set[str
     options = list(_options(subject, backend, failing, causes, raises))
     for changes in _combinations(options):
         if found := _passing(subject, backend, replace(backend.declared, **changes), rerun):
-            return str(found) if found != backend.declared else ""
-    return ""
+            return _advice(backend, found, given) if found != backend.declared else None
+    return None
 
 
-def declaration_assuming(subject: Subject, assumptions: Sequence[str]) -> str:
-    assumes = (*subject.profile.assumes, *assumptions)
+def declaration_assuming(subject: Subject, given: Mapping[str, Any], assumptions: Sequence[str]) -> Advice:
+    assumes = tuple(dict.fromkeys((*subject.profile.assumes, *assumptions)))
     if isinstance(backend := subject.backend, FunctionBackend):
-        return str(replace(backend.declared, assumes=assumes))
+        return _advice(backend, replace(backend.declared, assumes=assumes), given)
     if subject.profile._function:
-        return str(Declaration(assumes=assumes))
-    return f"rope_bench.Profile(..., assumes={json.dumps(assumes)})"
+        return Advice(str(Declaration(assumes=assumes)))
+    return Advice(f"rope_bench.Profile(..., assumes={json.dumps(assumes)})")
+
+
+def _advice(backend: FunctionBackend, declared: Declaration, given: Mapping[str, Any]) -> Advice:
+    changes = {
+        name: value for name, value in vars(declared).items() if value != getattr(backend.declared, name)
+    }
+    return Advice(str(declared), as_flag({**given, **changes}))
 
 
 def passes_with_constant_positions(subject: Subject, case: Case) -> bool:
@@ -62,14 +73,15 @@ def _options(
 ) -> Iterator[list[Changes]]:
     """The other values of each option. Other shapes are tried only on a function that rejects these."""
     declared, names = backend.declared, backend.signature.names
-    if (raises or "pairing" in causes) and "interleaved" not in names:
+    if (raises or "pairing" in causes) and "interleaved" not in names and not backend.fixed:
         pairings = [("half", None), ("adjacent", None), ("adjacent", "half"), ("half", "adjacent")]
         pairings = [pair for pair in pairings if pair != (declared.pairing, declared.output_pairing)]
         yield [{"pairing": read, "output_pairing": written} for read, written in pairings]
     if (raises or "layout" in causes) and declared.order in (orders := ("bshd", "bhsd", "sbhd")):
         yield [{"order": order} for order in orders if order != declared.order]
     if raises and "cos" in names and len(names & TABLES) == 1:
-        yield [{"tables": tables} for tables in ("pairs", "full", "broadcast") if tables != declared.tables]
+        forms = ("pairs", "full", "broadcast", "full-2d")
+        yield [{"tables": tables} for tables in forms if tables != declared.tables]
         if declared.table_dtype == "same":
             yield [{"table_dtype": "float32"}]
     if "input-modified" in causes and not names & {"out", "inplace"} and declared.arrays != "jax":
@@ -79,7 +91,7 @@ def _options(
     if raises and declared.backward is None and all(case.backward for case in failing):
         yield [{"backward": False}]
     # A function that names the span, or ever gets it right, means to support it.
-    names_the_span = names & {"rotary_dim", "rotary_start"}
+    names_the_span = names & {"rotary_dim", "rotary_start"} or backend.fixed
     if any(case.partial for case in failing) and not names_the_span and not _rotates_a_part(subject):
         yield [{"partial": False}]
 
@@ -93,7 +105,8 @@ def _combinations(options: Sequence[list[Changes]]) -> Iterator[Changes]:
 
 
 def _smoke(subject: Subject) -> list[Case]:
-    return [planned.case for planned in plan(load_suite("smoke").grids, subject.scope)]
+    cases = (planned.case for planned in plan(load_suite("smoke").grids, subject.scope))
+    return [case for case in cases if case.arguments == "plain"]
 
 
 def _rotates_a_part(subject: Subject) -> bool:
@@ -107,8 +120,10 @@ def _passing(
     subject: Subject, backend: FunctionBackend, declared: Declaration, failing: Sequence[Case]
 ) -> Declaration | None:
     """The declaration, with its contract loosened as far as needed, if everything then passes."""
-    other = FunctionBackend(backend.function, declared, backend.source)
-    other.arrays = backend.arrays
+    try:
+        other = backend.redeclared(declared)
+    except UsageError:  # its parameters do not go with that
+        return None
     has_backward = True in subject.scope.axes["backward"]
     subject = replace(subject.with_profile(other.profile(subject.profile, has_backward)), backend=other)
     changed = {term: v for term, v in terms_of(declared).items() if v != getattr(backend.declared, term)}

@@ -66,7 +66,14 @@ Calls: TypeAlias = Literal[
     "decoding",
 ]
 Arguments: TypeAlias = Literal[
-    "plain", "table-halves", "rewritten-tables", "sliced-positions", "rewritten-weights"
+    "plain",
+    "table-halves",
+    "rewritten-tables",
+    "sliced-positions",
+    "rewritten-weights",
+    "cast",
+    "old-config",
+    "mixed-config",
 ]
 
 _DTYPE_NAMES = {
