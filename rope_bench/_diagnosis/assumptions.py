@@ -81,12 +81,7 @@ def explain_history(case: Case) -> Explanation:
 def with_its_occasion(found: Explanation, case: Case, passes_with: PassesWith) -> Explanation:
     """Says so, if it takes a cast or a certain spelling of the config to show the mistake."""
     if case.arguments == "cast" and passes_with(arguments="plain"):
-        # A cast to float32 rounds nothing that matters, so what it spoils is lost whole.
-        rounds = passes_with(dtype="float32") or not passes_with(dtype="float32", arguments="plain")
-        cause = "angle-precision" if rounds else "state"
-        return found.qualified(
-            "cast", before=f"once the module is cast with .to({case.dtype}), ", cause=cause
-        )
+        return found.qualified("cast", before=f"once the module is cast with .to({case.dtype}), ")
     if case.arguments in SPELLINGS and passes_with(arguments="plain"):
         return found.qualified(case.arguments, before=f"with {_SPELLED[SPELLINGS[case.arguments]]}, ")
     if case.arguments == "plain" and found.cause != "state" and passes_with(arguments="old-config"):

@@ -112,7 +112,7 @@ def _assumed(worker: Worker, case: Case, failure: Result) -> Result | None:
     if without and (without.status == "pass" or without.symptom == Symptom.PAST_THE_BOUND):
         symptom = Symptom.ASSUMED_ARGUMENTS
         if case.arguments in BY_A_MODEL:
-            return replace(_diagnosed(worker, case, failure), symptom=symptom)  # it may go wrong in many ways
+            return replace(_in_a_model(worker, case, failure), symptom=symptom)
     elif failure.symptom in MISUSES and worker.try_asking(
         lambda service: service.passes_with_constant_positions(case), patience(case)
     ):
@@ -122,6 +122,17 @@ def _assumed(worker: Worker, case: Case, failure: Result) -> Result | None:
     found = explain_assumption(assumption_of(case, symptom))
     reason = f"{found.sentence} ({failure.reason})"
     return replace(failure, cause=found.cause, key=found.key, symptom=symptom, reason=reason)
+
+
+def _in_a_model(worker: Worker, case: Case, failure: Result) -> Result:
+    """The probes say what a cast or a spelling does to it, as that takes many forms."""
+    diagnosed = _diagnosed(worker, case, failure)
+    if case.arguments != "cast" or diagnosed.cause == "angle-precision":
+        return diagnosed
+    # Even a cast to float32 drops the sines of a complex table. If that one does no harm, it is rounding.
+    wide = vary(case, dtype="float32")
+    loses_more = wide is not None and checked(worker, wide).status in FAILING
+    return replace(diagnosed, cause="state" if loses_more else "angle-precision")
 
 
 def _diagnosed(worker: Worker, case: Case, failure: Result) -> Result:
