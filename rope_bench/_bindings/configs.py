@@ -11,6 +11,8 @@ from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import frequencies, rope_config
 
 ALL_SPELLINGS = ("new", "old", "mixed")
+LAYER_TYPE = "full_attention"  # of the one layer, for a module that asks
+_KEPT_OUTSIDE = ("qk_rope_head_dim", "original_max_position_embeddings")
 
 
 class Attributes(dict[str, Any]):
@@ -37,6 +39,30 @@ def spelled(case: Case, spelling: str) -> dict[str, Any]:
     if case.scaling not in ("llama3", "proportional"):
         block["type"] = block.pop("rope_type")
     return config | {"rope_scaling": None if block == {"type": "default"} else block}
+
+
+def of_transformers(kind: Any, keys: dict[str, Any]) -> Any:
+    """An instance of a family's config class. Raises ValueError if it reads the keys as another RoPE."""
+    meant = _block_of(keys)
+    # Some families keep these outside the block, with defaults that would win.
+    own = {"qk_rope_head_dim": keys["head_dim"], **meant}
+    beside = {key: own[key] for key in _KEPT_OUTSIDE if key in own and hasattr(kind, key)}
+    derived = isinstance(getattr(kind, "head_dim", None), property)
+    settable = {key: value for key, value in keys.items() if not (derived and key == "head_dim")}
+    config = kind(**settable, **beside).get_text_config()
+    held = _block_of(config.to_dict())
+    if changed := [key for key, value in meant.items() if held.get(key) != value]:
+        raise ValueError(f"it reads these keys as another RoPE, with {changed[0]} = {held.get(changed[0])}")
+    return config
+
+
+def _block_of(config: dict[str, Any]) -> dict[str, Any]:
+    """All its rope keys, as the new spelling has them."""
+    block = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    outside = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key)}
+    block = {"partial_rotary_factor": 1.0, **outside, **block.get(LAYER_TYPE, block)}
+    block.setdefault("rope_type", block.pop("type", "default"))
+    return block
 
 
 @lru_cache(maxsize=4096)

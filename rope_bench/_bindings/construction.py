@@ -7,9 +7,9 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rope_bench._bindings.configs import ALL_SPELLINGS, Attributes
+from rope_bench._bindings.configs import ALL_SPELLINGS, LAYER_TYPE, Attributes, of_transformers
 from rope_bench._bindings.names import Named
-from rope_bench._bindings.parameters import LAYER_TYPE, PARAMETERS, Call
+from rope_bench._bindings.parameters import PARAMETERS, Call
 from rope_bench._devices.blame import EXHAUSTED
 from rope_bench._errors import Unavailable, Unsupported
 
@@ -73,9 +73,7 @@ class ConfigMaker:
         self.kind = _annotated_class(
             parameter.annotation, getattr(inspect.unwrap(function), "__globals__", {})
         )
-        # One that takes any keyword, as transformers' do, gets the keys of a config.json.
-        takes_any = not self.kind or any(p.kind is p.VAR_KEYWORD for p in _parameters_of(self.kind))
-        self._fields = Constructor(self.kind) if self.kind and not takes_any else None
+        self._fields = Constructor(self.kind) if self.kind and not _takes_any_key(self.kind) else None
         self.names: set[str] = self._fields.names if self._fields else {"config"}
         self.spellings: tuple[str, ...] = self._fields.spellings if self._fields else ALL_SPELLINGS
 
@@ -95,8 +93,11 @@ class ConfigMaker:
     def built(self, arguments: Mapping[str, Any]) -> Any:
         if self._fields:
             return self._fields.built(arguments)
-        with refusing(self.kind or Attributes):
-            return (self.kind or Attributes)(**arguments)
+        kind = self.kind or Attributes
+        with refusing(kind):
+            if kind.__module__.startswith("transformers."):
+                return of_transformers(kind, dict(arguments))
+            return kind(**arguments)
 
 
 @contextlib.contextmanager
@@ -111,6 +112,12 @@ def refusing(kind: type) -> Iterator[None]:
         raise Unsupported(
             f"{kind.__name__} cannot be built for it: {type(error).__name__}: {words}"
         ) from None
+
+
+def _takes_any_key(kind: type) -> bool:
+    """As of a config.json. transformers' classes do, whatever their signatures say."""
+    inherits = any(base.__module__.startswith("transformers.") for base in kind.__mro__)
+    return inherits or any(p.kind is p.VAR_KEYWORD for p in _parameters_of(kind))
 
 
 def _parameters_of(kind: type) -> list[inspect.Parameter]:

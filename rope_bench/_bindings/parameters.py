@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from rope_bench._bindings.configs import long_enough, spelled
+from rope_bench._bindings.configs import LAYER_TYPE, long_enough, spelled
 from rope_bench._bindings.declaration import Declaration
 from rope_bench._bindings.job import Job, rig_of
 from rope_bench._bindings.orders import TOKEN_MAJOR, ordered
@@ -236,7 +236,6 @@ def _other_sections(names: set[str], case: Case) -> str:
     return "cannot be told ggml's order of axes" if case.sections.startswith("imrope") else ""
 
 
-LAYER_TYPE = "full_attention"
 _BOTH = (False, True)
 _OF_FACTORS = "cos cos_sin_cache freqs_cis inv_freq magnitude"
 # A later row's `takes` overrides an earlier one's.

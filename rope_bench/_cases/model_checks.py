@@ -73,8 +73,16 @@ def _as_written(name: str, anywhere: Axes, context: int) -> Iterator[Grid]:
     for words, axes in (("far positions", far), ("a prompt", far | prompt)):
         cast = axes | {"arguments": ("cast",)}
         yield Grid(f"{name}, {words} after a cast", cast, 2, each="dtype", only="modules")
-        calls = axes | {"calls": ("shorter", "other-positions", "other-base")}
+        calls = axes | {"calls": ("shorter", "other-positions")}
         yield Grid(f"{name}, {words} after other calls", calls, 2, each="calls", only="modules")
+    # What instances share may hold the model's own frequencies by now, so the one that is judged has others.
+    second = far | {
+        "calls": ("other-base",),
+        "base": tuple(base * 4 for base in anywhere["base"]),
+        "seq": (3,),
+    }
+    second["positions"] = ("scattered", "offset", "sequence")
+    yield Grid(f"{name}, a second instance", second, 3, only="modules")
     spelled = far | {"arguments": tuple(SPELLINGS), "positions": ("scattered", "offset", "sequence")}
     yield Grid(f"{name}, other spellings", spelled | {"seq": (3,)}, 3, each="arguments", only="configs")
 

@@ -41,7 +41,11 @@ class Selection:
         """Each RoPE that a model or a spelled-out case states, as a case that has nothing else."""
         grids = [*chain(*self.layers.values()), *(grid for grid in self.grids if grid.origin == _SPELLED)]
         axes = (*ROPE_AXES, "pairing", "output_pairing", "conjugate", "sections")
-        ropes = ({axis: grid.axes[axis][0] for axis in axes if axis in grid.axes} for grid in grids)
+        ropes = (
+            {axis: grid.axes[axis][0] for axis in axes if axis in grid.axes}
+            for grid in grids
+            if not grid.only
+        )
         return tuple(dict.fromkeys(possible({"source": "angles"} | rope for rope in ropes)))
 
 

@@ -70,12 +70,17 @@ def explain_assumption(assumption: str) -> Explanation:
     return Explanation(cause, assumption, f"it assumes {assumption}: it is wrong only when {words}")
 
 
-def explain_history(case: Case) -> Explanation:
+def explain_history(case: Case, symptoms: Mapping[Symptom, str]) -> Explanation:
     """For a module that is right when the case's call is its first."""
     words = f"after {EARLIER_CALLS[case.calls]}"
     if case.calls in ("other-base", "other-width"):
         words = f"beside a second instance with another {case.calls.removeprefix('other-')}"
-    return Explanation("state", f"after-{case.calls}", f"it is right alone and at first, but wrong {words}")
+    key, sentence = f"after-{case.calls}", "its first call is right, but it"
+    if Symptom.RAISED in symptoms:
+        return Explanation(
+            "state", key, f"{sentence} raises {words}: {symptoms[Symptom.RAISED]}", Symptom.RAISED
+        )
+    return Explanation("state", key, f"{sentence} is wrong {words}")
 
 
 def with_its_occasion(found: Explanation, case: Case, passes_with: PassesWith) -> Explanation:

@@ -6,7 +6,7 @@ import torch
 
 from rope_bench import Case, UsageError, kernel
 from rope_bench._bindings.function import FunctionBackend
-from rope_bench._cases.case import FEATURES, case_id, case_text
+from rope_bench._cases.case import BY_A_MODEL, FEATURES, case_id, case_text
 from rope_bench._cases.coverage import not_tested
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import plan, refuse_impossible
@@ -74,7 +74,7 @@ def test_standard_has_a_thousand_cases_and_every_choice():
     missing -= {"angles", True}  # a function's own form chooses `table_of` and `packed_v`
     missing -= {"ones", "even", "unit", "sparse"}  # for the diagnosis, and for `limits`
     # `same` is only a spelling; the rest belong to a CPU and to `precision`.
-    assert missing == {"same", "sparse-batch", "sparse-seq", "upper"}
+    assert missing == {"same", "sparse-batch", "sparse-seq", "upper", *BY_A_MODEL}
 
 
 def test_coverage_holds_inside_a_narrow_backend():

@@ -211,7 +211,7 @@ def test_a_broken_promise_is_a_symptom(function, symptom):
     [
         ({"dtype": "bf16"}, "did you mean 'dtypes'"),
         ({"order": "BHSD"}, "did you mean 'bhsd'"),
-        ({"partial": "false"}, "partial cannot be 'false': Expected `bool`"),
+        ({"partial": "false"}, "partial cannot be 'false': Expected `bool"),
         ({"when": True}, "function of the case"),
     ],
 )

@@ -204,7 +204,7 @@ class Investigator:
         # Unlike a function, a module starts each case with no memory of the others.
         anew = self._subject.binding and self._subject.binding.is_module
         if anew and case.calls in EARLIER_CALLS and not trial.meets and passes_with(calls="once"):
-            return explain_history(case)
+            return explain_history(case, symptoms)
         if case.position_dtype != "int64" and passes_with(position_dtype="int64"):
             sentence = f"it is right with int64 positions, but not with {case.position_dtype}"
             return Explanation("position", "position-dtype", sentence)

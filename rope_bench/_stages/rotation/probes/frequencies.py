@@ -15,7 +15,7 @@ from rope_bench._cases.resolve import vary
 from rope_bench._stages.explanation import Explanation, numbered, probe
 from rope_bench._stages.rotation.probes.ladders import USUAL_FACTORS, Angles, Values, likely_scalings
 from rope_bench._stages.rotation.probes.pairs import ROUNDED, Pairs, Turns
-from rope_reference._scaling import scaled_frequencies
+from rope_reference._scaling import ladder, scaled_frequencies
 
 _SLIGHT = 2.0**-11  # the relative error of one rounding to float16
 _FEWEST_PAIRS = 4  # with fewer, some guess would fit by chance
@@ -82,6 +82,10 @@ def _slips(case: Case, omega: Values) -> Iterator[_Guess]:
     for factor in USUAL_FACTORS if "factor" in parameters else ():
         sentence = f"its {case.scaling} scaling has the factor {factor:g}, not {parameters['factor']:g}"
         yield _Guess(_with(case, factor=factor), Explanation("frequency", "other-factor", sentence))
+    if case.scaling in ("yarn", "llama3") and "factor" in parameters:
+        ends = ladder(case.base, case.rotary_dim) * (1 + 1 / parameters["factor"])
+        sentence = f"its {case.scaling} ramp is the wrong way round, so it slows the fast pairs"
+        yield _Guess(ends - omega, Explanation("frequency", "ramp-reversed", sentence))
 
 
 def _with(case: Case, **changes: float) -> Values:
