@@ -48,7 +48,7 @@ class FunctionBackend:
         stated: Sequence[Case] = (),
     ) -> None:
         """`stated` holds the RoPEs that the run names, as a model's."""
-        self.function, self.source = function, source or python_source(function)
+        self.function, self.source, self.stated = function, source or python_source(function), stated
         self._written, self._named = declared or declaration_of(function), named_in(function)
         self._setting, self._config = self._first_setting(stated), None
         if config := self._named.parameters.get("config"):
@@ -73,7 +73,7 @@ class FunctionBackend:
         if form.order:
             declared = replace(declared, order=form.order)  # type: ignore[arg-type]
         # Unless it declares another, a module's or a fixed RoPE's pairing is the model's.
-        stated, usual = self._setting.stated, (declared.pairing, declared.output_pairing) == ("half", None)
+        stated, usual = self.stated, (declared.pairing, declared.output_pairing) == ("half", None)
         if stated and usual and (self.is_module or self.fixed) and "interleaved" not in self._names:
             reads, writes = stated[0].pairing, stated[0].output_pairing
             declared = replace(declared, pairing=reads, output_pairing=None if writes == reads else writes)

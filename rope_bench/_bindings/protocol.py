@@ -63,6 +63,7 @@ class Binding(Protocol):
     form: Form
     is_module: bool
     kinds: set[str]  # as a grid's `only` names them
+    stated: Sequence[Case]  # the RoPEs that the run names, as a model's
     fixed: Axes  # those of its one RoPE, if it can be told of no other
     has_scalar_positions: bool  # it gets them as an int, which no rewriting of a buffer reaches
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rope_bench._bindings.protocol import Discovery, Form
-from rope_bench._cases.case import Case, element_count
+from rope_bench._cases.case import ROPE_AXES, Case, element_count
 from rope_bench._cases.grid import Grid
 from rope_bench._cases.planning import plan
 from rope_bench._cases.resolve import vary
@@ -21,8 +21,8 @@ from rope_bench._stages.operation import Operation
 
 _CASES_TRIED, _REAL_CASES_DRAWN = 3, 24
 _TRAINING_SIZE = {"batch": 2, "seq": 128, "heads": 8, "head_dim": 128, "rotary_dim": 1.0, "rotary_start": 0}
-# More tokens than heads, so that a table with a row for each head is too short. The plainest RoPE first.
-_TELLING = ({"seq": 5, "scaling": "none", "rotary_dim": 1.0}, {"seq": 5})
+_TOKENS = 5  # more than the heads, so that a table with a row for each head is too short
+_ROPES_TRIED: list[dict[str, object]] = [{"scaling": "none", "rotary_dim": 1.0}, {}]
 _UNREGISTERED = "no autograd formula was registered"  # torch's words for a custom op with no backward pass
 
 
@@ -101,12 +101,19 @@ def _share_that_runs(subject: Subject) -> float:
             return symptom not in (Symptom.RAISED, Symptom.SHAPE)
         return False
 
+    stated = subject.binding.stated[:1] if subject.binding else ()
+    ropes = [
+        *({axis: getattr(rope, axis) for axis in (*ROPE_AXES, "sections")} for rope in stated),
+        *_ROPES_TRIED,
+    ]
+
+    def can_be_called(omitted: str) -> bool:
+        return any(
+            runs(case) for rope in ropes for case in _tried(subject, omitted=omitted, seq=_TOKENS, **rope)
+        )
+
     variants = (subject.scope.omitted, *subject.scope.variants)
-    tried = (
-        (case for axes in _TELLING for case in _tried(subject, omitted=omitted, **axes))
-        for omitted in variants
-    )
-    return sum(any(map(runs, cases)) for cases in tried) / len(variants)
+    return sum(map(can_be_called, variants)) / len(variants)
 
 
 def _tried(subject: Subject, **chosen: object) -> list[Case]:

@@ -23,7 +23,7 @@ from rope_bench._wording import NEEDS_A_GPU
 _STREAM_USES = ("graph replay", "stream order", "dependent launch")
 _LONG_RUN = 24  # calls in a row, in a case that is about earlier calls
 _GLANCE = 2**12  # elements of each result that show whether it belongs to the earlier positions
-_STEPS, _INTERPRETED_STEPS = 36, 6  # of a decoding loop
+DECODING_STEPS, _INTERPRETED_STEPS = 36, 6
 _LONGEST_PERIOD = 256  # of those that the kernel's constants suggest, such as a refresh every 64 steps
 _SHORTEST_DELAY, _LONGEST_DELAY = 0.001, 0.03  # seconds
 
@@ -42,7 +42,7 @@ def wrong_while_decoding(subject: Subject, operation: Operation) -> str:
     """Words for the first wrong step of a decoding loop, which ends just before the case's positions."""
     # The long loop costs many cases' time, so only one sequence's single tokens get it.
     periods = subject.scope.constants if operation.case.batch * operation.case.seq == 1 else ()
-    steps = max([_STEPS, *(n + 2 for n in periods if n <= _LONGEST_PERIOD)])
+    steps = max([DECODING_STEPS, *(n + 2 for n in periods if n <= _LONGEST_PERIOD)])
     if subject.profile.interpreted:
         steps = _INTERPRETED_STEPS
     draws = [Draw(data=back, slots=back, steps_back=back) for back in range(steps, 0, -1)]

@@ -10,6 +10,7 @@ from msgspec import structs
 from rope_bench._cases.case import Case, case_text, element_count
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import table_entries
+from rope_bench._checks.serving import DECODING_STEPS
 from rope_bench._checks.session import launch_once
 from rope_bench._checks.subject import USUAL_THREADS, Subject
 from rope_bench._checks.trial import Trial, run_trial
@@ -42,6 +43,7 @@ class Investigator:
     def __init__(self, subject: Subject, keeps_frequencies: bool = False) -> None:
         """With `keeps_frequencies`, as for a model, no simpler case has another base, scaling or span."""
         self._subject, self._scope, self._keeps_frequencies = subject, subject.scope, keeps_frequencies
+        self._is_module = subject.binding is not None and subject.binding.is_module
         self._trials: dict[Case, Trial | None] = {}
         self.explain = lru_cache(_REMEMBERED)(self._explain)
 
@@ -64,6 +66,13 @@ class Investigator:
         """The plainest case with the same fault."""
         if (trial := self.trial(case)) and trial.tuning:
             case = structs.replace(case, tuning=trial.tuning)
+        elif trial and Symptom.STALE in trial.symptoms and case.calls == "decoding" and self._is_module:
+            # A step that is wrong as a first call too has nothing to do with the loop.
+            ends = range(case.max_position - 1, max(case.max_position - DECODING_STEPS * case.seq, 0), -1)
+            steps = (vary(case, calls="once", max_position=end) for end in ends)
+            case = next(
+                (step for step in steps if step and (alone := self.trial(step)) and alone.symptoms), case
+            )
 
         def keeps(candidate: Case) -> bool:
             return simplify.same_frequencies(case, candidate) and self._scope.supports(candidate)
@@ -202,8 +211,7 @@ class Investigator:
         if Symptom.FLAKY in symptoms:
             return _flaky(case, passes_with)
         # Unlike a function, a module starts each case with no memory of the others.
-        anew = self._subject.binding and self._subject.binding.is_module
-        if anew and case.calls in EARLIER_CALLS and not trial.meets and passes_with(calls="once"):
+        if self._is_module and case.calls in EARLIER_CALLS and not trial.meets and passes_with(calls="once"):
             return explain_history(case, symptoms)
         if case.position_dtype != "int64" and passes_with(position_dtype="int64"):
             sentence = f"it is right with int64 positions, but not with {case.position_dtype}"
