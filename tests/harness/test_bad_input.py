@@ -128,7 +128,7 @@ def test_bad_known_failures(cli, text, words):
     [
         ("def ropes(x, cos, sin): ...", "did you mean 'ropes'"),
         ("def rope(x, coss, sin): ...", "did you mean 'cos'"),
-        ("def rope(q, cos, sin): ...", "either x, or q and k"),
+        ("def rope(k, cos, sin): ...", "either x, or q and k"),
         ("def rope(x, positions): ...", "must take cos and sin, or"),
         ("rope = 3", "neither a function nor"),
         ("class rope:\n    def __init__(self, dim): ...", "rope has no method forward"),
