@@ -108,7 +108,7 @@ def _slots(cache: NDArray[np.float64], batch: int, block_table: ArrayLike | None
         raise ValueError(f"block_table must hold integers, in {batch} rows")
     if ((pages < 0) | (pages >= len(cache))).any():
         raise ValueError(f"block_table must hold pages from 0 to {len(cache) - 1}")
-    slots = pages.astype(np.int64)[..., None] * cache.shape[1] + np.arange(cache.shape[1])
+    slots: NDArray[np.int64] = pages.astype(np.int64)[..., None] * cache.shape[1] + np.arange(cache.shape[1])
     return slots.reshape(batch, pages.shape[1] * cache.shape[1])
 
 

@@ -4,12 +4,14 @@ import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from rope_bench._cases.case import ASSUMPTIONS, AXES, BY_A_MODEL, CONSTANT_POSITIONS, OPT_IN_AXES, Case
 from rope_bench._cases.grid import Axes
 from rope_bench._cases.resolve import takes
 from rope_bench._cases.steering import Constants
 from rope_bench._errors import Assumed, NotDeclared, OtherForm, Refusal
+from rope_bench._stages.spec import Axis
 
 # Spellings whose meaning depends on the other axes.
 _RELATIVE = (("output_pairing", "same"), ("rotary_start", "end"))
@@ -39,8 +41,8 @@ class Scope:
         for axis, allowed in self.axes.items():
             if not takes(case, axis, allowed):
                 return OtherForm(f"does not take {axis} = {getattr(case, axis)}")
-        for axis, known in OPT_IN_AXES.items():
-            if not self.opts_in(axis, getattr(case, axis)):
+        for axis, known in self._closed_axes:
+            if getattr(case, axis) != known.default:
                 return NotDeclared(f"does not accept the feature {known.feature}")
         broken = CONSTANT_POSITIONS if case.calls == "decoding" else None
         for assumption in (ASSUMPTIONS.get(case.arguments), broken):
@@ -56,9 +58,15 @@ class Scope:
             offered = value not in BY_A_MODEL or value in self.axes.get(axis, ())
             return offered and ASSUMPTIONS.get(str(value)) not in self.assumes
         known = AXES[axis]
-        if not known.feature or value == known.default:
-            return True
-        return any(feature in self.accepts for feature in (known.feature, *known.shared_with))
+        return not known.feature or value == known.default or self._accepts(known)
+
+    def _accepts(self, axis: Axis) -> bool:
+        return any(feature in self.accepts for feature in (axis.feature, *axis.shared_with))
+
+    @cached_property
+    def _closed_axes(self) -> list[tuple[str, Axis]]:
+        """Those that must have their defaults."""
+        return [(name, axis) for name, axis in OPT_IN_AXES.items() if not self._accepts(axis)]
 
     def supports(self, case: Case | None) -> bool:
         return case is not None and self.why_unsupported(case) is None

@@ -24,6 +24,10 @@ def test_every_form_of_the_fused_kernels_passes(backend):
     assert_all_pass(rope_bench.verify(backend, suite=Path(__file__).parents[1] / "fixtures/fused-paths.toml"))
 
 
+def test_attention_passes_in_torch_and_in_triton():
+    assert_all_pass(rope_bench.verify("torch", f"{EXAMPLES}/attention_kernel.py:attend", suite="attention"))
+
+
 def test_the_cuda_example_passes():
     assert_all_pass(rope_bench.verify(f"{EXAMPLES}/cuda_kernel.py:rope"))
 

@@ -33,12 +33,12 @@ class Row(NamedTuple):
 
 def by_key_head(q: torch.Tensor, key_heads: int) -> torch.Tensor:
     """From [..., tokens, heads, width] to [..., key heads, tokens × group, width]."""
-    return q.unflatten(-2, (key_heads, -1)).transpose(-4, -3).flatten(-3, -2)
+    return torch.unflatten(q, -2, (key_heads, -1)).transpose(-4, -3).flatten(-3, -2)
 
 
 def by_token(x: torch.Tensor, tokens: int) -> torch.Tensor:
     """The reverse."""
-    return x.unflatten(-2, (tokens, -1)).transpose(-4, -3).flatten(-3, -2)
+    return torch.unflatten(x, -2, (tokens, -1)).transpose(-4, -3).flatten(-3, -2)
 
 
 def _small(k: Operand, piece: Piece) -> torch.Tensor:
