@@ -35,7 +35,7 @@ def kernel(names, slip="", does=None, **declared):
         if "cos" in a:
             cos, sin = (a[name][positions, None].float() for name in ("cos", "sin"))
         else:
-            pairs, base = x.shape[-1] // 2, 1e4 if slip == "usual base" else a["base"]
+            pairs, base = x.shape[-1] // 2, {"usual base": 1e4, "other base": 3e5}.get(slip, a["base"])
             angles = positions[:, None, None] * base ** -(torch.arange(pairs).double() / pairs)
             cos, sin = angles.cos().float(), angles.sin().float() * (-1 if slip == "sine" else 1)
         u, v, rest = x.float().split([cos.shape[-1]] * 2 + [x.shape[-1] - 2 * cos.shape[-1]], -1)
@@ -143,6 +143,13 @@ def test_a_right_kernel_passes_in_each_form(names, declared):
         ),
         (CACHES + "base", "keys", {"attends": True, "cache_holds": "unrotated"}, "position", "off by"),
         (CACHES + "base", "usual base", {"attends": True, "cache_holds": "unrotated"}, "frequency", "10,000"),
+        (
+            CACHES + "base",
+            "other base",
+            {"attends": True, "cache_holds": "unrotated"},
+            "frequency",
+            "pairs 1 to",
+        ),
     ],
 )
 def test_a_mistake_gets_its_own_cause(names, slip, declared, cause, words):

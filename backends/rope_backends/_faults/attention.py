@@ -95,11 +95,6 @@ class UnmaskedQueriesShareARow(Attention):
         return super().queries(q, own if self.causal else own[:, :1])
 
 
-@rope_bench.kernel(attends=True, unmasked_queries="one-row")
-class OneRowDeclared(UnmaskedQueriesShareARow):
-    pass
-
-
 class HiddenQueriesOneAhead(Attention):
     def queries(self, q: Tensor, own: Tensor) -> Tensor:
         return super().queries(q, own + 1)

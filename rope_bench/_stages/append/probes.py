@@ -94,7 +94,8 @@ def _query_rules(append: Append) -> Iterator[tuple[torch.Tensor, str, str]]:
         declared = 'though it declares unmasked_queries="one-row"'
         yield own, "own", f"without a mask, query i turns as at position {start} + i, {declared}"
         own, index = first, index[:, :1]
-    yield index, "by-index", "queries turn by their index in the call, as if the caches were empty"
+    or_else = ", or by the length of batch row 0" if case.batch > 1 and not append.starts[0] else ""
+    yield index, "by-index", f"queries turn by their index in the call, as if the caches were empty{or_else}"
     for shift in dict.fromkeys((1, -1, case.seq, -case.seq)):
         sentence = f"the queries' positions are off by {shift:+}"
         yield own + shift, "shifted", sentence

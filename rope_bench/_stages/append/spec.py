@@ -83,7 +83,9 @@ class AppendSpec(Spec):
         if axes["source"] == "position-table":
             # As in flash-attention, the tables have a row for each place of a cache.
             unused = axes["spare_places"] + (axes["page"] - 1 if axes["paged"] else 0)
-            axes["spare_rows"] = max(axes["spare_rows"], unused)
+            # With a few more, a position that is too far gives a wrong value, which can be measured.
+            further = axes["seq"] if axes["spare_places"] else 0
+            axes["spare_rows"] = max(axes["spare_rows"], unused, further)
 
     def _clashes(self, axes: dict[str, Any]) -> Iterator[str]:
         if axes["store"] != "none" or axes["fp8"] != "none":

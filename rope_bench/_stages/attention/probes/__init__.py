@@ -21,8 +21,9 @@ def _explain(stage: Stage, seen: Observation) -> Explanation | None:
         or _looser_contract(seen)
         or other_query_positions(stage.append, seen)
         or other_attention(stage, seen)
-        or in_the_hidden_q(stage, seen)
+        or _overflow(seen)
         or still_pairs(stage, seen)
+        or in_the_hidden_q(stage, seen)
         or _fewer_bits(seen)
         or seen.located(
             "attention", "wrong", "it is wrong in {where}, and no wrong rotation of q explains it"
@@ -42,8 +43,14 @@ def _missing_values(seen: Observation) -> Explanation | None:
     if seen.rerun and seen.run(Guarding(zero_canaries=True))[missing].isfinite().all():
         sentence = "it computes {where} from memory outside the tensors that it was given"
         return seen.located("out-of-bounds", "reads-outside", sentence)
+    return None
+
+
+def _overflow(seen: Observation) -> Explanation | None:
+    if seen.got.isfinite().all():
+        return None
     why = ", where the scores are large" if seen.case.history == "large" else ""
-    return seen.located("attention", "overflow", f"it gives NaN or infinity in {{where}}{why}")
+    return Explanation("attention", "overflow", f"its output has NaN or infinity{why}")
 
 
 def _looser_contract(seen: Observation) -> Explanation | None:

@@ -58,14 +58,22 @@ def in_the_hidden_q(stage: Attention, seen: Observation) -> Explanation | None:
 
 
 def _other_angles(row: WrongRow, q: torch.Tensor, noise: torch.Tensor) -> Explanation | None:
-    """Pairs that keep their lengths, and turn by clearly other angles."""
+    """Pairs that are clearly wrong in every head, in a way that only a rotation would be."""
     got, due, blur = (
         torch.complex(*(x[..., part] for part in row.stage.rotation.writes)) for x in (q, row.right.q, noise)
     )
-    off = ((got - due).abs() > 4 * blur.abs()).flatten(0, 1).any(0)
-    if ((got.abs() - due.abs()).abs() > 2 * blur.abs()).any() or not off.any():
+    size = (miss := (got - due).abs()).mean((0, 1))
+    by_head = (miss > (4 * blur.abs()).clamp(min=float(size.amax()) / 2)).any(0)
+    off = by_head.all(0)
+    if row.of_keys:
+        # Wrong keys change the lengths too. But no fault of attention tells a fast pair from a slow one.
+        turns = size.amin() < size.amax() / 8 and 2 * off.sum() >= by_head.any(0).sum()
+    else:
+        turns = ((got.abs() - due.abs()).abs() <= 2 * blur.abs()).all()
+    if not (turns and off.any()):
         return None
-    sentence = f"the angles are wrong in {numbered('pair', off.nonzero()[:, 0].tolist())} of q"
+    pairs = numbered("pair", off.nonzero()[:, 0].tolist())
+    sentence = f"the angles are wrong in {pairs} of {'q or the keys' if row.of_keys else 'q'}"
     return Explanation("position" if off[0] else "frequency", "other-angles", sentence)
 
 
@@ -104,7 +112,7 @@ def _explained(row: WrongRow, q: torch.Tensor, noise: torch.Tensor) -> Explanati
     seen, case, operation = row.seen, row.case, copy.copy(row.seen.operation)
     blur = _Blur(case, row.stage.append.oracle, operation.draw)
     blur.noise, output = noise[None], q[None].to(row.output.dtype)
-    result = replace(seen.result, path=(*seen.result.path[:-1], blur), label="q", least_piece=0)
+    result = replace(seen.result, path=(*seen.result.path[:-1], blur), label="q", shape=tuple(output.shape))
     operation.stages, operation.results = [*operation.stages[:-1], blur], operation.results | {"q": result}
     operation.pieces = lambda name, room=None: iter([row.piece])  # type: ignore[method-assign]
     evidence = seen.evidence._replace(outputs=lambda piece: output)
