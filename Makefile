@@ -39,4 +39,5 @@ $(BIN)/pip $(FLOOR)/bin/pip: %/bin/pip:
 
 .venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[cuda,triton,opencl-cpu,dev]'
+	$(BIN)/pip install --quiet --no-deps xformers==0.0.36  # its adapter needs one file, and none of its dependencies
 	touch .venv/run-ready $@
