@@ -73,7 +73,7 @@ def _other_angles(row: WrongRow, q: torch.Tensor, noise: torch.Tensor) -> Explan
     if not (turns and off.any()):
         return None
     pairs = numbered("pair", off.nonzero()[:, 0].tolist())
-    sentence = f"the angles are wrong in {pairs} of {'q or the keys' if row.of_keys else 'q'}"
+    sentence = f"angles are wrong, most of all in {pairs} of {'q or the keys' if row.of_keys else 'q'}"
     return Explanation("position" if off[0] else "frequency", "other-angles", sentence)
 
 
