@@ -7,12 +7,14 @@ from typing import Any
 from rope_bench._cases.case import Case
 from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.model_checks import checks_of
-from rope_bench._cases.resolve import resolve
+from rope_bench._cases.resolve import Impossible, resolve
 from rope_bench._cases.scaling import PARAMETER_TYPES, longest_context
 from rope_bench._cases.spelling import axis_value
+from rope_bench._errors import UsageError
 from rope_reference._formats.reading import MAIN_PARTS, Reading
 from rope_reference._layer import Layer
 from rope_reference._qk_norm import QkNorm
+from rope_reference._sections import pair_axes
 
 _SCALING_WORDS = {
     "default": "no scaling",
@@ -141,13 +143,20 @@ def _axes(layer: Layer) -> Axes:
 def layer_case(layer: Layer, **axes: Any) -> Case:
     """The layer's own rotation. Its position axes are the layer's sections, in their order."""
     own = {axis: values[-1] for axis, values in _axes(layer).items()}
-    return resolve(own | {"sections": _sections(layer)[0], "source": "angles"} | axes)
+    try:
+        return resolve(own | {"sections": _sections(layer)[0], "source": "angles"} | axes)
+    except Impossible as error:
+        raise UsageError(f"the model's RoPE cannot be judged: {error}") from None
 
 
 def _sections(layer: Layer) -> tuple[str, ...]:
     """Text alone needs no sections, so kernels without them are judged on that."""
-    sizes = ",".join(map(str, layer.sections))
-    return (f"{layer.section_layout}:{sizes}", "none") if layer.sections else ("none",)
+    if not layer.sections:
+        return ("none",)
+    # A case takes sizes that do not add up for proportions, but in a model one axis takes the rest.
+    axes = pair_axes(layer.section_layout or "blocked", layer.sections, layer.rotary_dim // 2).tolist()
+    sizes = ",".join(str(axes.count(axis)) for axis in range(len(layer.sections)))
+    return f"{layer.section_layout}:{sizes}", "none"
 
 
 def _workloads(name: str, layer: Layer) -> list[Grid]:

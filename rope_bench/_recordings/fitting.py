@@ -31,6 +31,7 @@ from rope_reference._scaling import ladder
 from rope_reference._sections import pair_axes
 
 _PLAIN_BASE = 10000.0
+_COMMONEST_BASES = (1e4, 5e5, 1e6, 1e5, 5e4)
 _STILL = 1e-30  # the frequency of a pair that does not turn
 _NEAREST_TOKENS = 12
 _FARTHEST_SHIFT = 2**20  # further out, float32 angles are too loose to confirm a guess
@@ -73,25 +74,38 @@ def fit(excerpt: Dump) -> Fit | None:
     head_dim = excerpt.before.shape[-1]
     # Of the widths that slow pairs leave open, models have the round ones.
     spans.sort(key=lambda span: (-math.gcd(span.rotary_start, 8), span.rotary_dim))
-    usual = [span for span in spans if span.rotary_dim % 8 == 0 or span.rotary_dim == head_dim] or spans
-    fitters = [
-        _Fitter(excerpt, span, conjugate)
-        for conjugate in (False, True)
-        for span in dict.fromkeys([*usual[:3], *usual[-1:]])
-    ]
+    narrowest = (next((s for s in spans if s.rotary_dim % step == 0), None) for step in (16, 8, 4, 2))
+    whole = (span for span in spans if span.rotary_start + span.rotary_dim == head_dim)
+    tried = list(dict.fromkeys(filter(None, (*whole, *narrowest))))[:5]
+    fitters = [_Fitter(excerpt, span, conjugate) for conjugate in (False, True) for span in tried]
     keyed = []
     for found in (found for fitter in fitters for found in fitter.by_keys()):
         if found.keys["rope_theta"] in USUAL_BASES:
             return found
         keyed.append(found)
     if keyed:
-        return min(
-            keyed, key=lambda found: len(f"{found.keys['rope_theta']:.8e}".partition("e")[0].rstrip("0"))
-        )
+        return min(keyed, key=lambda found: _digits(found.keys["rope_theta"]))
     fitters.sort(key=lambda fitter: fitter.rates.sum() < 0)
     if found_freely := next((found for fitter in fitters for found in fitter.freely()), None):
         return found_freely
     return fitters[0].closest() if fitters else None
+
+
+def _likeliest_bases(fastest: Angles, width: int) -> list[float]:
+    """A usual one, and the best to two and to three digits."""
+
+    def frequencies(base: float) -> Values:
+        return ladder(base, width)[: fastest.angle.shape[1]]
+
+    bases = sorted(fastest.bases(frequencies), key=lambda base: -fastest.likelihood(frequencies(base)))
+    return [
+        next(base for base in bases if base in USUAL_BASES),
+        *(float(f"{bases[0]:.{n}g}") for n in (2, 3)),
+    ]
+
+
+def _digits(base: float) -> int:
+    return next(count for count in range(1, 18) if float(f"{base:.{count}g}") == base)
 
 
 class _Fitter:
@@ -186,13 +200,18 @@ class _Fitter:
     def _ladders(self, angles: Angles) -> list[Ladder]:
         """Those that fit best, the plainest first."""
         few, unscaled = angles.thinned(), partial(ladder, width=self.width)
-        bases = few.bases(unscaled)
-        ladders = [ladder_of(self.width, base) for base in bases]
-        likelihoods = few.likelihood(np.stack([each.omega for each in ladders]))
-        likely = [bases[place] for place in np.argsort(-likelihoods, kind="stable")]
-        usual = [base for base in likely if base in USUAL_BASES][:2]
-        for base in dict.fromkeys([*usual, _PLAIN_BASE, *(float(f"{likely[0]:.{n}g}") for n in (2, 3))]):
+        ladders = [ladder_of(self.width, base) for base in few.bases(unscaled)]
+        # A scaling leaves the fastest pairs alone, so they show its base.
+        scaled = [*_COMMONEST_BASES]
+        for count in dict.fromkeys((2, max(self.width // 8, 2))) if self.width >= 32 else ():
+            scaled += _likeliest_bases(few[:, :count], self.width)
+        for base in dict.fromkeys(scaled):
             ladders += likely_scalings(angles, base)
+        if self.width < self.layer.head_dim:
+            ladders = [each for each in ladders if each.keys["rope_type"] != "proportional"]
+        if self.layer.sections == (self.layer.head_dim / 4,) * 2:  # an image's rows and columns
+            for base in few.bases(lambda base: np.tile(ladder(base, self.width // 2), 2)):
+                ladders.append(ladder_of(self.width, base, rope_type="axial"))
         first = few[:, :1]
         if not first.fit(np.ones(1)):  # linear scaling slows even the first pair
             factors = [*USUAL_FACTORS, float(f"{1 / max(first.rates(np.zeros(1))[0], _STILL):.4g}")]
@@ -205,6 +224,7 @@ class _Fitter:
             key=lambda each: (
                 not math.isclose(each.magnitude, self.gain, rel_tol=self.slack),
                 each.keys["rope_theta"] not in USUAL_BASES,
+                _digits(each.keys["rope_theta"]),
             ),
         )
 
@@ -223,4 +243,5 @@ class _Fitter:
             for other in ladders
         )
         layer = replace(self.layer, rope_parameters=parameters)
-        return Fit(layer, keys | self.sections, self.angles, has_rivals=has_rivals, open_axes=self.open_axes)
+        keys = keys if keys["rope_type"] == "axial" else keys | self.sections
+        return Fit(layer, keys, self.angles, has_rivals=has_rivals, open_axes=self.open_axes)

@@ -1,5 +1,6 @@
 """`inspect`: two tensors against a model's RoPE, or else against the RoPE that fits them best."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ from rope_reference._formats.reading import Reading
 from rope_reference._layer import Layer
 
 _GIVE_POSITIONS = "If the tokens do not count from 0, give --positions."
-_WIDEST_USUAL_HEAD = 256
+_USUAL_HEADS = (128, 64, 256, 96, 80, 192, 32, 16)
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def inspect_dump(
         raise UsageError("--part names a part of --model, so give that too")
     if head_dim is not None and head_dim < 2:
         raise UsageError(f"--head-dim must be at least 2, not {head_dim}")
-    name, reading = ("", None) if model is None else fetch_model(model)
+    reading = None if model is None else fetch_model(model)[1]
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the config" if reading else ""
     with ExitStack() as cleanup:
         given = _Given(
             activations(before, "before", raw, cleanup),
@@ -91,7 +93,7 @@ def inspect_dump(
         )
         row = _against(given, reading, part, head_dim) if reading else _alone(given, Heads(head_dim))
     row |= {"case": f"{given.before.name} → {given.after.name}", "grid": "dump"}
-    unread = [f"model {name}: {sentence}" for sentence in reading.unread] if reading else []
+    unread = [f"{name}: {sentence}" for sentence in reading.unread] if reading else []
     return Inspection(given.after.name, [row], name, unread=unread)
 
 
@@ -176,14 +178,21 @@ def _mistake(found: Judgement) -> Explanation:
 
 
 def _alone(given: _Given, heads: Heads) -> Row:
-    dump = given.dump(heads)
-    row = _fitted_row(dump, given.positions is not None)
+    dump, has_positions = given.dump(heads), given.positions is not None
+    row, shape = _fitted_row(dump, has_positions), given.before.open().shape
+    if not (heads.size or row.get("config") or len(shape) == 4):
+        # Flattened heads show their size, as each has the same frequencies.
+        sizes = [
+            size for size in _USUAL_HEADS if shape[-1] % size == 0 and (size < shape[-1] or shape[0] == 1)
+        ]
+        for size in sizes:
+            with suppress(UsageError):
+                if _fits((other := given.dump(Heads(size, [shape[-1] // size]))).sample):
+                    return _fitted_row(other, has_positions)
+        if shape[-1] > 2 * max(_USUAL_HEADS):
+            raise UsageError(f"the last axis, of {shape[-1]:,}, seems to hold several heads; give --head-dim")
     if row["status"] != "pass" and (mistake := given.other_order(heads, _fits)):
         return rows.unjudged_row(dump) | rows.failed(mistake)
-    if not (heads.size or row.get("config")) and dump.before.shape[-1] > _WIDEST_USUAL_HEAD:
-        row |= rows.remarked(
-            ["If the last axis holds several heads, give --head-dim.", *row.get("remarks", "").splitlines()]
-        )
     return row
 
 
@@ -236,7 +245,8 @@ def _why_unfitted(dump: Dump, best: Fit, has_positions: bool) -> str:
     at_zero = angles[~angles.position.any(1)]
     if not has_positions and not at_zero.fit(np.zeros(angles.angle.shape[1])):
         return "its first token has turned, so it is not at position 0; give --positions"
-    if len(steps := np.diff(dump.positions[0].unique().numpy())) and steps.min() > 3:
+    steps = (axis.unique().diff() for axis in dump.positions)
+    if any(len(own) and own.min() > 3 for own in steps):
         return "its tokens lie too far apart to count their turns; dump neighbouring tokens, or give --model"
     return ""
 

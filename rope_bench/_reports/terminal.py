@@ -36,10 +36,10 @@ def _print_answers(console: Console, merged: Merged) -> None:
             say_item(console, sentence, f"{cause}: ", "bold red")
             for name, text in facts:
                 say(console, f"{name}: {text}", indent=4)
-        for line in answer.lines:
+        for number, line in enumerate(answer.lines):
             say_item(console, line)
-        if answer.config:
-            say_unwrapped(console, answer.config, "cyan", indent=4)
+            if answer.config and not number:
+                say_unwrapped(console, answer.config, "cyan", indent=4)
         print_table(console, answer.uses)
         if answer.remarks:
             heading(console, "Notes")

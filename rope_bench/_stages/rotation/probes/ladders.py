@@ -68,9 +68,9 @@ class Angles:
 
     def steps(self) -> Self:
         """From each token to the next. They turn little, however far out the tokens are."""
-        own = self.in_order()
-        noise = own.noise[1:] + own.noise[:-1]
-        return type(self)(np.diff(own.angle, axis=0), noise, np.diff(own.position, axis=0))
+        order = self.position.argsort(0, kind="stable")
+        angle, noise, position = (np.take_along_axis(x, order, 0) for x in vars(self).values())
+        return type(self)(np.diff(angle, axis=0), noise[1:] + noise[:-1], np.diff(position, axis=0))
 
     def misses(self, frequencies: Values) -> Values:
         """In units of the noise, for one row of frequencies or several. Angles may be float32."""
@@ -132,7 +132,7 @@ def ladder_of(width: int, base: float, **scaling: Any) -> Ladder:
     return Ladder(keys, *scaled_frequencies(width, keys, max_position_embeddings=1, seq_len=None))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=32)
 def _usual_ladders(width: int, base: float) -> list[Ladder]:
     scalings = [{"rope_type": "linear", "factor": factor} for factor in USUAL_FACTORS]
     scalings += [
