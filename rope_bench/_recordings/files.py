@@ -25,7 +25,7 @@ from rope_bench._paths import is_file, typed_path
 # Each call maps the file anew. Its pages leave the process's memory with the tensor.
 Opener: TypeAlias = Callable[[], torch.Tensor]
 _NAMES_LISTED = 12
-_TORCH_SUFFIXES = (".pt", ".pth")
+_SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 _KINDS = "npy, npz, safetensors or torch.save"
 
 
@@ -114,14 +114,15 @@ def _opener(path: Path, key: str, raw: Raw, cleanup: ExitStack) -> Opener:
         return partial(_from_safetensors, path, key)
     if start.startswith(b"\x80\x02\x8a\x0a"):  # torch's format before 1.6, which cannot be mapped
         return cache(partial(_from_torch, path, key, mmap=False))
+    is_npy = start.startswith(b"\x93NUMPY")
+    if not is_npy and path.suffix.lower() in _SUFFIXES:
+        raise UsageError(f"{path} is cut off or damaged: it does not start as a {path.suffix} file does")
     if key:
         raise UsageError(f"{path} holds no named tensors, so leave out :{key}")
-    if start.startswith(b"\x93NUMPY"):
+    if is_npy:
         return partial(_from_npy, path, path)
     if raw.shape and raw.dtype:
         return partial(_from_bytes, path, raw)
-    if path.suffix.lower() in (".npy", ".npz", ".safetensors", *_TORCH_SUFFIXES):
-        raise UsageError(f"{path} is cut off or damaged: it does not start as a {path.suffix} file does")
     raise UsageError(f"{path} is no file of {_KINDS}; for the bare bytes of q or k, give --shape and --dtype")
 
 

@@ -13,6 +13,7 @@ import torch
 from rope_bench._recordings.dump import Dump
 from rope_bench._recordings.judging import passes, turns_of
 from rope_bench._stages.rotation.probes.ladders import (
+    TOO_NOISY,
     USUAL_BASES,
     USUAL_FACTORS,
     Angles,
@@ -78,14 +79,19 @@ def fit(excerpt: Dump) -> Fit | None:
     whole = (span for span in spans if span.rotary_start + span.rotary_dim == head_dim)
     tried = list(dict.fromkeys(filter(None, (*whole, *narrowest))))[:5]
     fitters = [_Fitter(excerpt, span, conjugate) for conjugate in (False, True) for span in tried]
+    fitters.sort(key=lambda fitter: fitter.pace < 0)
     keyed = []
-    for found in (found for fitter in fitters for found in fitter.by_keys()):
-        if found.keys["rope_theta"] in USUAL_BASES:
-            return found
-        keyed.append(found)
+    for fitter in fitters:
+        if fitter.pace < 0 and (keyed or fitter.has_neighbours):
+            break
+        for found in fitter.by_keys():
+            if found.keys["rope_theta"] in _COMMONEST_BASES:
+                return found
+            keyed.append(found)
     if keyed:
-        return min(keyed, key=lambda found: _digits(found.keys["rope_theta"]))
-    fitters.sort(key=lambda fitter: fitter.rates.sum() < 0)
+        return min(
+            keyed, key=lambda found: (_digits(base := found.keys["rope_theta"]), abs(math.log10(base) - 5))
+        )
     if found_freely := next((found for fitter in fitters for found in fitter.freely()), None):
         return found_freely
     return fitters[0].closest() if fitters else None
@@ -125,6 +131,11 @@ class _Fitter:
         if not (excerpt.positions == excerpt.positions[0]).all():
             self._choose_axes(by_axis)
         self.rates = self.angles.rates(near=np.zeros(self.width // 2))
+        # Steps from one position to the next show the direction. Without any, forwards is tried first.
+        steps = self.angles.steps()
+        self.has_neighbours = bool((steps.position == 1).any(0).all())
+        turned = wrapped(steps.angle)[(steps.position == 1) & (steps.noise < TOO_NOISY)].sum()
+        self.pace = float(turned) if self.has_neighbours else -1.0 if conjugate else 1.0
 
     def _choose_axes(self, by_axis: list[Angles]) -> None:
         still, pairs = np.zeros(self.width // 2), np.arange(self.width // 2)
@@ -152,21 +163,29 @@ class _Fitter:
 
     def by_keys(self) -> Iterator[Fit]:
         """At the given positions, or else at those that all lie further on."""
-        ladders = self._ladders(self.angles)
-        if self.angles.fit(ladders[0].omega) and (found := self._holding(self._keyed(ladders))):
+        if found := self._keyed_at(self.angles, shift=0):
             yield found
         elif len(np.unique(self.angles.position)) > 1:
             first = (own := self.angles.in_order())[:1]
             since = Angles(own.angle - first.angle, own.noise + first.noise, own.position - first.position)
+            if self._is_hopeless(since):
+                return
             ladders = self._ladders(since)
             misses = wrapped(own.angle - own.position * ladders[0].omega)
             shifts = unwrapped(misses, np.broadcast_to(ladders[0].omega, misses.shape), own.noise)
             shift = round(float(np.median(shifts)))
             if 0 < abs(shift) <= _FARTHEST_SHIFT and since.fit(ladders[0].omega):
                 angles = replace(self.angles, position=self.angles.position + shift)
-                if angles.fit((ladders := self._ladders(angles))[0].omega):
-                    moved = replace(self._keyed(ladders), angles=angles, shift=shift)
-                    yield from filter(None, [self._holding(moved)])
+                yield from filter(None, [self._keyed_at(angles, shift)])
+
+    def _is_hopeless(self, angles: Angles) -> bool:
+        """No keys fit where not even a free frequency for each pair does."""
+        return self.has_neighbours and bool(angles.misses(angles.rates(0 * self.rates)).max() > 2)
+
+    def _keyed_at(self, angles: Angles, shift: int) -> Fit | None:
+        if self._is_hopeless(angles) or not angles.fit((ladders := self._ladders(angles))[0].omega):
+            return None
+        return self._holding(replace(self._keyed(ladders), angles=angles, shift=shift))
 
     def freely(self) -> Iterator[Fit]:
         rates, distances = self.rates, np.abs(self.angles.position).max(0)
@@ -200,6 +219,11 @@ class _Fitter:
     def _ladders(self, angles: Angles) -> list[Ladder]:
         """Those that fit best, the plainest first."""
         few, unscaled = angles.thinned(), partial(ladder, width=self.width)
+        ladders = [ladder_of(self.width, base) for base in USUAL_BASES]
+        plainest = ladders[few.closest([each.omega for each in ladders])[0]]
+        is_plain = self.has_neighbours and math.isclose(self.gain, 1, rel_tol=self.slack)
+        if is_plain and angles.cost(plainest.omega) <= 1.2 * angles.cost(angles.rates(plainest.omega)) + 0.05:
+            return [plainest]  # no search could do better
         ladders = [ladder_of(self.width, base) for base in few.bases(unscaled)]
         # A scaling leaves the fastest pairs alone, so they show its base.
         scaled = [*_COMMONEST_BASES]
@@ -207,7 +231,7 @@ class _Fitter:
             scaled += _likeliest_bases(few[:, :count], self.width)
         for base in dict.fromkeys(scaled):
             ladders += likely_scalings(angles, base)
-        if self.width < self.layer.head_dim:
+        if self.width < self.layer.head_dim or self.layer.pairing == "adjacent":
             ladders = [each for each in ladders if each.keys["rope_type"] != "proportional"]
         if self.layer.sections == (self.layer.head_dim / 4,) * 2:  # an image's rows and columns
             for base in few.bases(lambda base: np.tile(ladder(base, self.width // 2), 2)):

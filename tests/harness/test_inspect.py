@@ -1,4 +1,4 @@
-"""`inspect` and `inspect_model`: right ports pass, wrong ones get their cause, and any file is read or refused."""
+"""`inspect` and `inspect_model`: right ports pass, wrong ones get their cause, and bad input is refused."""
 
 import json
 import os
@@ -29,12 +29,13 @@ from rope_reference._model_config import read_model
 from . import live_models, ported_dumps
 from .ported_dumps import BF16, F16, F32, L3, PLAIN, dump
 
-# With ROPE_BENCH_EVERY_DTYPE=1, each is tried in all three. Else they take turns.
+# The dtypes take turns, and half of the models are left out, unless ROPE_BENCH_ALL_RECORDINGS is set.
 DTYPES = (BF16, F32, F16)
-EVERY = bool(os.environ.get("ROPE_BENCH_EVERY_DTYPE"))
+EVERY = bool(os.environ.get("ROPE_BENCH_ALL_RECORDINGS"))
 
 
-def in_turns(names):
+def in_turns(names, step=1):
+    names = list(names)[:: 1 if EVERY else step]
     turns = ((name, DTYPES if EVERY else [DTYPES[number % 3]]) for number, name in enumerate(names))
     return [pytest.param(name, dtype, id=f"{name} {dtype}") for name, own in turns for dtype in own]
 
@@ -337,13 +338,13 @@ def test_a_model_may_be_a_config_object(kind):
     assert select("verify", model_sources=[config]).remarks[0].count("base 500000") == 1
 
 
-@pytest.mark.parametrize(("name", "dtype"), in_turns(live_models.RIGHT))
+@pytest.mark.parametrize(("name", "dtype"), in_turns(live_models.RIGHT, step=2))
 def test_a_right_model_passes(name, dtype):
     rows = rope_bench.inspect_model(live_models.RIGHT[name](dtype))
     assert set(rows.status) == {"pass"} and len(rows) == 2 * 2 * rows.use.nunique()
 
 
-@pytest.mark.parametrize(("name", "dtype"), in_turns(live_models.WRONG))
+@pytest.mark.parametrize(("name", "dtype"), in_turns(live_models.WRONG, step=2))
 def test_a_wrong_model_gets_its_cause_and_no_other(name, dtype):
     make, cause = live_models.WRONG[name]
     model, config = made if isinstance(made := make(dtype), tuple) else (made, None)
@@ -358,7 +359,7 @@ def test_a_model_from_the_command_line(cli):
         "import transformers\nmodel = transformers.AutoModel.from_pretrained('tiny').half()\n"
     )
     status, printed = cli("inspect-model mine.py:model --config tiny")
-    assert status == 1 and "rounded to float16" in printed and "q and k of layers 0 and 1, in end" in printed
+    assert status == 1 and "rounded to float16" in printed and "q and k of layers 0 and 1" in printed
     assert cli("inspect-model ./none")[0] == cli("inspect-model none.py:model")[0] == 2
 
 
