@@ -80,7 +80,7 @@ def fit(excerpt: Dump) -> Fit | None:
     tried = list(dict.fromkeys(filter(None, (*whole, *narrowest))))[:5]
     fitters = [_Fitter(excerpt, span, conjugate) for conjugate in (False, True) for span in tried]
     fitters.sort(key=lambda fitter: fitter.pace < 0)
-    keyed = []
+    keyed: list[Fit] = []
     for fitter in fitters:
         if fitter.pace < 0 and (keyed or fitter.has_neighbours):
             break

@@ -182,6 +182,31 @@ def test_a_dump_that_cannot_tell_is_no_pass(given, changes, words):
         inspected(given(), **changes)
 
 
+@pytest.mark.parametrize("model", [PLAIN, None])
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        torch.zeros_like,
+        torch.randn_like,
+        torch.ones_like,
+        lambda x: x * torch.nan,
+        lambda x: x * 1e30,
+        lambda x: x.roll(1, 1),
+        lambda x: x.flip(-1),
+    ],
+)
+def test_garbage_fails(spoil, model):
+    torch.manual_seed(0)
+    assert inspected(ported_dumps.changed(dump(PLAIN, seq=9), after=spoil), model=model).status == "fail"
+
+
+@pytest.mark.parametrize("width", [2, 4, 6])
+def test_the_narrowest_heads_are_identified(width):
+    x, config = torch.arange(1.0, 1 + 18 * width).view(1, 9, 2, width).sin(), ported_dumps.config(width=width)
+    row = inspected({"before": x, "after": ported_dumps.ported(x, torch.arange(9)[None], config)})
+    assert (row.status, row.rotary_dim) == ("pass", width)
+
+
 def test_padding_may_hold_anything_but_a_result_may_not():
     given = dump(PLAIN)
     given["before"][0, 3], given["after"][0, 3] = torch.nan, torch.inf

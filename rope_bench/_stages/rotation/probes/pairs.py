@@ -82,10 +82,10 @@ class Turns:
 
     def fits(self, miss: torch.Tensor) -> torch.Tensor:
         """Per element: whether a predicted miss is the measured one."""
-        left: torch.Tensor
         left, size = wrapped(self.miss - miss).abs(), self.miss.abs()
+        is_near: torch.Tensor = left <= 1.5 * self.noise + 0.03 * size
         # A miss that is barely above the noise would otherwise fit a guess that predicts none.
-        return (left <= 1.5 * self.noise + 0.03 * size) & ((left <= 0.75 * size) | ~self.off)
+        return is_near.logical_and((left <= 0.75 * size) | ~self.off)
 
     @cached_property
     def angles(self) -> Angles:

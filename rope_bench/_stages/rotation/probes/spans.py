@@ -64,7 +64,10 @@ def spans_of(x: torch.Tensor, y: torch.Tensor, dtype: str) -> list[Span]:
     some_x, some_y = x[few], y[few]
     costs = {span: float(span.misses(some_x, some_y, dtype).square().sum()) for span in spans}
     costs = {span: cost for span, cost in costs.items() if cost <= len(few) * span.rotary_dim}
-    if not costs or not (best := min(costs, key=costs.__getitem__)).holds(x, y, dtype):
+    if not costs:
+        return []
+    best = min(costs, key=costs.__getitem__)
+    if not (best.holds(x, y, dtype) and 2.0**-20 < best.gain(x, y) < 2.0**20):
         return []
     return [span for span, cost in costs.items() if cost <= 1.05 * costs[best] and span[2:] == best[2:]]
 
