@@ -70,6 +70,7 @@ _TRAITS = (
     _value("a channel stride", "layout", "strided", *_RESULTS),
     _value("misaligned tensors", "layout", "misaligned", *_RESULTS),
 )
+TRAIT_NAMES = frozenset(trait.name for trait in _TRAITS)  # every run lists each of these that it lacks
 
 
 def not_tested(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> Iterator[tuple[str, str]]:

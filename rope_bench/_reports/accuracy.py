@@ -32,6 +32,7 @@ _CAPTIONS = [
     "error ÷ bound: the worst of all cases; 1.00 or less passes. A correct kernel comes close to 1.00 "
     "in 16 bits, since rounding its result takes nearly the whole bound.",
 ]
+_NOT_FINITE = "nan or inf"
 _GOOD = "as good as the dtype allows"
 
 
@@ -100,16 +101,23 @@ def _by_result_dtype(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
 
 def _error_line(dtype: str, rows: pd.DataFrame) -> list[Cell]:
     row, worst = _largest_error(rows), rows["bound_ratio"].max()
-    if rows[NAN_RATIO].any() or (row and math.isinf(row.max_abs_error)):
-        size = share = ABSENT
+    error = math.inf if rows[NAN_RATIO].any() else row.max_abs_error if row else math.nan
+    size, share = error_words(error, worst)
+    if math.isinf(error):
         # Outputs start as NaN, so that one which is never written shows.
-        note = "output left unwritten" if (rows["cause"] == "unwritten").any() else "NaN or infinite output"
+        note = "output left unwritten" if (rows["cause"] == "unwritten").any() else "an output is not finite"
     else:
-        size, share = error_size(row.max_abs_error) if row else ABSENT, ratio(worst)
         note = "off where its bound is 0" if math.isinf(worst) else _why_large(row) if row else ""
     passed = passed_cell(rows["status"])
     tone: Tone = "bad" if passed.tone == "bad" else "warn"
     return [Cell(dtype), passed, Cell(size), Cell(share, tone if worst > 1 else "plain"), Cell(note, tone)]
+
+
+def error_words(error: float, bound_ratio: float) -> tuple[str, str]:
+    """An infinite error is how an output that is not finite is stored, and its reason says nan or inf."""
+    if math.isinf(error):
+        return _NOT_FINITE, _NOT_FINITE
+    return error_size(error), "∞" if math.isinf(bound_ratio) else ratio(bound_ratio)
 
 
 def _largest_error(rows: pd.DataFrame) -> Any:
@@ -189,8 +197,8 @@ def _reach(rows: pd.DataFrame) -> str:
     error = furthest["max_abs_error"].max()
     if reach == last:
         return f"{_GOOD} up to position {last:,}, the largest tested (error {error_size(error)})"
-    if furthest[NAN_RATIO].any():
-        ending = f"at {last:,} the result is NaN"
+    if furthest[NAN_RATIO].any() or math.isinf(error):
+        ending = f"at {last:,} the result is {_NOT_FINITE}"
     elif math.isnan(error):
         ending = f"at {last:,} there is no result"
     else:

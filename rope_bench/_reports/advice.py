@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 import pandas as pd
 
 from rope_bench._cases.case import stages_of
-from rope_bench._reports.speed import differing_axes, is_ranked, leaders, mode_suffix, timed, workload_lines
+from rope_bench._reports.speed import is_ranked, leaders, mode_suffix, phase_of, timed, workload_lines
+from rope_bench._reports.text import listed
+from rope_bench._reports.work import differences, extra_launch
 from rope_bench._stages.specs import ROTATION
 from rope_bench._wording import counted
 
@@ -16,7 +18,8 @@ Race: TypeAlias = dict[str, Any]  # one workload's rows, by kernel
 
 _ONLY_TIMED = " Only the timed cases were checked, so run `rope-bench verify` first."
 _LEVEL = 1.01  # a smaller lead decides nothing
-_RIVALS_NAMED = 3
+_DIFFERENCES_NAMED = 2
+_PLAIN = "rope"  # the chain with nothing fused
 
 
 class _Lead(NamedTuple):
@@ -43,7 +46,9 @@ def choices(passed: Mapping[str, pd.DataFrame], place: str) -> Iterator[str]:
     for mode, races in by_mode.items():
         for winners, won in (decided := _winners(races)).items():
             scope = _scope(won, races) if len(decided) > 1 else ""
-            lines.append(f"Which to take{place}{scope}{mode}: {' or '.join(winners)}. {_why(winners, won)}")
+            why = _why(winners, won, mode if len(by_mode) == 1 else "")
+            scope += mode if len(by_mode) > 1 else ""
+            lines.append(f"Which to take{place}{scope}: {' or '.join(winners)}. {why}")
             named.update(winners)
     if named & unverified:
         lines[-1] += _ONLY_TIMED
@@ -63,8 +68,8 @@ def _races(rows: pd.DataFrame) -> dict[str, list[Race]]:
 
 def _task(row: Any) -> tuple[str, str]:
     """The phase and the chain: what a user needs one kernel for."""
-    stages = ["rope" if spec is ROTATION else spec.name for spec in stages_of(row)]
-    return "decoding" if row.seq == 1 else "whole sequences", " + ".join(stages)
+    stages = [_PLAIN if spec is ROTATION else spec.name for spec in stages_of(row)]
+    return phase_of(row), " + ".join(stages)
 
 
 def _task_of(race: Race) -> tuple[str, str]:
@@ -114,30 +119,36 @@ def _scope(won: Sequence[Race], races: Sequence[Race]) -> str:
             for task in tasks
             if own[task]
         ]
-        whole = all(own[task] == every[task] for task in tasks)
-        phases.append(phase if whole else f"{phase} ({'; '.join(chains)})")
-    return f" for {' and '.join(phases)}"
+        lost = [chain for _, chain in tasks if own[phase, chain] < every[phase, chain]]
+        if lost == [_PLAIN] and not own[phase, _PLAIN] and len(chains) > 1:
+            chains = ["every fused chain"]
+        phases.append(f"for {phase} ({'; '.join(chains)})" if lost else f"for {phase}")
+    return f" {listed(phases)}"
 
 
-def _why(winners: Sequence[str], races: Sequence[Race]) -> str:
+def _why(winners: Sequence[str], races: Sequence[Race], mode: str) -> str:
     leads = sorted(_leads(winners[0], races), key=lambda lead: lead.ratio)
     if not leads:
         return f"No other ran {'these workloads' if len(races) > 1 else 'this workload'}."
     sentences, subject = (["They are level."], winners[0]) if len(winners) > 1 else ([], "It")
+    named = [lead for lead in leads if lead.rival in winners]
     if closest := next((lead for lead in leads if lead.rival not in winners), None):
         sentences.append(
             f"{subject} is {closest.ratio:.2f} times as fast as {closest.rival}, its closest rival, "
-            f"on the {counted(len(closest.races), 'workload')} that both ran."
+            f"on the {counted(len(closest.races), 'workload')} that both ran{mode}."
         )
-    differences = [
-        f"{lead.rival} in {', '.join(axes)}" for lead in leads if (axes := _unlike(winners[0], lead))
-    ]
-    if differences:
-        listed = ", and from ".join(differences[:_RIVALS_NAMED])
-        sentences.append(f"The work was not the same: {winners[0]} differs from {listed}.")
+        named.append(closest)
+    if unlike := [
+        f"{lead.rival} {listed(work)}" for lead in named if (work := _other_work(winners[0], lead))
+    ]:
+        sentences.append(f"The work is not the same: {'; '.join(unlike)}.")
     return " ".join(sentences)
 
 
-def _unlike(name: str, lead: _Lead) -> list[str]:
-    pairs = ([race[name], race[lead.rival]] for race in lead.races)
-    return list(dict.fromkeys(axis for pair in pairs for axis in differing_axes(pair)))
+def _other_work(name: str, lead: _Lead) -> list[str]:
+    """The chief things that the rival does otherwise."""
+    work = []
+    for race in lead.races:
+        own, rival = race[name], race[lead.rival]
+        work += [*(() if extra_launch(own) else extra_launch(rival)), *differences(rival, [own])]
+    return list(dict.fromkeys(work))[:_DIFFERENCES_NAMED]

@@ -115,12 +115,21 @@ HAZARDS: list[Topic] = [
     (
         "state that is kept between {}",
         _all_as("calls", "call sequences", "decoding loop", "tables that are rewritten")
-        | _all_as("calls", "new positions in the same buffer"),
+        | _all_as("calls", "new positions in the same buffer", "a module's earlier calls")
+        | _all_as("calls", "a longer input than any before", "a module's prefill, then decoding"),
     ),
     (
         "calls under {}",
         {"autocast and TF32": "autocast", "forward pass of training": "autograd"}
         | {"a first call under inference mode": "inference mode", "counts of threads": "other thread counts"},
+    ),
+    (
+        "casting a module with {}",
+        _all_as(".to(dtype)", "a module that is cast", "a longer input after a cast"),
+    ),
+    (
+        "configs in {} spellings",
+        {"a config in the old spelling": "old", "a config in a mixed spelling": "mixed"},
     ),
     ("{}", {"the kernel's own constants": "sizes that its source names"}),
 ]

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
+from rope_bench._cases.coverage import TRAIT_NAMES
 from rope_bench._reports.gap_words import CORNERS, DECLARED, FEATURES, HAZARDS, REASONS, SYNONYMS, Topic
 from rope_bench._reports.text import listed
 from rope_bench._results.records import BackendRecord
-from rope_bench._wording import IN_ANOTHER_SUITE, ITS_OWN_CHOICE, LEFT_OUT, NEVER_RAN, NOT_DECLARED
+from rope_bench._wording import IN_ANOTHER_SUITE, ITS_OWN_CHOICE, NEVER_RAN, NOT_DECLARED
 
 _Stored: TypeAlias = tuple[str, str]  # a reason and a name, as in the file
 
-_OF_ONE_RUN = (LEFT_OUT, IN_ANOTHER_SUITE)
 _NAMES_QUOTED = 3
 _CORNER_WORDS = {name: word for word, names in CORNERS.values() for name in names}
 _FINE_POINTS = [*HAZARDS, ("some corner cases of {}", _CORNER_WORDS)]
@@ -32,12 +32,13 @@ class Gap(NamedTuple):
 
 def gaps_of(records: Sequence[BackendRecord]) -> list[Gap]:
     """Of one kernel on one device, from its record in each run."""
-    stored = _over_runs([_stored(record) for record in records])
+    stored = _over_runs(records)
     untested = {name for _, name in stored}
-    implied = {name for feature, (_, names) in CORNERS.items() if feature in untested for name in names}
+    said = {name for feature, (_, names) in CORNERS.items() if feature in untested for name in names}
     gaps: list[Gap] = []
     for reason in dict.fromkeys((*REASONS, *sorted(reason for reason, _ in stored))):
-        names = [name for own, name in stored if own == reason and name not in implied]
+        names = [name for own, name in stored if own == reason and name not in said]
+        said.update(names)
         why = REASONS.get(reason, reason)
         if reason == NEVER_RAN:
             gaps += (Gap(lines, why) for lines in _unreached(records))
@@ -58,10 +59,14 @@ def _stored(record: BackendRecord) -> list[_Stored]:
     ]
 
 
-def _over_runs(runs: list[list[_Stored]]) -> list[_Stored]:
-    """What one of the kernel's runs left out is no gap if another had it."""
-    gaps = dict.fromkeys(gap for run in runs for gap in run)
-    return [gap for gap in gaps if gap[0] not in _OF_ONE_RUN or all(gap in run for run in runs)]
+def _over_runs(records: Sequence[BackendRecord]) -> list[_Stored]:
+    """What one of the kernel's runs lacks is no gap if another had it."""
+    lacking = [{name for _, name in _stored(record)} for record in records if record.supported]
+    return [
+        (reason, name)
+        for reason, name in dict.fromkeys(gap for record in records for gap in _stored(record))
+        if (reason != IN_ANOTHER_SUITE and name not in TRAIT_NAMES) or all(name in own for own in lacking)
+    ]
 
 
 def _unreached(records: Sequence[BackendRecord]) -> Iterator[str]:

@@ -1,32 +1,16 @@
 """The HTML report: one file that needs no network."""
 
-import math
-from typing import Any
-
 import jinja2
 import pandas as pd
 
-from rope_bench._cases.case import AXES, Case, case_text, changed_axes
-from rope_bench._cases.resolve import has_value
-from rope_bench._cases.spelling import parse_setting
+from rope_bench._cases.case import AXES, Case
 from rope_bench._reports import accuracy, overview, plots, text
+from rope_bench._reports.failing_cases import cases_data, failing_rows
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed_tables import hardware_table, throughput_tables
 from rope_bench._reports.standings import summary_of
-from rope_bench._reports.table import Cell, Group, Table
-from rope_bench._results.reading import NAN_RATIO
-from rope_bench._results.records import FAILING
-from rope_bench._wording import axis_setting
+from rope_bench._reports.table import Cell, Group, Table, split_at_code
 
-CASES_SHOWN = 500
-# The settings that stand for a value which depends on the other axes.
-_RELATIVE = {
-    written: parse_setting(written)
-    for written in (
-        *("rotary_dim=all", "rotary_dim=0.5", "rotary_dim=0.25", "rotary_start=end", "output_pairing=same"),
-        *("sections=blocked", "sections=alternating", "sections=imrope"),
-    )
-}
 _FEATURE_AXES = [name for name, axis in AXES.items() if axis.tabulated]
 
 
@@ -39,6 +23,8 @@ def html_page(merged: Merged) -> str:
         lstrip_blocks=True,
         finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
+    templates.filters["split_at_code"] = split_at_code
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     if merged.answers:
         answers = [
             (answer, plots.recording_charts(answer.pictured, n)) for n, answer in enumerate(merged.answers)
@@ -46,14 +32,13 @@ def html_page(merged: Merged) -> str:
         page = templates.get_template("inspection.html")
         return page.render(merged=merged, answers=answers, environments=_environments(merged))
     verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
-    failing = merged.rows[merged.rows["status"].isin([*FAILING, "xfail"])]
+    failing = failing_rows(merged.rows)
     return templates.get_template("report.html").render(
         merged=merged,
         overview=overview,
         summary=summary_of(merged),
         not_tested=overview.not_tested_table(merged),
         words=text.STATUS_WORDS,
-        axes={name: {"default": axis.default, "aliases": dict(axis.aliases)} for name, axis in AXES.items()},
         suites=list(dict.fromkeys(suite for run in merged.files for suite in run.header.suites)),
         statuses=merged.rows["status"].value_counts().to_dict(),
         features=_feature_tables(verified),
@@ -66,36 +51,8 @@ def html_page(merged: Merged) -> str:
         unsupported=accuracy.unsupported_table(merged.rows),
         environments=_environments(merged),
         failing_count=len(failing),
-        failing=[_failing_case(row) for row in _fair_share(failing).itertuples(index=False)],
+        cases=cases_data(failing) if len(failing) else None,
     )
-
-
-def _fair_share(failing: pd.DataFrame) -> pd.DataFrame:
-    """Take from each kind of failure in turn, so that a common one cannot crowd out a rare one."""
-    turn = failing.groupby(["label", "status", "cause"], dropna=False).cumcount()
-    return failing.loc[turn.nsmallest(CASES_SHOWN).index.sort_values()]
-
-
-def _failing_case(row: Any) -> dict[str, Any]:
-    numbers = [
-        (text.ratio(row.bound_ratio), _order(row.bound_ratio)),
-        (text.error_size(row.max_abs_error), _order(row.max_abs_error)),
-    ]
-    case = Case(**(axes := {axis: getattr(row, axis) for axis in AXES}))
-    return {
-        "row": row,
-        "cause": accuracy.cause_of(row),
-        "axes": case_text(case),
-        "numbers": [("NaN", "Infinity")] * 2 if getattr(row, NAN_RATIO) else numbers,
-        # These two are for the filter.
-        "settings": " ".join(axis_setting(*setting) for setting in changed_axes(case).items()),
-        "relative": " ".join(word for word, (axis, [v]) in _RELATIVE.items() if has_value(axes, axis, v)),
-    }
-
-
-def _order(value: float) -> str:
-    """As JavaScript's Number() reads it."""
-    return "-1" if math.isnan(value) else "Infinity" if math.isinf(value) else f"{value:.6g}"
 
 
 def _environments(merged: Merged) -> list[tuple[list[str], dict[str, str]]]:

@@ -8,8 +8,8 @@ from rope_bench._reports.answers import Answer
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed_tables import hardware_table, throughput_tables
 from rope_bench._reports.standings import summary_of
-from rope_bench._reports.table import Cell, Table
-from rope_bench._reports.text import one_line, printable
+from rope_bench._reports.table import Cell, Table, split_at_code
+from rope_bench._reports.text import joined, one_line, printable
 from rope_bench._results.records import FindingRecord
 
 # Inline markup, what starts a block, and the punctuation that makes a link or an emoji.
@@ -23,12 +23,13 @@ def markdown_summary(merged: Merged) -> str:
     blocks = [f"## rope-bench {_escaped(merged.verdict.headline)}", _bullets(merged.verdict.problems)]
     summary = summary_of(merged)
     lines = [f"{name} {outcome} {text}" for name, outcome, _, text in summary.standings]
-    blocks += [_bullets(lines), *map(_escaped, [*summary.advice, *summary.captions])]
+    blocks += [*map(_escaped, summary.hardware), _bullets(lines)]
+    blocks += map(_escaped, [*summary.advice, *summary.captions])
     if merged.findings:
         blocks += ["### Findings", *(block for finding in merged.findings for block in _finding(finding))]
     blocks += _table(accuracy.unexplained_table(merged.rows, merged.findings))
     blocks += _table(overview.not_tested_table(merged))
-    for table in (accuracy.error_table(verified), *throughput_tables(perf), hardware_table(perf)):
+    for table in (hardware_table(perf), accuracy.error_table(verified), *throughput_tables(perf)):
         blocks += _table(table)
     if lines := accuracy.precision_lines(verified):
         blocks += ["### Error against position", _bullets(lines)]
@@ -52,7 +53,8 @@ def _answer(answer: Answer) -> Iterator[str]:
 
 
 def _escaped(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", one_line(text).strip())
+    parts = enumerate(split_at_code(one_line(text).strip()))
+    return "".join(f"`{part}`" if place % 2 else _MARKUP.sub(r"\\\g<0>", part) for place, part in parts)
 
 
 def _bullets(lines: list[str]) -> str:
@@ -90,4 +92,4 @@ def _table(table: Table | None) -> list[str]:
 
 def _cell(cell: Cell) -> str:
     text = f"**{_escaped(cell.text)}**" if cell.tone == "bad" else _escaped(cell.text)
-    return f"{text}<br>{_escaped(cell.detail)}" if cell.detail else text
+    return joined(text, _escaped(cell.detail), by="<br>")

@@ -1,7 +1,8 @@
 """Any number of stored files as one body of results."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 import pandas as pd
@@ -12,9 +13,10 @@ from rope_bench._cases.coverage import not_among
 from rope_bench._errors import UsageError
 from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.answers import answer_of
+from rope_bench._reports.speed import GRID_AND_SHAPE
 from rope_bench._reports.verdict import verdict_of
 from rope_bench._results.reading import StoredRun, group_shards, grouped_by, joined_rows
-from rope_bench._results.records import BackendRecord, FindingRecord
+from rope_bench._results.records import BackendRecord, FindingRecord, NoteRecord
 
 
 class Kernel(NamedTuple):
@@ -34,9 +36,9 @@ class Kernel(NamedTuple):
 
 
 class Merged:
-    """`rows` gains `command`, `run` (a number) and `label`: the backend's name, made unique among the runs.
+    """`rows` gains `command`, `run` (a number) and `label`: the backend's name, set apart from its namesakes.
 
-    It also gains the backend's `arithmetic` and `angles`. The records carry the label in place of the name.
+    It also gains their `arithmetic`, `angles` and `library`. The records carry labels in place of names.
     """
 
     def __init__(self, files: Sequence[StoredRun], *, whole: bool = True) -> None:
@@ -54,25 +56,26 @@ class Merged:
         self.names: dict[str, str] = {}  # of the backends, by their labels
         frames, backends, notes = [], [], []
         for number, (shards, label) in enumerate(zip(runs, _labels(runs), strict=True)):
-            rows, records = joined_rows(shards), _backends(shards)
+            command, rows, records = shards[0].header.command, joined_rows(shards), _backends(shards)
             named = rows["backend"].map(label).fillna(rows["backend"]).astype("str")
-            contract = {
+            described = {
                 name: rows["backend"].map({record.backend: getattr(record, name) for record in records})
-                for name in ("arithmetic", "angles")
+                for name in ("arithmetic", "angles", "library")
             }
-            frames.append(rows.assign(run=number, command=shards[0].header.command, label=named, **contract))
+            frames.append(rows.assign(run=number, command=command, label=named, **described))
             if not inspections:
                 records = [_with_gaps(record, rows, shards[0].header.suites) for record in records]
-            backends += [replace(record, backend=label[record.backend]) for record in records]
+            backends += [(command, replace(record, backend=label[record.backend])) for record in records]
             self.names |= {own: name for name, own in label.items()}
             self.findings += [replace(f, backend=label.get(f.backend, f.backend)) for f in _findings(shards)]
             notes += [replace(n, backend=label.get(n.backend, n.backend)) for s in shards for n in s.notes]
         self.rows = pd.concat(frames, ignore_index=True)
         distinct = {
-            repr(replace(b, planned=0, supported=0, source="", named=False, needs={})): b for b in backends
+            repr(replace(b, planned=0, supported=0, source="", named=False, needs={})): b for _, b in backends
         }
         self.backends = list(distinct.values())
         self.kernels = _kernels(self.backends)
+        notes += _version_notes(backends)
         self.notes = list({(note.backend, note.text): note for note in notes}.values())
 
     def rows_of(self, command: str) -> pd.DataFrame:
@@ -81,11 +84,17 @@ class Merged:
 
 
 class _Entry(NamedTuple):
+    """A backend's part in one run."""
+
     run: int
     kind: tuple[str, ...]  # the command and its modes of timing, which tables keep apart by themselves
     file: str
-    backend: str
-    device: str
+    record: BackendRecord
+    workloads: set[tuple[object, ...]]
+
+    @property
+    def version(self) -> Hashable:
+        return (self.record.source, self.record.library) if self.record.source else self.run
 
 
 def _backends(shards: Sequence[StoredRun]) -> list[BackendRecord]:
@@ -128,21 +137,43 @@ def _kind(shards: Sequence[StoredRun]) -> tuple[str, ...]:
     return shards[0].header.command, *sorted(modes)
 
 
+def _entries(runs: Sequence[Sequence[StoredRun]]) -> Iterator[_Entry]:
+    for number, shards in enumerate(runs):
+        ran = that_ran(joined_rows(shards))
+        available = {record.backend: record for record in _backends(shards) if not record.unavailable}
+        for name, record in available.items():
+            workloads = ran.loc[ran["backend"] == name, GRID_AND_SHAPE].itertuples(index=False, name=None)
+            yield _Entry(number, _kind(shards), shards[0].name, record, set(workloads))
+
+
 def _labels(runs: Sequence[Sequence[StoredRun]]) -> list[dict[str, str]]:
+    """Namesakes are told apart by their device, or else by their file."""
     labels = [{record.backend: record.backend for record in _backends(shards)} for shards in runs]
-    entries = {
-        (number, record.backend): _Entry(number, _kind(shards), shards[0].name, record.backend, record.device)
-        for number, shards in enumerate(runs)
-        for record in _backends(shards)
-        if not record.unavailable
-    }.values()
-    for entry in entries:
-        namesakes = [e for e in entries if (e.kind, e.backend) == (entry.kind, entry.backend)]
-        if len(namesakes) > 1:
-            uses = Counter(mark for e in namesakes for mark in (e.device, e.file))
-            marks = (mark for mark in (entry.device, entry.file) if mark and uses[mark] == 1)
-            labels[entry.run][entry.backend] += f" ({next(marks, f'run {entry.run + 1}')})"
+    for namesakes in grouped_by(_entries(runs), lambda entry: (entry.kind, entry.record.backend)).values():
+        on_devices = grouped_by(namesakes, lambda entry: entry.record.device).values()
+        kernels = [kernel for entries in on_devices for kernel in _rivals(entries)]
+        uses = Counter(mark for first, *_ in kernels for mark in (first.record.device, first.file))
+        for first, *rest in kernels if len(kernels) > 1 else ():
+            marks = (mark for mark in (first.record.device, first.file) if mark and uses[mark] == 1)
+            mark = next(marks, f"run {first.run + 1}")
+            for entry in (first, *rest):
+                labels[entry.run][entry.record.backend] += f" ({mark})"
     return labels
+
+
+def _rivals(namesakes: list[_Entry]) -> list[list[_Entry]]:
+    """The runs of one name on one device are one kernel, unless two versions of it meet on a workload."""
+    if all(a.version == b.version or not a.workloads & b.workloads for a, b in combinations(namesakes, 2)):
+        return [namesakes]
+    return list(grouped_by(namesakes, lambda entry: entry.version).values())
+
+
+def _version_notes(backends: Sequence[tuple[str, BackendRecord]]) -> Iterator[NoteRecord]:
+    """Each record is given after its run's command."""
+    known = ((command, record) for command, record in backends if record.source)
+    for (_, label), own in grouped_by(known, lambda pair: (pair[0], pair[1].backend)).items():
+        if (count := len({record.source for _, record in own})) > 1:
+            yield NoteRecord(backend=label, text=f"its results here come from {count} versions of its source")
 
 
 def _findings(shards: Sequence[StoredRun]) -> list[FindingRecord]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rope_bench._reports.gaps import Gap, gaps_of
+from rope_bench._reports.hardware import missing_workloads
 from rope_bench._reports.merged import Merged, plain_name
 from rope_bench._reports.table import Cell, Group, Table, legend
 from rope_bench._reports.text import STATUS_WORDS, joined, one_line
@@ -82,8 +83,9 @@ def not_tested_table(merged: Merged) -> Table:
     for title, own in gaps.items():
         if rest := tuple(gap for gap in own if gap not in shared):
             owners.setdefault(rest, []).append(title)
-    groups = [Group(", ".join(titles), _gap_lines(own)) for own, titles in owners.items() if own]
-    return Table("Not tested", ["why", "what"], "<<", groups, grouped_by="kernel")
+    groups = list(missing_workloads(merged.rows_of("perf")))
+    groups += (Group(", ".join(titles), _gap_lines(own)) for own, titles in owners.items() if own)
+    return Table("Not tested", ["why", "what"], "<<", groups, grouped_by="device or kernel")
 
 
 def _gap_lines(gaps: Sequence[Gap]) -> list[list[Cell]]:

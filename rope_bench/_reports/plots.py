@@ -15,7 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 
 from rope_bench._reports.accuracy import dtypes_of, good_until, position_rows, precision_series
+from rope_bench._reports.merged import plain_name
 from rope_bench._reports.speed import machines, mode_name, timed
+from rope_bench._reports.text import joined
 
 # Colours that stay apart for colour-blind readers, on light and dark pages; each has its own marker.
 _COLOURS = ("#2f7fd6", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8f6fd9", "#9a9a2e")
@@ -46,6 +48,8 @@ def position_charts(rows: pd.DataFrame) -> list[Chart]:
     labels, charts = list(rows["label"].unique()), []
     with matplotlib.style.context("default"):
         for dtype in dtypes_of(rows):
+            if not _spreads(rows["max_position"][rows["dtype"] == dtype]):
+                continue
             axes, legend = _axes("position", "largest absolute error", width=4.0), []
             for label, own in rows[rows["dtype"] == dtype].groupby("label", sort=False):
                 octave = np.ceil(np.log2(own["max_position"]))
@@ -62,6 +66,11 @@ def position_charts(rows: pd.DataFrame) -> list[Chart]:
             _scale_position_axes(axes)
             charts.append(Chart(dtype, _svg(axes, f"position {dtype}"), legend))
     return charts
+
+
+def _spreads(x: pd.Series) -> bool:
+    """Marks at one place show no trend, and a table gives their values better."""
+    return bool(x.max() >= 2 * x.min())
 
 
 def _scale_position_axes(axes: Axes) -> None:
@@ -85,14 +94,17 @@ def bandwidth_charts(rows: pd.DataFrame) -> list[Chart]:
     if rows.empty:
         return []
     rows = rows[(rows["bytes"].fillna(0) > 0) & np.isfinite(rows["gbps"])]
+    rows = rows.assign(backend=list(map(plain_name, rows["label"], rows["device"])))
     backends = list(rows["backend"].unique())
     charts: list[Chart] = []
     with matplotlib.style.context("default"):
         for device, on_device in machines(rows):
             for mode, own in on_device.groupby(["cache", "method"], sort=False):
+                if not _spreads(own["bytes"]):
+                    continue
                 axes = _axes("bytes moved", "GB/s", width=5.2)
                 legend = _draw_bandwidth(axes, own.astype({"bytes": float}), backends)
-                title = f"{device}, --cache {mode_name(*mode)}"
+                title = joined(device, mode_name(*mode))
                 charts.append(Chart(title, _svg(axes, f"bandwidth {len(charts)}"), legend))
     return charts
 

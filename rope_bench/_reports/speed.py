@@ -15,9 +15,11 @@ from rope_bench._results.records import METHOD
 from rope_bench._wording import axis_setting
 
 # Backends take a workload's other axes in the form that they support, so case ids do not line up.
-_WORKLOAD = ["grid", "dtype", "batch", "seq", "heads", "k_heads", "head_dim", "cache", "method"]
+GRID_AND_SHAPE = ["grid", "dtype", "batch", "seq", "heads", "k_heads", "head_dim"]
+_WORKLOAD = [*GRID_AND_SHAPE, "cache", "method"]
 OTHER_AXES = [axis for axis in AXES if axis not in _WORKLOAD]
 _FLAGS = {"noisy": "noisy", "throttled": "throttled", "above_ceiling": "above ceiling"}
+DECODING, PREFILL, BACKWARD = PHASES = ("decoding", "prefill", "the backward pass")
 EARLIER = "earlier method"
 _FLOOR_SHARE = 1 / 4  # of the copy's time
 # One kernel differs by nearly this much from one process to the next.
@@ -37,10 +39,11 @@ def machines(rows: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     return [(str(device), own) for device, own in rows.groupby(rows["run"].map(main), sort=False)]
 
 
-def workload_lines(rows: pd.DataFrame) -> Iterator[tuple[str, list[Any]]]:
-    """Each line of a table: its heading, and its rows as named tuples."""
-    in_order: Iterator[Any] = rows.sort_values("ordinal", kind="stable").itertuples(index=False)
+def workload_lines(rows: pd.DataFrame) -> list[tuple[str, list[Any]]]:
+    """Each line of a table, phase by phase: its heading, and a row of each kernel as a named tuple."""
+    in_order: Iterator[Any] = rows.sort_values(["run", "ordinal"], kind="stable").itertuples(index=False)
     backends = {label: place for place, label in enumerate(rows["label"].unique())}
+    lines = []
     for line in grouped_by(in_order, attrgetter(*_WORKLOAD)).values():
         line.sort(key=lambda row: backends[row.label])
         own_rows = grouped_by(line, attrgetter("label")).values()
@@ -49,7 +52,19 @@ def workload_lines(rows: pd.DataFrame) -> Iterator[tuple[str, list[Any]]]:
         for row in line:
             settings = (axis_setting(axis, getattr(row, axis)) for axis in OTHER_AXES if axis in varied)
             parts.setdefault(" ".join([workload_name(row), *settings]), []).append(row)
-        yield from parts.items()
+        for heading, part in parts.items():
+            lines.append((heading, list(map(_typical, grouped_by(part, attrgetter("label")).values()))))
+    return sorted(lines, key=lambda line: PHASES.index(phase_of(line[1][0])))
+
+
+def _typical(repeats: list[Any]) -> Any:
+    """Of one kernel's runs of a workload: one that failed, or else the middle one. The best would flatter."""
+    failed = (row for row in repeats if not is_timed(row))
+    return next(failed, sorted(repeats, key=attrgetter("time_us"))[len(repeats) // 2])
+
+
+def phase_of(row: Any) -> str:
+    return BACKWARD if row.backward else DECODING if row.seq == 1 else PREFILL
 
 
 def workload_name(row: Any) -> str:
@@ -60,7 +75,8 @@ def workload_name(row: Any) -> str:
 
 
 def mode_name(cache: object, method: object) -> str:
-    return str(cache) if method == METHOD else f"{cache}, {EARLIER}"
+    """Nothing for the default mode."""
+    return joined("" if cache == DEFAULT_CACHE else f"--cache {cache}", "" if method == METHOD else EARLIER)
 
 
 def mode_suffix(cache: object, method: object) -> str:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from rope_bench._reports.accuracy import exactness, that_ran
 from rope_bench._reports.advice import choices
+from rope_bench._reports.hardware import hardware_sentences
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed import copy_share, is_near_floor, mode_suffix, timed
 from rope_bench._reports.table import Tone
@@ -20,6 +21,10 @@ _BOUND = (
 )
 _COPY = (
     "RoPE is limited by memory, so the speed of a plain copy of the same bytes is about the best possible."
+)
+_DEVICES = (
+    "Each device has its own copy, so only times rank devices: those of the fastest kernel on each, "
+    "by their geometric mean."
 )
 _LONGEST_REASON = 200
 
@@ -37,6 +42,7 @@ class Summary(NamedTuple):
     standings: list[Standing]
     advice: list[str]
     captions: list[str]
+    hardware: list[str]  # which device is faster, where several were timed
 
 
 def summary_of(merged: Merged) -> Summary:
@@ -53,9 +59,12 @@ def summary_of(merged: Merged) -> Summary:
         if len(rivals) > 1:
             advice += _advice(merged, rivals, place)
     captions = [_BOUND] if on_device else []
+    hardware = hardware_sentences(merged.rows_of("perf"))
     if len(timed(merged.rows)):
         captions.append(_COPY)
-    return Summary(standings, advice, captions)
+    if hardware:
+        captions.append(_DEVICES)
+    return Summary(standings, advice, captions, hardware)
 
 
 def _advice(merged: Merged, rivals: list[tuple[str, Standing, pd.DataFrame]], place: str) -> Iterator[str]:
@@ -77,8 +86,9 @@ def _of_same_version(merged: Merged, rows: pd.DataFrame) -> pd.DataFrame:
     """A kernel's rows, and those that other runs have for it under another label."""
     own, device = set(rows["label"]), str(rows["device"].iloc[0])
     sources = {record.source for record in merged.backends if record.backend in own} - {""}
-    labels = own | {record.backend for record in merged.backends if record.source in sources}
-    return merged.rows[merged.rows["label"].isin(labels) & (merged.rows["device"] == device)]
+    labels = {record.backend for record in merged.backends if record.source in sources}
+    others = merged.rows[~merged.rows["run"].isin(rows["run"]) & (merged.rows["device"] == device)]
+    return pd.concat([rows, others[others["label"].isin(labels)]])
 
 
 def _result(merged: Merged, records: list[BackendRecord], rows: pd.DataFrame) -> tuple[str, Tone, str]:
@@ -98,7 +108,8 @@ def _result(merged: Merged, records: list[BackendRecord], rows: pd.DataFrame) ->
     unfinished = not merged.verdict.unfinished.isdisjoint({"", *ran["backend"].unique()})
     if unfinished:
         tally += ", but its run is incomplete"
-    sentences = [tally, exactness(ran), *_speeds(timed(ran))]
+    copy = "this device's copy speed" if any(kernel.place for kernel in merged.kernels) else "a copy's speed"
+    sentences = [tally, exactness(ran), *_speeds(timed(ran), copy)]
     tone: Tone = "warn" if unfinished or known == len(ran) else "good"
     return "passed", tone, " ".join(f"{sentence}." for sentence in sentences if sentence)
 
@@ -120,7 +131,7 @@ def _why_failed(merged: Merged, labels: set[str], failed: pd.DataFrame) -> str:
     return f"{when}. For example: {reason}." if reason else "."
 
 
-def _speeds(rows: pd.DataFrame) -> Iterator[str]:
+def _speeds(rows: pd.DataFrame, copy: str) -> Iterator[str]:
     if rows.empty:
         return
     for (cache, method), own in rows.groupby(["cache", "method"], sort=False):
@@ -128,7 +139,7 @@ def _speeds(rows: pd.DataFrame) -> Iterator[str]:
         own = own[~own["above_ceiling"].astype(bool)]
         few, shares = own[is_near_floor(own)], own["copy_ratio"][~is_near_floor(own)].dropna()
         if len(shares):
-            yield f"It runs at {copy_share(shares.median())} of a copy's speed{mode}{_median_of(len(shares))}"
+            yield f"It runs at {copy_share(shares.median())} of {copy}{mode}{_median_of(len(shares))}"
         if len(few):
             time, floor = (measure(few[column].median()) for column in ("time_us", "floor_us"))
             median = _median_of(len(few))

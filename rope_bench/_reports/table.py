@@ -1,10 +1,22 @@
 """A table that the terminal, Markdown and HTML each draw in their own way."""
 
+import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 Tone: TypeAlias = Literal["plain", "good", "bad", "warn", "muted"]
+
+# The code that our own sentences quote. Any other backtick is a user's, and stays as it is.
+_OUR_CODE = re.compile(
+    r"`((?:when|out|(?:rope-bench |verify |assumes |keys=|backward=|--?[a-z])[\w =\".-]*)(?=`)"
+    r"|(?<=, in `)[^`|\n]+)`"
+)
+
+
+def split_at_code(text: str) -> list[str]:
+    """Prose and code in turn, starting with prose."""
+    return _OUR_CODE.split(text)
 
 
 def tone_of(exit_status: int) -> Tone:

@@ -124,5 +124,6 @@ def hostile_runs(results, hostile):
     for position in (1, 1024):
         verify.row("pass", hostile, grid="precision", source="angles", max_position=position)
     verify.finding(hostile, summary=hostile, condition=hostile, command=hostile, declaration=hostile)
-    timed = [results("perf", hostile + mark).timing(100, hostile, grid=hostile).read() for mark in "AB"]
+    timed = [results("perf", hostile + mark).timing(100, hostile, grid=hostile) for mark in "AB"]
+    timed = [run.timing(9, hostile, seq=1, bytes=1000).read() for run in timed]
     return [verify.note(hostile, hostile).read(), *timed]

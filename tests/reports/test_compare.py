@@ -230,7 +230,7 @@ def test_different_devices_compare_hardware(results, printed):
     comparison = Comparison(old, new)
     text = " ".join(printed(print_comparison, comparison).split())
     assert (comparison.exit_status, comparison.timings) == (0, [])
-    assert "Large mine 100 2,000 90% baseline Small mine 400 500 50% 0.250×" in text
+    assert "Large mine 100 baseline 2,000 90% Small mine 400 0.250× 500 50%" in text
     assert "NO VERDICT" in text
     assert "1 case failed in the new run" in text
 

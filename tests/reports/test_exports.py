@@ -69,7 +69,8 @@ def test_markdown_keeps_users_text_as_text(hostile_runs, hostile, tmp_path):
     blocks = MarkdownIt("commonmark").enable("table").parse((tmp_path / "out.md").read_text("utf-8"))
     spans = [span for block in blocks for span in block.children or ()]
     assert {span.content for span in spans if span.type not in ("text", "strong_open", "strong_close")} == {
-        "<br>"
+        "<br>",
+        "verify -s standard",
     }
     shown = [
         part.content for part in (*spans, *blocks) if part.type in ("text", "fence") and "=1" in part.content

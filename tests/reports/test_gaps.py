@@ -66,7 +66,11 @@ def test_what_another_run_on_the_device_had_is_no_gap(results):
     stored = {"in another suite": ["the vast sizes of `-s limits`"], "needs a GPU": ["graph replay"]}
     verify = results().backend(not_tested=stored, file="a.py", never_ran=[7])
     perf = results("perf").backend(
-        not_tested={"in another suite": [STANDARD], "left out of this run": ["float16"]}
+        not_tested={
+            "in another suite": [STANDARD],
+            "left out of this run": ["float16"],
+            "not declared": ["backward"],
+        }
     )
     assert phrases(verify.row(), perf.timing(100)) == [
         "very large sizes: only in `verify -s standard`",

@@ -60,7 +60,7 @@ def test_a_kernel_that_failed_anywhere_is_not_recommended(results):
 def test_advice_says_whose_work_differed_and_what_it_rests_on(results):
     [line] = advice(results("perf").timing(100, "a").timing(200, "b", source="angles").read())
     assert line.endswith(
-        "The work was not the same: a differs from b in source. "
+        "The work is not the same: b computes cos and sin itself. "
         "Only the timed cases were checked, so run `rope-bench verify` first."
     )
 
@@ -81,8 +81,8 @@ def test_a_kernel_gains_nothing_from_workloads_that_its_rival_does_not_take(resu
     for seq in (2, 3, 4):
         run.timing(150, "broad", seq=seq).timing(900, "slow", seq=seq)
     assert choices(run) == [
-        " for whole sequences (rope in 1 of 3 workloads): narrow",
-        " for whole sequences (rope in 2 of 3 workloads): broad",
+        " for prefill (rope in 1 of 3 workloads): narrow",
+        " for prefill (rope in 2 of 3 workloads): broad",
     ]
 
 
@@ -90,8 +90,8 @@ def test_each_phase_and_chain_has_its_own_winner(results):
     run = results("perf").timing(1, "a", seq=1).timing(2, "b", seq=1).timing(9, "a").timing(8, "b")
     run.timing(20, "a", grid="normed", norm="head").timing(5, "b", grid="normed")
     assert choices(run) == [
-        " for decoding and whole sequences (norm + rope): a",
-        " for whole sequences (rope): b",
+        " for decoding and for prefill (norm + rope): a",
+        " for prefill (rope): b",
     ]
 
 
@@ -141,15 +141,49 @@ def test_cache_modes_and_devices_are_kept_apart(results, summary):
     first, second = advice(model, cold)
     assert first.startswith("Which to take: a.") and second.startswith("Which to take with --cache cold: b.")
     text = " ".join(summary(model, cold).split())
-    assert "model a 100" in text and "cold a 900" in text
+    assert "of 32 a 100" in text and "cold a 900" in text
 
 
 @pytest.mark.parametrize(("status", "why"), [("xfail", "has known failures"), ("fail", "failed in another")])
 def test_a_kernel_that_is_wrong_somewhere_is_not_recommended(results, status, why):
-    def run(*arguments):
-        return results(*arguments).backend("fast", source="one version").row("pass", "fast")
+    def run(*arguments, source="one version"):
+        return results(*arguments).backend("fast", source=source).row("pass", "fast")
 
     perf = run("perf").timing(100, "fast", seq=1).timing(200, "slow", seq=1).read()
-    said = advice(run().row(status, "fast", seq=1).read(), run().read(), perf)
-    assert said[0].startswith("Which to take: slow, the only one that passed in full.")
+    said = advice(run().row(status, "fast", seq=1).read(), run(source="another").read(), perf)
+    assert said[0].startswith("Which to take: any that passed")
     assert said[-1].startswith(f"fast is not recommended, as it {why}")
+
+
+def test_a_kernel_is_not_blamed_for_another_in_its_file(results):
+    run = results("perf").backend("a", source="one file").backend("b", source="one file")
+    assert choices(run.timing(100, "a").row("fail", "b").timing(200, "c")) == [": a"]
+
+
+def test_runs_on_one_device_make_one_kernel_unless_two_versions_meet(results):
+    def run(source, seq, time=100):
+        return (
+            results("perf")
+            .backend("a", source=source)
+            .timing(time, "a", seq=seq)
+            .timing(200, "b", seq=seq + 9)
+        )
+
+    def names(*runs):
+        return [kernel.name for kernel in Merged([run.read() for run in runs]).kernels]
+
+    assert names(run("v1", 2), run("v1", 3)) == ["a", "b"]
+    assert names(run("v1", 2), run("v2", 2))[::2] == ["a (run3.jsonl)", "a (run4.jsonl)"]
+    mixed = Merged([run("v1", 2).read(), run("v2", 3).read()])
+    assert [note.text for note in mixed.notes] == ["its results here come from 2 versions of its source"]
+
+
+def test_a_lead_counts_the_workloads_of_every_run_and_a_repeat_once(results):
+    def run(seq, time):
+        both = results("perf").backend("a", source="a").backend("b", source="b")
+        return both.timing(time, "a", seq=seq).timing(200, "b", seq=seq).read()
+
+    (line,) = advice(run(2, 100), run(3, 10), run(3, 100), run(3, 150))
+    assert line.startswith(
+        "Which to take: a. It is 2.00 times as fast as b, its closest rival, on the 2 work"
+    )

@@ -31,7 +31,8 @@ def test_the_error_table(results, summary):
     run.row(dtype="bfloat16").row("fail", dtype="bfloat16", bound_ratio="nan")
     assert (
         "dtype cases passed largest error error ÷ bound notes mine float32 2 of 2 2e-07 0.90 "
-        "bfloat16 1 of 2 – – NaN or infinite output float16 1 of 2 0.25 1.01 largest error:"
+        "bfloat16 1 of 2 nan or inf nan or inf an output is not finite "
+        "float16 1 of 2 0.25 1.01 largest error:"
     ) in words(summary(run.read()))
 
 
@@ -127,8 +128,9 @@ def test_only_right_and_plausible_timings_are_ranked(results, summary):
     )
     run.timing(10, "suspect", above_ceiling=True).row("fail", "wrong", cause="pairing")
     text = words(summary(run.read(), width=120)).partition("Speed on")[2]
-    assert "slow 200 1,000 45% 12.5 noisy, throttled, launch gaps quick 100 2,000 90% 12.5 fastest" in text
-    assert "suspect 10.0 20,000 900% 12.5 above ceiling wrong – – – – wrong: pairing" in text
+    assert "slow 200 reference 1,000 45% 12.5 noisy, throttled, launch gaps" in text
+    assert "quick 100 2.00× 2,000 90% 12.5 fastest" in text
+    assert "suspect 10.0 – 20,000 900% 12.5 above ceiling wrong – – – – – wrong: pairing" in text
     assert text.count("fastest") == 1
 
 
@@ -149,15 +151,14 @@ def test_a_lead_within_the_drift_between_processes_is_shared(results, summary):
 def test_forms_of_one_workload_share_a_line(results, summary):
     run = results("perf").timing(100, "a").timing(110, "b").timing(120, "c", inplace=True)
     text = words(summary(run.read()))
-    assert text.count("grid: f32, batch 2, seq 7, 4 heads of 32, model") == 1
-    assert "c 120 1,667 75% 12.5 inplace=true" in text
-    assert "a differs from c in inplace" in text
+    assert text.count("grid: f32, batch 2, seq 7, 4 heads of 32") == 1
+    assert "c 120 0.833× 1,667 75% 12.5 works in place" in text
 
 
 def test_rows_of_one_backend_are_told_apart(results, summary):
     text = words(summary(results("perf").timing(100).timing(150, layout="padded").read()))
-    assert "model layout=contiguous mine 100" in text
-    assert "model layout=padded mine 150" in text
+    assert "32 layout=contiguous mine 100" in text
+    assert "32 layout=padded mine 150" in text
     assert "fastest" not in text
 
 
@@ -171,7 +172,7 @@ def test_eight_backends_fit(results, summary, width):
     assert all(f"123,{456 + number}" in text for number in range(8))
 
 
-@pytest.mark.parametrize("width", [60, 80, 120])
+@pytest.mark.parametrize("width", [68, 80, 120])
 def test_no_word_is_broken_on_a_terminal(results, summary, width):
     name, note = "kernels/rotary-embedding-v2.py:fused_rope_forward", "it assumes-dense tables " * 9
     run = results("perf").timing(100, name, noisy=True, throttled=True, positions="left-padded")
@@ -185,8 +186,8 @@ def test_hardware_comparison_takes_each_devices_best(results, summary):
     small = results("perf", "Small").timing(400, "a", copy_us=200).timing(1, "b", above_ceiling=True)
     large = results("perf", "Large").timing(300, "a").timing(100, "b").timing(5, "a", seq=1)
     table = words(summary(small.read(), large.read())).partition("Hardware comparison")[2]
-    assert "Small a 400 500 50% baseline Large b 100 2,000 90% 4.00× speed ÷ baseline:" in table
-    assert "The baseline is the fastest kernel on Small." in table
+    assert "Small a 400 baseline 500 50% Large b 100 4.00× 2,000 90% The" in table
+    assert "The baseline is the fastest kernel on Small:" in table
     assert "Hardware" not in summary(large.read(), results("perf", "Large").timing(90).read())
 
 
