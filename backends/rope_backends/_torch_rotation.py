@@ -9,7 +9,7 @@ from rope_backends._operands import Operands, split_pairs
 
 def rotate_eagerly(o: Operands) -> None:
     wide = torch.float64 if o.q.dtype == torch.float64 else torch.float32
-    cos, sin = (table.to(wide) for table in _factors(o))
+    cos, sin = (table.to(wide) for table in factors_of(o))
     second_cos = cos if o.second_cos is None else o.second_cos.to(wide)
     second_sin = sin if o.second_sin is None else o.second_sin.to(wide)
     if o.conjugate:
@@ -26,7 +26,7 @@ def rotate_eagerly(o: Operands) -> None:
             out[..., :start], out[..., stop:] = x[..., :start], x[..., stop:]
 
 
-def _factors(o: Operands) -> tuple[torch.Tensor, torch.Tensor]:
+def factors_of(o: Operands) -> tuple[torch.Tensor, torch.Tensor]:
     """cos and sin, broadcastable to [batch, seq, heads, pairs]."""
     if o.positions is None:
         positions = torch.arange(o.q.shape[1], device=o.q.device)[None, :, None, None]

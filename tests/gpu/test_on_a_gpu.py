@@ -66,7 +66,7 @@ def test_the_old_entry_point_refuses_tables_that_do_not_broadcast():
 
 @pytest.mark.parametrize("example", ["llama.py", "qwen3.py"])
 def test_the_cuda_kernels_serve_a_model(example):
-    done = subprocess.run([sys.executable, EXAMPLES / example, "cuda"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, EXAMPLES / example], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
