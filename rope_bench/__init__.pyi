@@ -1,5 +1,7 @@
+from ._api import check as check
 from ._api import inspect as inspect
 from ._api import inspect_model as inspect_model
+from ._api import load_brief as load_brief
 from ._api import load_results as load_results
 from ._api import perf as perf
 from ._api import verify as verify
@@ -20,4 +22,5 @@ from ._errors import Unavailable as Unavailable
 from ._errors import Unsupported as Unsupported
 from ._errors import UsageError as UsageError
 from ._pytest import as_tests as as_tests
+from ._reports.brief import Brief as Brief
 from ._version import __version__ as __version__

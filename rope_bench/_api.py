@@ -17,9 +17,21 @@ from rope_bench._cases.spelling import spelled_axes
 from rope_bench._devices import DEFAULT_CACHE
 from rope_bench._errors import Unavailable, UsageError
 from rope_bench._reports.answers import answer_of
+from rope_bench._reports.brief import Brief
+from rope_bench._reports.briefing import brief_of
+from rope_bench._reports.merged import Merged
 from rope_bench._reports.verdict import missing_rows, verdict_of
 from rope_bench._results.reading import flat_rows, read_run
-from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, AnyPath, request_for
+from rope_bench._runs.gate import execute_in_turn
+from rope_bench._runs.request import (
+    DEFAULT_SECONDS,
+    DEFAULT_TIMEOUT,
+    AnyPath,
+    Request,
+    request_for,
+    timing_after,
+    timing_path,
+)
 from rope_bench._runs.run import execute
 
 
@@ -63,6 +75,41 @@ def perf(
 ) -> pd.DataFrame:
     """Check and time each workload, and return one row for each. The arguments are those of `verify`."""
     return _run("perf", **locals())
+
+
+def check(
+    *backends: object,
+    suite: AnyPath | Sequence[AnyPath] = (),
+    model: ModelSource | None = None,
+    declare: str | None = None,
+    axes: Mapping[str, object] | None = None,
+    perf: bool = False,
+    workload: AnyPath | Sequence[AnyPath] = (),
+    device: str | None = None,
+    arithmetic: str | None = None,
+    angles: str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    max_failures: int | None = None,
+    isolate: bool = True,
+    known_failures: AnyPath | None = None,
+    out: AnyPath | None = None,
+) -> Brief:
+    """As `verify`, but return the object of `--json`. `perf` or `workload` then times those that passed.
+
+    Only bad input raises: a kernel that cannot run gives an exit status of 3.
+    """
+    return _checked(**locals())
+
+
+def _checked(perf: bool, workload: Any, out: AnyPath | None, **given: Any) -> Brief:
+    request = _request("verify", **given)
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [(request, path := Path(out) if out else Path(folder, "run.jsonl"))]
+        if perf or workload:
+            models, settings = _models(given["model"]), spelled_axes(given["axes"] or {})
+            runs.append((timing_after(request, _several(workload), models, settings), timing_path(path)))
+        merged = execute_in_turn(runs)
+    return brief_of(merged, [path for _, path in runs[: len(merged.files)]] if out else ())
 
 
 def inspect(
@@ -131,20 +178,36 @@ def load_results(*paths: AnyPath, partial: bool = False) -> pd.DataFrame:
     return flat_rows(runs)
 
 
-def _run(
-    command: Command, backends: Any, suite: Any, model: Any, axes: Any, out: AnyPath | None, **options: Any
-) -> pd.DataFrame:
+def load_brief(*paths: AnyPath) -> Brief:
+    """The object that `rope-bench report --json` gives for these stored runs."""
+    if not paths:
+        raise UsageError("load_brief needs at least one results file")
+    files = list(map(Path, paths))
+    return brief_of(Merged(list(map(read_run, files))), files)
+
+
+def _several(given: Any) -> Any:
+    return [given] if isinstance(given, str | PathLike) else given
+
+
+def _models(model: ModelSource | None) -> list[ModelSource]:
+    return [] if model is None else [model]
+
+
+def _request(command: Command, backends: Any, suite: Any, model: Any, axes: Any, **options: Any) -> Request:
     if loading_kernel.get():
         raise UsageError(
             f"a kernel's module calls rope_bench.{command} when it is imported; "
             'put the call under `if __name__ == "__main__":`'
         )
-    suites = [suite] if isinstance(suite, str | PathLike) else suite
     flat = [one for given in backends for one in (given if isinstance(given, list | tuple) else [given])]
     if backends and not flat:
         raise UsageError("the list of backends is empty")
-    models = [] if model is None else [model]
-    request = request_for(command, flat, suites, models, spelled_axes(axes or {}), **options)
+    return request_for(command, flat, _several(suite), _models(model), spelled_axes(axes or {}), **options)
+
+
+def _run(command: Command, out: AnyPath | None, **given: Any) -> pd.DataFrame:
+    request = _request(command, **given)
     with tempfile.TemporaryDirectory() as folder:
         execute(request, path := Path(out) if out else Path(folder, "run.jsonl"))
         run = read_run(path)

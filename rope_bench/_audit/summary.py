@@ -1,32 +1,68 @@
 """What an audit found, as a table and in totals."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from rich.console import Console
 
 from rope_bench._audit.running import Audited
-from rope_bench._reports.console import print_table, say, say_line
+from rope_bench._reports.brief import Brief, Fault
+from rope_bench._reports.brief_terminal import print_headline
+from rope_bench._reports.console import print_table, say, say_item
 from rope_bench._reports.table import Cell, Group, Table
+from rope_bench._reports.text import joined
+from rope_bench._results.reading import grouped_by
 
 _ALLCLOSE = (
     "allclose: whether allclose(atol=1e-2, rtol=1e-2) against the oracle rejects a wrong result on any "
     "of the suite's cases, given the same tensors. An exception or a crash counts for it; the rejection "
     "of an element that is within the bound does not."
 )
+_NAMED = 6
 
 
-def print_audit(console: Console, results: Sequence[Audited]) -> int:
-    """Returns the exit status."""
-    print_table(console, _table(results))
-    console.print()
-    for line in _remarks(results):
-        say(console, line)
-    ran = [result for result in results if not result.not_run]
+def print_audit(console: Console, results: Sequence[Audited], details: bool) -> Brief:
+    brief = _brief(results)
+    print_headline(console, brief)
+    for fault in brief.faults:
+        if fault.status not in ("caught", "not run") or (details and fault.status == "not run"):
+            say_item(console, fault.summary, f"{fault.status}: {fault.name}: ")
+    if details:
+        print_table(console, _table(results))
+        return brief
+    idle = (fault for fault in brief.faults if fault.status == "not run")
+    for why, faults in grouped_by(idle, lambda fault: fault.summary).items():
+        rest = f"and {len(faults) - _NAMED} more" if faults[_NAMED:] else ""
+        say_item(console, why, f"not run: {joined(*(fault.name for fault in faults[:_NAMED]), rest)}: ")
+    say(console, "--details lists every planted fault.", "dim")
+    return brief
+
+
+def _brief(results: Sequence[Audited]) -> Brief:
+    faults, ran = list(map(_fault, results)), [result for result in results if not result.not_run]
     status, word = (0, "PASSED") if ran else (3, "NOTHING RAN")
-    if any(result.named != result.fault.cause or result.false_alarm for result in ran):
+    if any(fault.status not in ("caught", "not run") for fault in faults):
         status, word = 1, "FAILED"
-    say_line(console, f"{word}: {_totals(ran, len(results))}", "bold red" if status else "bold green")
-    return status
+    return Brief(exit_status=status, headline=f"{word}: {_totals(ran, len(results))}", faults=faults)
+
+
+def _fault(result: Audited) -> Fault:
+    planted, troubles = result.fault, dict[Any, str]()
+    if result.not_run:
+        troubles["not run"] = result.not_run
+    elif not result.named:
+        hint = " (it shows only on cases like those of `limits`)" if planted.limits else ""
+        troubles["missed"] = planted.description + hint
+    elif result.named != planted.cause:
+        troubles["wrong cause"] = f"it was called {result.named}, but is {planted.cause}"
+    if result.false_alarm:
+        troubles["false alarm"] = f"its correct twin {planted.twin} failed: {result.false_alarm}"
+    return Fault(
+        name=planted.name,
+        status=next(iter(troubles), "caught"),
+        summary="; ".join(troubles.values()),
+        allclose_catches=result.allclose_catches,
+    )
 
 
 def _table(results: Sequence[Audited]) -> Table:
@@ -51,14 +87,6 @@ def _row(result: Audited) -> list[Cell]:
         Cell(result.named or "", "plain" if result.named == fault.cause else "bad"),
         Cell("caught") if result.allclose_catches else Cell("missed", "warn"),
     ]
-
-
-def _remarks(results: Sequence[Audited]) -> list[str]:
-    lines = [f"not run: {r.fault.name}: {r.not_run}" for r in results if r.not_run]
-    for fault in (result.fault for result in results if not (result.not_run or result.named)):
-        hint = " (it shows only on cases like those of `limits`)" if fault.limits else ""
-        lines.append(f"missed: {fault.name}: {fault.description}{hint}")
-    return lines + [f"false alarm: {r.fault.twin}: {r.false_alarm}" for r in results if r.false_alarm]
 
 
 def _totals(ran: Sequence[Audited], count: int) -> str:

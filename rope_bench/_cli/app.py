@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from rope_bench._cli import inspecting, listing, reporting, running
+from rope_bench._cli.answering import OWN_FAULT
 from rope_bench._errors import HarnessFault, UsageError
 from rope_bench._reports.console import Terminal, say_line
 from rope_bench._version import __version__
@@ -76,5 +77,5 @@ def main() -> None:
         sys.exit(2)
     except Exception as error:
         print(error if isinstance(error, HarnessFault) else traceback.format_exc(), file=sys.stderr)
-        say_line(errors, "error: rope-bench itself failed. This says nothing about the kernel.", "red")
+        say_line(errors, f"error: {OWN_FAULT}", "red")
         sys.exit(4)

@@ -1,7 +1,7 @@
 """`inspect` and `inspect-model`. torch is imported inside them, so that `--help` stays quick."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -10,9 +10,11 @@ from typing import Annotated, Any
 import typer
 
 from rope_bench._cli import options
-from rope_bench._cli.reporting import present
+from rope_bench._cli.answering import answer
+from rope_bench._cli.reporting import present, read_whole
 from rope_bench._errors import Unavailable, UsageError
-from rope_bench._reports.console import Terminal, say_line, say_unwrapped
+from rope_bench._reports.brief import Brief
+from rope_bench._reports.console import Terminal, say_line
 from rope_bench._reports.saving import new_results_path, refuse_bad_exports
 
 _BEFORE = "q or k before its rotation: npy, npz, safetensors, torch or bare bytes. FILE:NAME picks one."
@@ -45,29 +47,26 @@ def inspect(
     html: options.Html = None,
     markdown: options.Markdown = None,
     junit: options.Junit = None,
+    json: options.Json = None,
+    details: options.Details = False,
 ) -> None:
     """Judge a dump of q or k against a model's RoPE, or with no model, say which RoPE it is."""
     from rope_bench._recordings.files import Raw, file_and_key
     from rope_bench._recordings.of_dumps import inspect_dump
 
-    sizes = re.split(r"[\s,x×]+", shape.strip("[]() ,")) if shape else []
-    if not all(size.isdecimal() for size in sizes):
-        raise UsageError(f"--shape takes sizes, as in 1,512,32,128, not {shape!r}")
-    first = int(positions) if positions and re.fullmatch(r"[-+]?\d{1,18}", positions) else positions
-    raw = Raw(list(map(int, sizes)), dtype or "")
-    find = partial(
-        inspect_dump,
-        before,
-        after,
-        positions=first,
-        model=model,
-        order=order,
-        part=part,
-        head_dim=head_dim,
-        raw=raw,
-    )
+    def find() -> Any:
+        sizes = re.split(r"[\s,x×]+", shape.strip("[]() ,")) if shape else []
+        if not all(size.isdecimal() for size in sizes):
+            raise UsageError(f"--shape takes sizes, as in 1,512,32,128, not {shape!r}")
+        first = int(positions) if positions and re.fullmatch(r"[-+]?\d{1,18}", positions) else positions
+        raw = Raw(list(map(int, sizes)), dtype or "")
+        return inspect_dump(
+            before, after, positions=first, model=model, order=order, part=part, head_dim=head_dim, raw=raw
+        )
+
     inputs = [file_and_key(name)[0] for name in (before, after, positions, model) if name]
-    _run(find, inputs, out, {"csv": csv, "html": html, "markdown": markdown, "junit": junit})
+    exports = {"csv": csv, "html": html, "markdown": markdown, "junit": junit}
+    answer(json, partial(_run, find, inputs, out, exports, json, details))
 
 
 def inspect_model(
@@ -84,34 +83,37 @@ def inspect_model(
     html: options.Html = None,
     markdown: options.Markdown = None,
     junit: options.Junit = None,
+    json: options.Json = None,
+    details: options.Details = False,
 ) -> None:
     """Check that a torch model rotates as its config says, in every layer and each kind of use."""
     from rope_bench._recordings.loading import load_model
     from rope_bench._recordings.of_models import inspect_live
 
-    try:
-        _run(
-            lambda: inspect_live(load_model(model, dtype, device), config, model),
-            [],
-            out,
-            {"csv": csv, "html": html, "markdown": markdown, "junit": junit},
-        )
-    except Unavailable as error:
-        if isinstance(error, UsageError):
-            raise
-        say_line(Terminal(stderr=True), f"error: {error}", "red")
-        raise typer.Exit(3) from None
+    def find() -> Any:
+        return inspect_live(load_model(model, dtype, device), config, model)
+
+    exports = {"csv": csv, "html": html, "markdown": markdown, "junit": junit}
+    answer(json, partial(_run, find, [], out, exports, json, details))
 
 
 def _run(
-    find: Callable[[], Any], inputs: list[Path], out: Path | None, exports: Mapping[str, Path | None]
-) -> None:
+    find: Callable[[], Any],
+    inputs: list[Path],
+    out: Path | None,
+    exports: dict[str, Path | None],
+    json: Path | None,
+    details: bool,
+) -> Brief:
     from rope_bench._runs.inspection import store
 
     with nullcontext(out) if out else new_results_path("inspect", (1, 1)) as path:
-        refuse_bad_exports([path, *inputs], exports)
-        store(find, path)
-    try:
-        present([path], exports, whole=True)
-    finally:
-        say_unwrapped(Terminal(), f"Results: {path}", "dim")
+        refuse_bad_exports([path, *inputs], exports | {"json": json})
+        try:
+            store(find, path)
+        except UsageError:
+            raise
+        except Unavailable as error:
+            say_line(Terminal(stderr=True), headline := f"error: {error}", "red")
+            return Brief(exit_status=3, headline=headline)
+    return present(read_whole([path]), [path], exports, details)

@@ -33,6 +33,9 @@ MODEL = "A config.json, params.json or GGUF file, a model's folder or a Hugging 
 _DEVICE = f"{KINDS_IN_WORDS}; for OpenCL also a number or part of a name."
 _NO_ISOLATE = "Run kernels in this process, for a debugger or to see their prints."
 _CACHE = "model: the caches are as in a layer of a model. cold: all data starts in memory."
+_PERF = "Then time the kernels that passed, as perf would with the same --model and --set."
+_WORKLOAD = "Time this instead: a suite, or a case as in 'batch=1 seq=2048'. Implies --perf. Repeatable."
+_JSON = "The verdict, findings and times, for a program. - is the standard output."
 
 Backends = Annotated[_Texts, _what("--backend -b [LABEL=]BACKEND", _BACKEND)]
 Declare = Annotated[_Texts, _what("--declare OPTIONS", _DECLARE)]
@@ -43,6 +46,8 @@ Cases = Annotated[
     _Texts, _what("--case CASE", "One case, as a finding prints it, or by its id in the suite.")
 ]
 Shard = Annotated[_Text, _what("--shard I/N", "Run part I of N, from 1.")]
+Perf = Annotated[bool, _what("--perf", _PERF)]
+Workloads = Annotated[_Texts, _what("--workload SUITE|CASE", _WORKLOAD)]
 
 Arithmetic = Annotated[_Text, _how("--arithmetic wide|native", "Override the declared contract.")]
 Angles = Annotated[_Text, _how("--angles exact|float32|fast", "Override the declared contract.")]
@@ -56,6 +61,8 @@ KnownFailures = Annotated[_File, _how("--known-failures FILE", "Failures to repo
 Cache = Annotated[str, _how("--cache model|cold", _CACHE)]
 Seconds = Annotated[float, _how("--seconds SECONDS", "The longest sampling of one workload on one backend.")]
 
+Details = Annotated[bool, _output("--details", "Print all the tables, and not just the answer.")]
+Json = Annotated[_File, _output("--json FILE", _JSON)]
 Out = Annotated[_File, _output("--out FILE.jsonl", "The results file. Default: a new one in results/.")]
 Resume = Annotated[bool, _output("--resume", "Finish the interrupted run that --out holds.")]
 Csv = Annotated[_File, _output("--csv FILE", "Every row, one value a cell.")]

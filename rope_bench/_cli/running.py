@@ -4,25 +4,38 @@ import logging
 import shlex
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from rope_bench._cases.selection import Command, Selection, parse_settings, select
 from rope_bench._cli import options
+from rope_bench._cli.answering import answer
 from rope_bench._cli.reporting import present
 from rope_bench._devices import DEFAULT_CACHE
 from rope_bench._errors import UsageError
 from rope_bench._paths import typed_path
+from rope_bench._reports.brief import Brief
 from rope_bench._reports.console import Terminal, say, say_unwrapped
 from rope_bench._reports.saving import new_results_path, refuse_bad_exports
 from rope_bench._reports.text import one_line
-from rope_bench._runs.request import DEFAULT_SECONDS, DEFAULT_TIMEOUT, Request, request_for
+from rope_bench._runs.request import (
+    DEFAULT_SECONDS,
+    DEFAULT_TIMEOUT,
+    Request,
+    request_for,
+    timing_after,
+    timing_path,
+)
 from rope_bench._stages.explanation import TRACE
 from rope_bench._wording import counted
 from rope_bench._workers.forkserver import fork_server
+
+if TYPE_CHECKING:
+    from rope_bench._reports.merged import Merged
 
 _Faults = Annotated[list[str] | None, typer.Argument(metavar="[FAULT]...", help="Only these faults.")]
 _Failures = Annotated[int, typer.Option("--max-failures", metavar="N", help="Stop a fault after N failures.")]
@@ -37,6 +50,8 @@ def verify(
     settings: options.Settings = None,
     cases: options.Cases = None,
     shard: options.Shard = None,
+    timed: options.Perf = False,
+    workloads: options.Workloads = None,
     device: options.Device = None,
     arithmetic: options.Arithmetic = None,
     angles: options.Angles = None,
@@ -52,9 +67,11 @@ def verify(
     html: options.Html = None,
     markdown: options.Markdown = None,
     junit: options.Junit = None,
+    json: options.Json = None,
+    details: options.Details = False,
 ) -> None:
     """Check kernels against the float64 oracle, and say why they fail. The default suite is `standard`."""
-    _run("verify", **locals())
+    answer(json, partial(_run, "verify", **locals()))
 
 
 def perf(
@@ -81,46 +98,55 @@ def perf(
     html: options.Html = None,
     markdown: options.Markdown = None,
     junit: options.Junit = None,
+    json: options.Json = None,
+    details: options.Details = False,
 ) -> None:
     """Check, then time, kernels against a copy of the same bytes. The default suite is `workloads`."""
-    _run("perf", **locals())
+    answer(json, partial(_run, "perf", **locals()))
 
 
-def _run(command: Command, out: Path | None, resume: bool, verbose: bool, **given: Any) -> None:
+def _run(
+    command: Command, out: Path | None, resume: bool, verbose: bool, details: bool, **given: Any
+) -> Brief:
     if verbose:
         TRACE.setLevel(logging.DEBUG)
         TRACE.handlers = [logging.StreamHandler()]
     if resume and not out:
         raise UsageError("--resume needs --out, the results file to finish")
     exports = {name: given.pop(name) for name in ("csv", "markdown", "junit", "html")}
+    json, timed, workloads = given.pop("json"), given.pop("timed", False), given.pop("workloads", None) or ()
     given |= {name: given[name] or () for name in ("backends", "suites", "models", "settings", "cases")}
     given |= {"settings": parse_settings(given["settings"]), "isolate": not given.pop("no_isolate")}
     given["declare"] = " ".join(given["declare"] or ())
     request = request_for(command, **given)
-    named = filter(None, (*given["suites"], *given["models"], given["known_failures"]))
+    timing = (
+        timing_after(request, workloads, given["models"], given["settings"]) if timed or workloads else None
+    )
+    named = filter(None, (*given["suites"], *workloads, *given["models"], given["known_failures"]))
     inputs = [*(typed_path(str(name)) for name in named), *(spec.file for spec in request.specs if spec.file)]
     with nullcontext(out) if out else new_results_path(command, request.shard) as path:
-        refuse_bad_exports([path, *inputs], exports)
-        _execute(request, path, resume)
-    present([path], exports, whole=False)
+        runs = [(request, path), (timing, timing_path(path, resume))] if timing else [(request, path)]
+        files = [file for _, file in runs]
+        refuse_bad_exports([*files, *inputs], exports | {"json": json})
+        merged = _execute(runs, resume)
+    return present(merged, files[: len(merged.files)], exports, details)
 
 
-def _execute(request: Request, path: Path, resume: bool) -> None:
-    console, progress = Terminal(), RunProgress()
+def _execute(runs: list[tuple[Request, Path]], resume: bool) -> "Merged":
+    console, progress, (request, path) = Terminal(), RunProgress(), runs[0]
     for remark in request.selection.remarks:
         say(console, remark)
     try:
         with fork_server(request.isolate) as server, progress.bars:
             # pandas loads here, while the fork server is loading torch.
-            from rope_bench._runs.run import execute
+            from rope_bench._runs.gate import execute_in_turn
 
-            execute(request, path, resume, progress, server)
+            return execute_in_turn(runs, resume, progress, server)
     except KeyboardInterrupt:
         if path.exists() and path.stat().st_size:
             flags = shlex.join(["--out", str(path), "--resume"])
             say_unwrapped(console, f"Interrupted. The finished rows are in {path}; {flags} finishes the run.")
         raise
-    say_unwrapped(console, f"Results: {path}", "dim")
 
 
 def audit(
@@ -131,24 +157,29 @@ def audit(
     max_failures: _Failures = 3,
     jobs: options.Jobs = None,
     allclose: _Allclose = True,
+    json: options.Json = None,
+    details: options.Details = False,
 ) -> None:
     """Run a suite against the planted faults. The default is `standard`, and `limits` for faults of size."""
     from rope_bench._audit import running, summary
 
-    faults = running.planted_faults(names or ())
-    request = Request(
-        command="verify",
-        specs=(),
-        selection=select("verify", suites) if suites else Selection([], []),
-        device=device,
-        timeout=timeout,
-        max_failures=max_failures,
-        jobs=jobs,
-    )
-    with RunProgress().bars as bars:
-        bar = bars.add_task("faults", total=len(faults), failures="")
-        results = running.audit(request, faults, allclose, lambda _: bars.advance(bar))
-    raise typer.Exit(summary.print_audit(Terminal(), results))
+    def work() -> Brief:
+        faults = running.planted_faults(names or ())
+        request = Request(
+            command="verify",
+            specs=(),
+            selection=select("verify", suites) if suites else Selection([], []),
+            device=device,
+            timeout=timeout,
+            max_failures=max_failures,
+            jobs=jobs,
+        )
+        with RunProgress().bars as bars:
+            bar = bars.add_task("faults", total=len(faults), failures="")
+            results = running.audit(request, faults, allclose, lambda _: bars.advance(bar))
+        return summary.print_audit(Terminal(), results, details)
+
+    answer(json, work)
 
 
 class RunProgress:

@@ -14,7 +14,7 @@ from rope_bench._reports.console import STYLES, print_table, say, say_line
 from rope_bench._reports.significance import Change
 from rope_bench._reports.speed import timing_flags, workload_name
 from rope_bench._reports.table import Cell, Group, Table, Tone, tone_of
-from rope_bench._reports.text import ABSENT, error_size, joined, measure, one_line
+from rope_bench._reports.text import ABSENT, error_size, joined, measure, one_line, percent_change
 from rope_bench._results.reading import grouped_by
 from rope_bench._results.records import FAILING
 
@@ -100,18 +100,16 @@ def _timing_table(comparison: Comparison) -> Table:
 
 
 def _timing(row: Any, change: Change, ambiguous: bool) -> list[Cell]:
-    span = ABSENT if math.isnan(change.low) else f"{_percent(change.low)} to {_percent(change.high)}"
+    span = (
+        ABSENT if math.isnan(change.low) else f"{percent_change(change.low)} to {percent_change(change.high)}"
+    )
     flags = [flag for flag in timing_flags(row) if flag != "noisy" or change.outcome != "too noisy"]
     tone = "warn" if row.above_ceiling and change.outcome == "faster" else _TONES[change.outcome]
     return [
         Cell(row.backend, detail=row.case.rpartition("-")[2] if ambiguous else ""),
         Cell(measure(row.time_us_old)),
         Cell(measure(row.time_us)),
-        Cell(_percent(row.time_us / row.time_us_old) if row.time_us_old > 0 else ABSENT),
+        Cell(percent_change(row.time_us / row.time_us_old) if row.time_us_old > 0 else ABSENT),
         Cell(span),
         Cell(change.outcome, tone, joined(change.remark, *flags)),
     ]
-
-
-def _percent(ratio: float) -> str:
-    return f"{ratio - 1:+.1%}" if abs(ratio - 1) < 0.1 else f"{ratio - 1:+.0%}"

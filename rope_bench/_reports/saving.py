@@ -17,9 +17,17 @@ from rope_bench._errors import UsageError, writing_to
 _STARTS = {
     "csv": rb"backend,device,case,grid,ordinal,status,",
     "html": rb"(?s)\s*<!doctype html>.*<title>rope-bench ",
+    "json": rb'\{\s*"rope_bench": ?"[^"]*",\s*"exit_status":',
     "markdown": rb"## rope-bench [A-Z]{2}",
     "junit": rb'<\?xml [^>]*>\s*<testsuites name="rope-bench"',
 }
+STANDARD_OUTPUT = Path("-")
+
+
+class NamedTwice(UsageError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is named twice; each output needs a file of its own")
+        self.path = path
 
 
 @contextlib.contextmanager
@@ -52,12 +60,12 @@ def refuse_bad_exports(kept: Sequence[Path], exports: Mapping[str, Path | None])
     # Unlike Path.resolve, realpath leaves a loop of links for the write to report.
     taken = set(map(os.path.realpath, kept))
     for kind, path in exports.items():
-        if path is None:
+        if path is None or (kind, path) == ("json", STANDARD_OUTPUT):
             continue
-        if path == Path("-"):
+        if path == STANDARD_OUTPUT:
             raise UsageError(f"--{kind} takes a file; for the standard output, give /dev/stdout")
         if (real := os.path.realpath(path)) in taken:
-            raise UsageError(f"{path} is named twice; each output needs a file of its own")
+            raise NamedTwice(path)
         taken.add(real)
         refuse_bad_place(kind, path)
 

@@ -1,4 +1,4 @@
-"""The summary that ends a run."""
+"""All the tables of a run, for `--details`, and the answers of `inspect`."""
 
 from rich.console import Console
 
@@ -13,7 +13,7 @@ from rope_bench._results.records import FindingRecord
 
 def print_summary(console: Console, merged: Merged) -> None:
     if merged.answers:
-        _print_answers(console, merged)
+        print_answers(console, merged, details=True)
         return
     summary = summary_of(merged)
     _print_standings(console, "Summary", summary)
@@ -29,7 +29,7 @@ def print_summary(console: Console, merged: Merged) -> None:
     say_line(console, merged.verdict.headline, f"bold {STYLES[merged.verdict.tone]}")
 
 
-def _print_answers(console: Console, merged: Merged) -> None:
+def print_answers(console: Console, merged: Merged, details: bool) -> None:
     for answer in merged.answers:
         say_line(console, one_line(answer.headline), f"bold {STYLES[answer.tone]}")
         for cause, sentence, facts in answer.mistakes:
@@ -40,7 +40,8 @@ def _print_answers(console: Console, merged: Merged) -> None:
             say_item(console, line)
             if answer.config and not number:
                 say_unwrapped(console, answer.config, "cyan", indent=4)
-        print_table(console, answer.uses)
+        if details:
+            print_table(console, answer.uses)
         if answer.remarks:
             heading(console, "Notes")
         for line in answer.remarks:

@@ -50,6 +50,10 @@ def ratio(value: float) -> str:
     return measure(max(value, 1.01)) if value > 1 else f"{value:.2f}"
 
 
+def percent_change(ratio: float) -> str:
+    return f"{ratio - 1:+.1%}" if abs(ratio - 1) < 0.1 else f"{ratio - 1:+.0%}"
+
+
 def joined(*parts: str, by: str = ", ") -> str:
     """Those that are not empty."""
     return by.join(filter(None, parts))

@@ -15,6 +15,7 @@ from rope_bench._cases.model_source import ModelSource
 from rope_bench._cases.selection import Command, Selection, select
 from rope_bench._devices import CACHES, DEFAULT_CACHE
 from rope_bench._errors import UsageError
+from rope_bench._paths import is_file, typed_path
 from rope_bench._results.records import METHOD
 from rope_bench._runs.known_failures import KnownFailures
 from rope_reference._bound import Angles, Arithmetic
@@ -94,6 +95,28 @@ def request_for(
     if known_failures:
         options["known_failures"] = KnownFailures.load(Path(known_failures))
     return Request(command=command, specs=specs, selection=selection, **options)
+
+
+def timing_after(
+    verify: Request, workloads: Sequence[AnyPath], models: Sequence[ModelSource], settings: Axes
+) -> Request:
+    """What `perf` would time with those models and settings; or else `workloads`: suites, or single cases."""
+    if verify.shard[1] > 1:
+        raise UsageError("a shard cannot show that a kernel passes, so it cannot go on to time it")
+    cases = [str(text) for text in workloads if "=" in str(text) and not is_file(typed_path(str(text)))]
+    suites = [name for name in workloads if name not in cases]
+    if suites and cases:
+        raise UsageError("the workloads are either suites or cases that are spelled out, not both")
+    selection = select("perf", suites, cases=cases) if workloads else select("perf", (), models, settings)
+    return replace(verify, command="perf", selection=selection)
+
+
+def timing_path(verified: Path, resume: bool = False) -> Path:
+    """Beside the results of `verify`. One that is taken is refused now, before that run spends its time."""
+    path = verified.parent / f"{verified.stem}-perf{verified.suffix}"
+    if is_file(path) and path.stat().st_size and not resume:
+        raise UsageError(f"{path}, where the times would go, already exists; choose another --out")
+    return path
 
 
 def _parse_shard(text: str | None) -> tuple[int, int]:

@@ -3,8 +3,10 @@
 multiprocessing's own fork server would re-run a user's script that has no main guard.
 """
 
+import atexit
 import contextlib
 import gc
+import importlib
 import os
 import signal
 import socket
@@ -40,6 +42,7 @@ class ForkServer:
     def __init__(self) -> None:
         self._lock, self.closed = threading.Lock(), False
         self._folder, self._workers, self._orphans = Path.cwd(), set[int](), set[int]()
+        self.surroundings = _surroundings()
         self._start()
 
     def _start(self) -> None:
@@ -112,14 +115,43 @@ class ForkServer:
         self._socket.close()
 
 
+def _surroundings() -> object:
+    """What a server takes from this process when it starts, and hands on to its workers."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    return Path.cwd(), Path().stat().st_ino, [*sys.path], dict(os.environ), cores
+
+
+# The last run's server waits here for the next run, which then need not import torch.
+_idle: list[ForkServer] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+@atexit.register
+def _close_idle() -> None:
+    while _idle:
+        _idle.pop().close()
+
+
 @contextlib.contextmanager
 def fork_server(isolate: bool = True, running: ForkServer | None = None) -> Iterator[ForkServer | None]:
-    """A server for as long as the block lasts, unless one is running already or none is wanted."""
+    """A server for this block alone, unless one is running already or none is wanted."""
     if running or not isolate:
         yield running
-    else:
-        with contextlib.closing(ForkServer()) as server:
-            yield server
+        return
+    try:
+        server = _idle.pop()
+    except IndexError:
+        server = ForkServer()
+    if server.surroundings != _surroundings():
+        server.close()
+        server = ForkServer()
+    try:
+        yield server
+    except BaseException:
+        server.close()  # which ends its workers
+        raise
+    _close_idle()
+    _idle.append(server)
 
 
 def _packed(number: int) -> bytes:
@@ -149,6 +181,7 @@ def serve(descriptor: int) -> None:
                     os.dup2(log, 1)
                     os.dup2(log, 2)
                     os.set_inheritable(connection, False)
+                    importlib.invalidate_caches()  # a kernel's file may be newer than this server
                     serve_requests(Connection(connection))
                 finally:
                     os._exit(1)

@@ -1,0 +1,70 @@
+"""How a command with a verdict ends: its brief as JSON, if that was asked for, and its exit status."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+
+from rope_bench._errors import UsageError, writing_to
+from rope_bench._reports.brief import Brief
+from rope_bench._reports.saving import STANDARD_OUTPUT, NamedTwice, refuse_bad_place, saved
+
+OWN_FAULT = "rope-bench itself failed. This says nothing about the kernel."
+
+
+def answer(json: Path | None, work: Callable[[], Brief]) -> NoReturn:
+    """An error is answered too, so that no program reads an earlier run's verdict in its place."""
+    write = _writer(json)
+    try:
+        brief = work()
+    except (Exception, KeyboardInterrupt) as error:
+        if not (isinstance(error, NamedTwice) and error.path == json):
+            with contextlib.suppress(UsageError):
+                write(_brief_of_error(error))
+        raise
+    write(brief)
+    raise typer.Exit(brief.exit_status)
+
+
+def _brief_of_error(error: BaseException) -> Brief:
+    if isinstance(error, KeyboardInterrupt):
+        return Brief(exit_status=130, headline="INTERRUPTED")
+    if isinstance(error, UsageError):
+        return Brief(exit_status=2, headline=f"error: {error}")
+    return Brief(exit_status=4, headline=f"error: {OWN_FAULT}")
+
+
+def _writer(path: Path | None) -> Callable[[Brief], None]:
+    if path is None:
+        return lambda _: None
+    if path == STANDARD_OUTPUT:
+        return _take_standard_output()
+    refuse_bad_place("json", path)
+
+    def write(brief: Brief) -> None:
+        with saved("json", path) as file:
+            file.write(brief.to_json())
+
+    return write
+
+
+def _take_standard_output() -> Callable[[Brief], None]:
+    """All else goes to the standard error, for good: a kernel's C code may print as the process ends."""
+    with writing_to("the standard output"):
+        descriptor = os.dup(1)
+        os.dup2(2, 1)
+    sys.stdout = sys.stderr
+
+    def write(brief: Brief) -> None:
+        with (
+            writing_to("the standard output"),
+            contextlib.suppress(BrokenPipeError),
+            open(descriptor, "w", encoding="ascii") as file,  # noqa: PTH123
+        ):
+            file.write(brief.to_json())
+
+    return write
