@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from importlib import resources
@@ -63,7 +64,7 @@ def test_an_audit_of_a_users_suite(tmp_path, monkeypatch):
     suite = tmp_path / "mine.toml"
     suite.write_text('[[grid]]\ndtype = ["float32", "bfloat16"]\nconjugate = true\n')
     faults = ["sine-flipped", "store-truncated", "sine-negated-in-place", "start-ignored", "triton-grid-axis"]
-    arguments = ["audit", "-s", str(suite), "--device", "cpu", *faults]
+    arguments = ["audit", "-s", str(suite), "--device", "cpu", "--details", "--json", "audit.json", *faults]
     result = CliRunner().invoke(app, arguments, env={"COLUMNS": "160"})
     rows = {words[0]: words[1:] for line in result.stdout.splitlines() if (words := line.split())}
     assert rows["sine-flipped"] == ["caught", "direction", "direction", "caught"]
@@ -72,7 +73,9 @@ def test_an_audit_of_a_users_suite(tmp_path, monkeypatch):
     assert rows["start-ignored"] == ["MISSED", "span", "missed"]
     assert rows["triton-grid-axis"] == ["not", "run", "unwritten"]
     assert "caught 3 of 4, 3 with the right cause; allclose would catch 1; 1 not run" in result.stdout
-    assert result.exit_code == 1
+    answer = json.loads((tmp_path / "audit.json").read_text())
+    assert [fault["status"] for fault in answer["faults"]] == [*["caught"] * 3, "missed", "not run"]
+    assert result.exit_code == answer["exit_status"] == 1
 
 
 def test_a_wrong_cause_fails_the_audit(monkeypatch):
@@ -80,6 +83,7 @@ def test_a_wrong_cause_fails_the_audit(monkeypatch):
     monkeypatch.setattr("rope_bench._audit.running.planted_faults", lambda _: [mislabelled])
     result = CliRunner().invoke(app, ["audit", "-s", "smoke", "--device", "cpu"])
     assert result.exit_code == 1 and "caught 1 of 1, 0 with the right cause" in result.stdout
+    assert "wrong cause: sine-flipped: it was called direction, but is span" in result.stdout
 
 
 def test_a_device_that_cannot_be_opened_again_leaves_a_fault_not_run(monkeypatch):
