@@ -135,7 +135,8 @@ def test_a_server_is_kept_only_while_it_is_like_a_new_one(monkeypatch, tmp_path)
         lambda: monkeypatch.syspath_prepend(tmp_path),
     ):
         change()
-        assert (new := server()) is not last and last.closed
+        new = server()
+        assert new is not last and last.closed
         last = new
     with pytest.raises(KeyboardInterrupt), forkserver.fork_server():
         raise KeyboardInterrupt
