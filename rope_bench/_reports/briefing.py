@@ -70,10 +70,10 @@ def _kernel(merged: Merged, kernel: Kernel, standing: Standing) -> brief.Kernel:
         times=list(_times(rows)),
     )
     if accuracy.that_ran(rows).empty:
-        # Its standing holds its notes, but only the start of a traceback or a compiler's message.
-        described.status, described.notes = "not run", []
-        if why := kernel.records[0].unavailable:
-            described.summary = f"{standing.outcome} {why}"
+        # Its standing repeats its notes, and has only the start of a traceback or a compiler's message.
+        why = standing.text.removesuffix("".join(f" {note}." for note in described.notes))
+        described.status = "not run"
+        described.summary = f"{standing.outcome} {kernel.records[0].unavailable or why}"
     else:
         described.notes += _remarks(merged, rows)
     return described

@@ -98,7 +98,7 @@ def test_a_kernel_that_takes_no_case_is_told_the_flags_that_would_run_it(
     path = kernels(f"narrow = rope_bench.kernel({declared})(right)")
     words = "perf", "-b", f"{path}:narrow", "--seconds", 0.01, *asked
     ran = cli(*words)
-    assert ran.status == 3 and re.findall(r": (--set .*) would make it run", ran.out) == [flags] * bool(flags)
+    assert ran.status == 3 and re.findall(r"  (--set .*) would make it run", ran.out) == [flags] * bool(flags)
     assert not flags or cli(*words, *flags.split()).status == 0
 
 
