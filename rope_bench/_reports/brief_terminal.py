@@ -150,7 +150,7 @@ def _print_gaps(console: Console, kernels: Sequence[tuple[str, Kernel]]) -> None
     # Until a kernel passes, its other gaps matter little.
     reasons = 1 if all(kernel.status == "failed" for _, kernel in kernels) else _MOST_REASONS
     plain = len(kernels) == 1 and not any(k.notes or k.times or k.findings for _, k in kernels)
-    lines = []
+    lines: list[tuple[str, int]] = []
     for titles, gaps in grouped_by(owners, lambda gap: tuple(owners[gap])).items():
         most = reasons if len(titles) == len(kernels) else int(len(kernels) <= _FEW_KERNELS)
         own = _gap_lines(gaps, most, 2 * _GAP_COLUMNS if plain else _GAP_COLUMNS)

@@ -59,7 +59,9 @@ def test_the_manual_and_the_floor_state_the_adapters_versions():
 
 def test_ligers_label_means_one_kernel(command, monkeypatch):
     monkeypatch.setenv("LIGER_KERNEL_IMPL_ROPE", "nvidia-cutedsl")  # would steer liger_rotary_pos_emb
-    done = command("verify", "-b", "liger", "-b", "liger:absent", "--details", "--case", "k_heads=1 inplace=true")
+    done = command(
+        "verify", "-b", "liger", "-b", "liger:absent", "--details", "--case", "k_heads=1 inplace=true"
+    )
     printed = " ".join(done.stdout.split())
     assert done.returncode == 3 and "No 'absent' implementation" in printed
     assert ", nvidia-triton" in printed and "1 of 1" in printed
