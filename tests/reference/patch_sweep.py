@@ -1,8 +1,9 @@
 """Patches each family of the installed transformers, and holds its outputs and gradients against its own.
 
-    python tests/reference/patch_sweep.py [MODEL_TYPE ...]
+    python tests/reference/patch_sweep.py [--inspect] [MODEL_TYPE ...]
 
 Each family is built as in family_sweep.py. Exits with 1 if one differs, or is changed by a refusal.
+With --inspect, `inspect_model` is run on it too.
 """
 
 import copy
@@ -61,7 +62,7 @@ def inspected(model):
     return rows.index[rows.status != "pass"].tolist()
 
 
-def check(model_type):
+def check(model_type, inspects):
     """("fused", "patched", "refused", "wrong" or "not built", the details)"""
     try:
         own = build(model_type, small_settings(model_type)).eval()
@@ -87,7 +88,7 @@ def check(model_type):
         done += 1
     if refusal:
         return "refused", refusal
-    if (failures := inspected(model)) != [] and failures != inspected(own):
+    if (failures := inspected(model) if inspects else []) != [] and failures != inspected(own):
         return "wrong", "inspect_model finds it changed"
     note = "" if failures == [] else " (inspect_model does not pass it, patched or not)"
     texts = "; ".join(dict.fromkeys(rope_backends.patched_layers(model).values()))
@@ -99,9 +100,9 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     counts = Counter()
-    for family in sys.argv[1:] or all_families():
+    for family in [word for word in sys.argv[1:] if word != "--inspect"] or all_families():
         try:
-            verdict, details = check(family)
+            verdict, details = check(family, "--inspect" in sys.argv)
         except Exception as error:
             verdict, details = "wrong", f"{type(error).__name__}: {error}"
         counts[verdict] += 1

@@ -104,12 +104,15 @@ def _made_up(model: nn.Module) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def _of_text(model: nn.Module) -> dict[str, Any]:
-    """A batch with one row padded on the left. Low ids are special tokens, and any vocabulary has these."""
+    """A batch with one row padded on the left. The lowest ids are left out, as they are special tokens."""
     ids = torch.arange(_BATCH * _TOKENS).view(_BATCH, _TOKENS) + 4
     mask = torch.ones_like(ids)
     mask[1, :_PADDING] = 0
-    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    ids %= max((table.num_embeddings for table in tables), default=ids.numel())
+    # On a GPU, an id past the vocabulary would lose the device.
+    rows = max(
+        (x.num_embeddings for x in model.modules() if isinstance(x, nn.Embedding)), default=ids.numel()
+    )
+    ids %= min(rows, getattr(getattr(model, "config", None), "vocab_size", None) or rows)
     return {"input_ids": ids, "decoder_input_ids": ids, "attention_mask": mask, "use_cache": False}
 
 

@@ -84,7 +84,7 @@ class Recogniser:
         )
         if key not in self._known:
             self._known[key] = list(_rotations(call, None if is_local else call.function))
-        name = getattr(call.function, "__name__", type(call.function).__name__)
+        name = getattr(call.function, "__name__", "its function")
         if not self._known[key]:
             raise NotRecognised(f"{name} is no rotation that our kernels compute")
         for rotation in self._known[key]:
