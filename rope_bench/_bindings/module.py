@@ -14,7 +14,7 @@ from rope_bench._bindings.construction import Constructor, refusing
 from rope_bench._bindings.declaration import Declaration
 from rope_bench._bindings.function import FunctionBackend, named_in
 from rope_bench._bindings.job import Job, Rig, rig_of
-from rope_bench._bindings.parameters import FACTORS, Call
+from rope_bench._bindings.parameters import FACTORS, Call, length_for
 from rope_bench._bindings.protocol import Form
 from rope_bench._bindings.signature import Setting
 from rope_bench._cases.case import Case
@@ -37,7 +37,7 @@ class _ModuleBackend(FunctionBackend):
 
     def begin(self, calls: Sequence[Case]) -> None:
         self._instances: dict[str, Any] = {}
-        self._length = max(map(context_length, calls), default=0)
+        self._length = max(map(length_for, calls), default=0)
 
     def redeclared(self, declared: Declaration) -> Self:
         (other := super().redeclared(declared)).begin(())
@@ -51,7 +51,7 @@ class _ModuleBackend(FunctionBackend):
         return super().why_unsupported(case)
 
     def _callee(self, call: Call) -> Callable[..., Any]:
-        instance = self._instance(call._replace(length=max(self._length, context_length(call.job.case))))
+        instance = self._instance(call._replace(length=max(self._length, length_for(call.job.case))))
         callee: Callable[..., Any] = getattr(instance, self._method) if self._method else instance
         return callee
 
@@ -91,7 +91,7 @@ class ClassBackend(_ModuleBackend):
         self._untested = [*self._constructor.untested, *self._untested]
 
     def why_unsupported(self, case: Case) -> str | None:
-        if "config" in self._setting.built and not long_enough(case, context_length(case)):
+        if "config" in self._setting.built and not long_enough(case, length_for(case)):
             return NotDeclared("its positions lie past the length in its config")
         return super().why_unsupported(case)
 

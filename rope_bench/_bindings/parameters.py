@@ -120,10 +120,15 @@ def _dim(call: Call) -> int:
     return case.rotary_dim if rotating else case.head_dim
 
 
+def length_for(case: Case) -> int:
+    """The least that a module may be built for. Where positions repeat, the tokens outnumber them."""
+    return max(context_length(case), case.seq, 1)
+
+
 def _max_length(call: Call) -> int:
     if "config" in call.names and call.job.case.scaling != "none":
         return int(call.config["max_position_embeddings"])  # its scaling may depend on it
-    return max(call.length, context_length(call.job.case), 1)
+    return max(call.length, length_for(call.job.case))
 
 
 def _offsets(call: Call) -> torch.Tensor:
