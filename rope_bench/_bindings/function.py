@@ -72,9 +72,10 @@ class FunctionBackend:
         self.form, declared = form, self._written
         if form.order:
             declared = replace(declared, order=form.order)  # type: ignore[arg-type]
-        # Unless it declares another, a module's or a fixed RoPE's pairing is the model's.
+        # Unless it declares another, the pairing of a module, of tables or of a fixed RoPE is the model's.
         stated, usual = self.stated, (declared.pairing, declared.output_pairing) == ("half", None)
-        if stated and usual and (self.is_module or self.fixed) and "interleaved" not in self._names:
+        follows_the_model = self.is_module or self.fixed or form.tables_only
+        if stated and usual and follows_the_model and "interleaved" not in self._names:
             reads, writes = stated[0].pairing, stated[0].output_pairing
             declared = replace(declared, pairing=reads, output_pairing=None if writes == reads else writes)
         self.has_models_pairing = declared.pairing != self._written.pairing
@@ -191,8 +192,8 @@ def _only_rope(label: str, stated: Sequence[Case]) -> Axes:
     ropes = {tuple(getattr(rope, axis) for axis in ROPE_AXES) for rope in stated}
     if not ropes:
         raise UsageError(
-            f"{label} must take cos and sin, or inv_freq, or base, or config, or a table of another form. "
-            "If it has one fixed RoPE, state that with --model"
+            f"{label} is told no frequencies. If it has one fixed RoPE, state that with --model. "
+            "Otherwise it must take cos and sin, or inv_freq, or base, or config, or be built from a base"
         )
     if len(ropes) > 1:
         raise UsageError(
@@ -215,11 +216,7 @@ class _Caller:
         self, backend: FunctionBackend, signature: Signature, call: Call, callee: Callable[..., Any]
     ) -> None:
         self.declared, self._names, self._signature = signature.declared, signature.passed, signature
-        self.arrays, self._backend, self._call = (
-            backend.arrays,
-            backend,
-            call,
-        )
+        self.arrays, self._backend, self._call = backend.arrays, backend, call
         self._bound = partial(backend.bound, callee)
 
     def prepare(self, job: Job) -> Launch:

@@ -21,6 +21,7 @@ from rope_bench._checks.subject import open_subject
 from rope_bench._checks.trial import run_trial
 from rope_bench._diagnosis.in_worker.investigator import Investigator
 from rope_bench._results.reading import read_run
+from rope_reference import Rope
 
 MODEL = {
     "model_type": "llama",
@@ -221,6 +222,17 @@ def test_a_table_in_a_narrower_dtype_than_the_input_fails():
         return angles.cos().bfloat16(), angles.sin().bfloat16()
 
     assert passes(subject_of(tables), dtype="bfloat16") and not passes(subject_of(tables), dtype="float32")
+
+
+def test_a_yarn_ramp_that_is_the_wrong_way_round_is_named():
+    def tables(position_ids, config):
+        right = Rope.from_transformers(config)
+        plain = angles_of(torch.ones(()), config["head_dim"], 10000.0)
+        angles = position_ids[..., None] * (1.25 * plain - torch.tensor(right.inv_freq))
+        return angles.cos() * right.magnitude, angles.sin() * right.magnitude
+
+    found = Investigator(subject_of(tables), keeps_frequencies=True).about(case_of(scaling="yarn", seq=40))
+    assert (found.cause, found.key) == ("frequency", "ramp-reversed")
 
 
 def test_a_spelling_that_it_raises_on_is_left_out():
