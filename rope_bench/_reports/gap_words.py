@@ -228,7 +228,6 @@ DECLARED = {
     "assumes constant-tables": "cos and sin tables that change between calls",
     "assumes constant-weights": "weights and scales that change between calls",
     "assumes dense-positions": "position ids that are not contiguous",
-    "assumes never-cast": "a module that is cast with its model",
     "assumes one-spelling": "configs in other spellings",
     "assumes constant-positions": "positions that change between calls",
     "assumes never-cast": "casting the module with .to(dtype)",
