@@ -135,5 +135,6 @@ def _of_model(rows: pd.DataFrame, word: str, tone: Tone, remarks: list[str]) -> 
         for use, own in rows.groupby("use", sort=False)
     ]
     table = Table("Uses", ["use", "positions", "passed", "error ÷ bound"], "<<>>", [Group("", uses)])
-    lines = [*lines, *filter(None, [_precision(rows)])]
+    reach = f"It was run {_positions(rows)}, in these ways: {', '.join(rows['use'].unique())}."
+    lines = [*lines, *filter(None, [_precision(rows)]), reach]
     return Answer(headline, tone, mistakes, lines, "", remarks, table, pictured[:_MOST_PICTURED])

@@ -98,6 +98,7 @@ class Brief(msgspec.Struct, kw_only=True):
     headline: str
     problems: list[str] = []
     notes: list[str] = []
+    hardware: list[str] = []
     advice: list[str] = []
     kernels: list[Kernel] = []
     changes: list[Change] = []

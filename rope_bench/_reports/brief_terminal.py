@@ -28,6 +28,7 @@ _DOUBTS = {
     "above ceiling": "beat a plain copy by too much to be believed",
     "launch gaps": "include the gaps between launches, as it cannot run in a graph",
 }
+_ORDINARY_ERROR = re.compile(r" Its largest error is \S+ \(\w+\), within its bound\.")
 _BOUND = "A result's bound is the most that rounding may move it from the exact one."
 _COPY = "A plain copy of the same bytes is about the fastest that RoPE can be."
 
@@ -36,15 +37,23 @@ def print_headline(console: Console, brief: Brief) -> None:
     say_line(console, one_line(brief.headline), f"bold {STYLES[tone_of(brief.exit_status)]}")
     for problem in brief.problems:
         say_line(console, one_line(problem), "yellow", indent=2)
+    for line in brief.hardware:
+        say_item(console, line)
 
 
 def print_brief(console: Console, brief: Brief) -> None:
     kernels = brief.kernels
     devices = list(dict.fromkeys(kernel.device for kernel in kernels if kernel.device))
-    titled = [(joined(k.name, k.device if devices[1:] else "", by=" on "), k) for k in kernels]
+    names = Counter(kernel.name for kernel in kernels)
+    titled = [(joined(k.name, k.device if names[k.name] > 1 else "", by=" on "), k) for k in kernels]
     print_headline(console, brief)
-    for title, kernel in titled:
-        _print_standing(console, title, kernel, len(kernels))
+    for device, own in grouped_by(kernels, lambda kernel: kernel.device).items():
+        if devices[1:]:
+            heading(console, f"On {one_line(device)}" if device else "On no device")
+        for kernel in own:
+            _print_standing(console, kernel, len(kernels))
+    if devices[1:] and brief.advice:
+        console.print()
     for line in brief.advice:
         say_item(console, line)
     if any(kernel.status in ("passed", "incomplete") for kernel in kernels):
@@ -71,17 +80,16 @@ def print_notes(console: Console, notes: Sequence[str]) -> None:
         say_item(console, note)
 
 
-def _print_standing(console: Console, title: str, kernel: Kernel, kernels: int) -> None:
+def _print_standing(console: Console, kernel: Kernel, kernels: int) -> None:
     counts, (text, *message) = kernel.counts, kernel.summary.split("\n")
     if kernel.findings:
         if kernels == 1:
             return
         ran = counts.passed + counts.failed + counts.known_failures
         text = f"FAILED {counts.failed:,} of {counted(ran, 'case')}."
-    elif kernel.times and kernels > _FEW_KERNELS:
-        # Its count and its error. Speeds are left to the advice, which sets like against like.
-        text = " ".join(re.split(r"(?<=\.) ", text)[:2])
-    say_item(console, text, f"{title} ", f"bold {_STATUS_STYLES[kernel.status]}")
+    elif kernel.times and kernels > 1:
+        text = _ORDINARY_ERROR.sub("", text)
+    say_item(console, text, f"{kernel.name} ", f"bold {_STATUS_STYLES[kernel.status]}")
     for line in message:
         say_unwrapped(console, line, indent=4)
 

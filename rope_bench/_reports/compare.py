@@ -8,6 +8,7 @@ import pandas as pd
 from rope_bench._cases.case import AXES
 from rope_bench._errors import UsageError
 from rope_bench._reports.accuracy import that_ran
+from rope_bench._reports.hardware import hardware_sentences
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.significance import Change, Outcome, Timing, judge_timings
 from rope_bench._reports.speed_tables import hardware_table
@@ -54,6 +55,7 @@ class Comparison:
         self.grown_errors = passing[passing["max_abs_error"] > GROWN_ERROR * passing["max_abs_error_old"]]
         self.timings = _timings(passing, threshold) if is_perf else []
         self.hardware = _hardware(old, new) if is_perf else None
+        self.leads = hardware_sentences(Merged([old, new]).rows) if is_perf else []  # of device over device
         self.remarks = _remarks(old, new, not is_perf and bool(moved.any()))
 
         # Where a kernel's constants choose the cases, another version has others, and has lost nothing.

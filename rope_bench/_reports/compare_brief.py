@@ -30,6 +30,7 @@ def brief_of_comparison(comparison: Comparison, files: Sequence[Path] = ()) -> B
         headline=comparison.headline,
         problems=[*comparison.retreats, *comparison.missing],
         notes=comparison.remarks,
+        hardware=comparison.leads,
         kernels=brief_of(Merged([comparison.new], whole=False)).kernels,
         changes=sorted(changes, key=lambda change: not change.regression),
         files=list(map(str, files)),
@@ -97,8 +98,6 @@ def _of_errors(grown: pd.DataFrame) -> Iterator[Change]:
 
 def print_changes(console: Console, brief: Brief) -> None:
     print_headline(console, brief)
-    for line in brief.advice:
-        say_item(console, line)
     changes = [change for change in brief.changes if change.kind not in ("same", "too noisy")]
     for title, regression in (("Regressions", True), ("Other changes", False)):
         if own := [change for change in changes if change.regression == regression]:

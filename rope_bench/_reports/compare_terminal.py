@@ -44,6 +44,8 @@ def print_comparison(console: Console, comparison: Comparison) -> None:
     ):
         print_table(console, table)
     console.print()
+    for line in comparison.leads:
+        say(console, line)
     for remark in (*comparison.remarks, *comparison.missing, *comparison.retreats):
         say_line(console, one_line(remark), "yellow")
     say_line(console, comparison.headline, f"bold {STYLES[tone_of(comparison.exit_status)]}")

@@ -54,6 +54,8 @@ def print_answers(console: Console, merged: Merged, details: bool) -> None:
 def _print_standings(console: Console, title: str, summary: Summary) -> None:
     if summary.standings:
         heading(console, title)
+    for line in summary.hardware:
+        say_item(console, line)
     for name, outcome, tone, text in summary.standings:
         say_item(console, text, f"{name} {outcome} ", f"bold {STYLES[tone]}")
     for line in summary.advice:

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from rope_bench._errors import Unavailable
+from rope_bench._errors import Unavailable, UsageError
 
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -147,9 +147,16 @@ def fork_server(isolate: bool = True, running: ForkServer | None = None) -> Iter
         server = ForkServer()
     try:
         yield server
+    except UsageError:
+        _keep(server)  # in a loop that writes kernels, a syntax error is no rare thing
+        raise
     except BaseException:
         server.close()  # which ends its workers
         raise
+    _keep(server)
+
+
+def _keep(server: ForkServer) -> None:
     _close_idle()
     _idle.append(server)
 

@@ -77,6 +77,13 @@ def test_several_kernels_get_a_line_each_and_then_their_findings(said, results):
     assert statuses == {"bad": "failed", "good": "passed", "off": "not run"}
 
 
+def test_the_faster_device_is_named_before_any_kernel(said, printed, results):
+    runs = results("perf", "Small").timing(400).read(), results("perf", "Large").timing(100).read()
+    for text in (said(*runs), printed(print_changes, brief_of_comparison(Comparison(*runs)))):
+        assert "Large is 4.00 times as fast as Small" in text.splitlines()[1]
+    assert "On Small\n  mine passed its one case. It runs at 22%" in said(*runs)
+
+
 def test_a_lone_shard_says_so(said, results):
     assert "shard 2/4 alone" in said(results(shard=[2, 4]).row().read(), whole=False)
 
