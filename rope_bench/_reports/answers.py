@@ -15,6 +15,11 @@ from rope_bench._stages.specs import PRECISION
 from rope_bench._wording import counted
 
 _MOST_PICTURED = 4
+_ALLOWANCES = {
+    "arithmetic=native": "rounding at every step",
+    "angles=float32": "angles that lose accuracy as the position grows",
+    "angles=fast": "rough sines, of angles that lose accuracy as the position grows",
+}
 
 
 class Mistake(NamedTuple):
@@ -79,11 +84,12 @@ def _precision(rows: pd.DataFrame) -> str:
         next(filter(terms.__contains__, (f"{term}={value}" for value in reversed(values))), "")
         for term, values in PRECISION.items()
     ]
+    allowed = ", and for ".join(_ALLOWANCES[term] for term in loosest if term in _ALLOWANCES)
     subject = "It meets" if len(passed) == len(rows) else "The rest meets"
     return (
         f"{subject} {text.joined(*loosest, by=' ')} in {' and '.join(passed['dtype'].unique())}, "
         f"with a largest error of {text.error_size(passed['max_abs_error'].max())}."
-    )
+    ) + (f" That allows for {allowed}." if allowed else "")
 
 
 def _facts(row: Any) -> list[tuple[str, str]]:

@@ -78,6 +78,7 @@ class Change(msgspec.Struct, kw_only=True):
     regression: bool
     count: int = 1
     case: str
+    cause: str = ""
     summary: str
     old_us: float | None = None
     new_us: float | None = None

@@ -55,6 +55,7 @@ def _of_statuses(comparison: Comparison) -> Iterator[Change]:
                 regression=regression,
                 count=len(own),
                 case=row.case,
+                cause=cause_of(row),
                 summary=joined(f"{counted(len(own), 'case')}, {before} → {now}", example, by="; "),
             )
 
@@ -106,10 +107,9 @@ def print_changes(console: Console, brief: Brief) -> None:
             say_item(console, change.summary, f"{change.kernel}, {change.kind}: ", "bold")
         if rest := own[_CHANGES_SHOWN:]:
             say(console, f"and {len(rest):,} more", indent=2)
-    broken = {change.kernel for change in changes if change.kind == _NEW_FAILURE}
+    broken = {(change.kernel, change.cause or "unknown") for change in changes if change.kind == _NEW_FAILURE}
     for kernel in brief.kernels:
-        if kernel.name in broken:
-            print_findings(console, kernel.name, kernel.findings)
+        print_findings(console, kernel.name, [f for f in kernel.findings if (kernel.name, f.cause) in broken])
     noisy = sum(change.kind == "too noisy" for change in brief.changes)
     doubt = f"{counted(noisy, 'timing')} varied too much to show a change, or to rule one out"
     print_notes(console, [*brief.notes, doubt] if noisy else brief.notes)

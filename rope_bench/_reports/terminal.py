@@ -10,6 +10,8 @@ from rope_bench._reports.standings import Summary, summary_of
 from rope_bench._reports.text import one_line
 from rope_bench._results.records import FindingRecord
 
+_MISTAKES_IN_FULL = 2
+
 
 def print_summary(console: Console, merged: Merged) -> None:
     if merged.answers:
@@ -30,11 +32,13 @@ def print_summary(console: Console, merged: Merged) -> None:
 
 
 def print_answers(console: Console, merged: Merged, details: bool) -> None:
+    if len(merged.answers) > 1:
+        say_line(console, f"{merged.headline}\n", f"bold {STYLES[merged.verdict.tone]}")
     for answer in merged.answers:
         say_line(console, one_line(answer.headline), f"bold {STYLES[answer.tone]}")
-        for cause, sentence, facts in answer.mistakes:
+        for number, (cause, sentence, facts) in enumerate(answer.mistakes):
             say_item(console, sentence, f"{cause}: ", "bold red")
-            for name, text in facts:
+            for name, text in facts if details or number < _MISTAKES_IN_FULL else facts[:1]:
                 say(console, f"{name}: {text}", indent=4)
         for number, line in enumerate(answer.lines):
             say_item(console, line)
@@ -47,8 +51,6 @@ def print_answers(console: Console, merged: Merged, details: bool) -> None:
         for line in answer.remarks:
             say_item(console, line)
         console.print()
-    if len(merged.answers) > 1:
-        say_line(console, merged.headline, f"bold {STYLES[merged.verdict.tone]}")
 
 
 def _print_standings(console: Console, title: str, summary: Summary) -> None:
