@@ -22,6 +22,7 @@ from rope_reference._layer import Layer
 
 _NARROWEST_FIRST = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _EXCERPT_TOKENS, _EXCERPT_ELEMENTS = 192, 2**19
+_TOKEN_ELEMENTS = 2**14  # at most, in an excerpt; under a wrong order, there are as many heads as tokens
 _READS_PER_MAPPING = 32
 
 
@@ -53,7 +54,7 @@ class Dump:
     before_error: float = 0.0  # how far `before` may be from what was really rotated
     angle_error: float = 0.0  # how far a RoPE that was fitted to it may be from the real one
     is_decoding: bool = False
-    numbers: tuple[Tensor, ...] = ()  # of an excerpt: its batch rows and tokens in the whole
+    numbers: tuple[Tensor, ...] = ()  # of an excerpt: its batch rows, tokens and heads in the whole
     known_dtype: torch.dtype | None = None
 
     def pair(self, index: Any) -> tuple[Tensor, Tensor]:
@@ -78,24 +79,25 @@ class Dump:
     def sample(self) -> "Dump":
         return replace(self._spread, known_dtype=self.dtype)
 
-    def around(self, places: Sequence[tuple[int, int]]) -> "Dump":
-        """An excerpt that also has these tokens, as (batch row, token), and their neighbours."""
-        return replace(self._excerpt(places), known_dtype=self.dtype)
+    def around(self, places: Sequence[tuple[int, int]], head: int) -> "Dump":
+        """An excerpt that also has this head, these tokens, as (batch row, token), and their neighbours."""
+        return replace(self._excerpt(places, head), known_dtype=self.dtype)
 
-    def _excerpt(self, places: Sequence[tuple[int, int]]) -> "Dump":
-        batch, seq, heads, width = self.before.shape
-        room = int(np.clip(_EXCERPT_ELEMENTS // (heads * width), 24, _EXCERPT_TOKENS))
+    def _excerpt(self, places: Sequence[tuple[int, int]], head: int = 0) -> "Dump":
+        batch, seq, count, width = self.before.shape
+        heads = _spread(count, max(2, _TOKEN_ELEMENTS // width), [head])
+        room = int(np.clip(_EXCERPT_ELEMENTS // (len(heads) * width), 24, _EXCERPT_TOKENS))
         farthest = divmod(int(self.positions.abs().amax(0).argmax()), seq)
         places = [*places, farthest]
         rows = _spread(batch, max(2, room // seq), [row for row, _ in places])
         near = [token + step for _, token in places for step in (-1, 0, 1)]
         tokens = _spread(seq, max(8, room // len(rows)), near)
         before, after = (
-            Reader.of(torch.stack([whole[rows, token] for token in tokens.tolist()], dim=1))
+            Reader.of(torch.stack([whole[rows[:, None], token, heads] for token in tokens.tolist()], dim=1))
             for whole in (self.before, self.after)
         )
         positions = self.positions[:, rows][:, :, tokens]
-        return replace(self, before=before, after=after, positions=positions, numbers=(rows, tokens))
+        return replace(self, before=before, after=after, positions=positions, numbers=(rows, tokens, heads))
 
     @cached_property
     def dtype(self) -> torch.dtype:

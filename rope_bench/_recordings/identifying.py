@@ -23,21 +23,20 @@ _USUAL_HEADS = (128, 64, 256, 96, 80, 192, 32, 16)
 
 
 def identified(given: Given, heads: Heads) -> Row:
-    dump, has_positions = given.dump(heads), given.positions is not None
-    row, shape = _fitted_row(dump, has_positions), given.before.open().shape
-    if not (heads.size or row.get("config") or len(shape) == 4):
+    has_positions, shape = given.positions is not None, given.before.open().shape
+    may_be_flat = not heads.size and len(shape) < 4 and len(shape) == given.after.open().ndim
+    is_flat = may_be_flat and shape[-1] > 2 * max(_USUAL_HEADS)
+    row = {} if is_flat else _fitted_row(given.dump(heads), has_positions)
+    if may_be_flat and not row.get("config"):
         # Flattened heads show their size, as each has the same frequencies.
-        sizes = [
-            size for size in _USUAL_HEADS if shape[-1] % size == 0 and (size < shape[-1] or shape[0] == 1)
-        ]
-        for size in sizes:
+        for size in (size for size in _USUAL_HEADS if size < shape[-1] or shape[0] == 1):
             with suppress(UsageError):
                 if _fits((other := given.dump(Heads(size, [shape[-1] // size]))).sample):
                     return _fitted_row(other, has_positions)
-        if shape[-1] > 2 * max(_USUAL_HEADS):
-            raise UsageError(f"the last axis, of {shape[-1]:,}, seems to hold several heads; give --head-dim")
+    if is_flat:
+        raise UsageError(f"the last axis, of {shape[-1]:,}, seems to hold several heads; give --head-dim")
     if row["status"] != "pass" and (mistake := given.other_order(heads, _fits)):
-        return rows.unjudged_row(dump) | rows.failed(mistake)
+        return rows.unjudged_row(given.dump(heads)) | rows.failed(mistake)
     return row
 
 

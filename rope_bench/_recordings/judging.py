@@ -90,7 +90,7 @@ class Judgement:
         if not (worst := self.errors.worst):
             return self.dump.sample
         some = self.wrong_tokens[:: -(-len(self.wrong_tokens) // _WRONG_TOKENS_KEPT)].tolist()
-        return self.dump.around([(worst.index[0], worst.index[1]), *some])
+        return self.dump.around([(worst.index[0], worst.index[1]), *some], head=worst.index[2])
 
     @cached_property
     def angles(self) -> Angles:

@@ -12,6 +12,7 @@ from rope_bench._recordings.files import Opener, Stored
 # The axes of each order, by their initials. Tokens without rows are one row.
 ORDERS = {"bshd": "bshd", "bhsd": "bhsd", "sbhd": "sbhd", "thd": "shd", "flat": "sf"}
 _WORDS = {"b": "batch", "s": "seq", "h": "heads", "d": "head_dim", "f": "heads × head_dim"}
+_WIDEST_HEAD = 4096
 _LAST_POSITION = 2**31 - 1
 
 
@@ -57,6 +58,8 @@ def _axes(name: str, shape: list[int], order: str, heads: Heads) -> str:
         raise UsageError(
             f"{name} has shape {shape}, whose last axis does not hold heads of {max(size, 2)} channels"
         )
+    if size > _WIDEST_HEAD:
+        raise UsageError(f"{name} has shape {shape}, and a head can have {_WIDEST_HEAD:,} channels at most")
     counts = {form: shape[form.index("h")] if "h" in form else shape[-1] // size for form in fitting}
     return next((form for form in fitting if counts[form] in heads.counts), fitting[0])
 

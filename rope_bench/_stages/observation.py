@@ -38,7 +38,7 @@ class Observation:
     meets: Contract | None = None  # a looser contract, under which the values would pass
     passes_with: PassesWith = lambda **changes: False
     rerun: Rerun | None = None
-    excerpt: tuple[torch.Tensor, ...] = ()  # if it is one: its batch rows and tokens in the whole recording
+    excerpt: tuple[torch.Tensor, ...] = ()  # if it is one: its batch rows, tokens and heads in the whole
     is_decoding: bool = False  # the recording's last tokens came one by one
 
     def __post_init__(self, at: Worst) -> None:
@@ -171,9 +171,9 @@ class Observation:
         return self.wrong.movedim(axis, 0).reshape(self.wrong.shape[axis], -1).any(1)
 
     def _numbered(self, axis: int, places: torch.Tensor) -> str:
-        if not self.excerpt or axis >= -2:
+        if not self.excerpt or axis == -1:
             return numbered(_NOUNS[axis], places.tolist())
-        whole = self.excerpt[axis + 2]
+        whole = self.excerpt[axis + 1]
         if len(places) > 1 and len(whole) <= whole[-1]:  # those between were not looked at
             return f"{_NOUNS[axis]}s between {whole[places[0]]} and {whole[places[-1]]}"
         return numbered(_NOUNS[axis], whole[places].tolist())

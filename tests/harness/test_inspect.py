@@ -23,6 +23,7 @@ from rope_bench._cases.models import layer_case
 from rope_bench._cases.scaling import frequencies, pair_axis
 from rope_bench._cases.selection import select
 from rope_bench._cli.app import main
+from rope_bench._recordings.dump import Dump, Reader
 from rope_reference import Rope
 from rope_reference._model_config import read_model
 
@@ -231,6 +232,13 @@ def test_padding_may_hold_anything_but_a_result_may_not():
 def test_every_order_is_read(order, view, model):
     row = inspected(ported_dumps.changed(dump(PLAIN), before=view, after=view), order=order, model=model)
     assert (row.status, row.base, row.seq, row.heads) == ("pass", 1e4, 48, 4)
+
+
+def test_an_excerpt_stays_small_whichever_axis_is_long():
+    for shape in ((9000, 1, 2, 64), (1, 9000, 2, 64), (1, 2, 9000, 64)):
+        reader = Reader.of(torch.ones(()).expand(shape))
+        excerpt = Dump(reader, reader, torch.zeros(1, *shape[:2], dtype=torch.int64), 1).sample
+        assert excerpt.before.shape.numel() < 2**16
 
 
 def test_a_wrong_order_is_named():
