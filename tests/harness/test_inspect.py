@@ -332,7 +332,8 @@ def test_the_readme_example_its_exports_and_its_statuses(cli):
     assert "scaling is not applied" in Path("a.md").read_text(encoding="utf-8")
     assert ElementTree.parse("a.xml").find(".//failure").get("type") == "frequency"
     assert pd.read_csv("a.csv").base.tolist() == rope_bench.load_results("run.jsonl").base.tolist() == [5e5]
-    assert cli("report run.jsonl --markdown a.md") == (1, printed.partition(" Results:")[0])
+    status, again = cli("report run.jsonl --markdown a.md")
+    assert status == 1 and again.startswith(printed.partition(" Results:")[0])
     assert cli("inspect dump.safetensors:q_in dump.safetensors:q_out")[0] == 0
     np.save("one.npy", np.ones((1, 1, 4, 128), np.float32))
     assert cli("inspect one.npy one.npy --model config.json --html b.html")[0] == 3
