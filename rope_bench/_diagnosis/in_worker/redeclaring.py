@@ -37,7 +37,8 @@ def right_declaration(
         vary(case, arguments="plain") or case for case in failing[:: 1 + len(failing) // _MOST_FAILURES_RERUN]
     ]
     options = list(_options(subject, backend, failing, causes, raises))
-    for changes in _combinations(options):
+    # A function of full tables may take 2-D ones too, by broadcasting, but they would test less of it.
+    for changes in sorted(_combinations(options), key=lambda changes: changes.get("tables") == "full-2d"):
         if found := _passing(subject, backend, replace(backend.declared, **changes), rerun):
             return _advice(backend, found, given) if found != backend.declared else None
     return None
