@@ -20,7 +20,9 @@ class TorchChain:
         self._forward_operands = operands_of(job, forward=True) if job.case.backward else self._operands
         self._rows = (2, 3) if job.case.norm == "token" else (3,)
         # A job makes a tensor when it is first asked for it, which must not be in a launch.
-        self._own = {name: getattr(job, name) for name in _STAGE_TENSORS if hasattr(job, name)}
+        self._own: dict[str, Tensor] = {
+            name: getattr(job, name) for name in _STAGE_TENSORS if hasattr(job, name)
+        }
 
     def forward(self) -> None:
         case, o = self._case, self._operands
