@@ -165,8 +165,8 @@ def test_a_finding_gives_the_declaration_that_is_missing(option):
     does = {"attends": True, **option}
     subject = opened(kernel(APPENDS + "cos sin causal", does=does, **({"attends": True} if option else {})))
     case = first_failure(subject, v_dim=(0,), k_heads=(2,))
-    line = right_declaration(subject, [case], {Investigator(subject).about(case).cause}, raises=False)
-    assert line == str(rope_bench.kernel(**does)(lambda: None)._rope_bench_declaration)
+    advice = right_declaration(subject, {}, [case], {Investigator(subject).about(case).cause}, raises=False)
+    assert str(rope_bench.kernel(**does)(lambda: None)._rope_bench_declaration) in advice
 
 
 def llama(dtype, **axes):

@@ -85,7 +85,7 @@ def _recovered(row: WrongRow) -> tuple[torch.Tensor, torch.Tensor] | None:
     keys, values = right.keys.transpose(0, 1) * right.scale, right.values.transpose(0, 1)
     seen = right.seen.repeat_interleave(heads // key_heads, 0)
     # The history's part of an output channel is nearly an exponential of q's channel: a first guess.
-    shown = values * (row.places < row.start)[:, None]
+    shown = values * (row.places < row.stage.append.lengths[row.index])[:, None]
     slope = (keys * shown).sum(1, keepdim=True) / shown.sum(1, keepdim=True)
     for _ in range(_FIRST_STEPS):
         weights = softmax(torch, q @ keys.mT, seen)
