@@ -88,8 +88,11 @@ def not_tested(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> 
     for grid in (grid for grid in grids if grid.name not in covered and not grid.steer):
         if grid.device == "gpu" != scope.device_kind or (grid.compiled and scope.interpreted):
             yield NEEDS_A_GPU, grid.name
-        elif applies(grid, scope) and (why := _why(refusals_of(grid, scope))):
-            yield why, grid.name
+        elif applies(grid, scope):
+            refusals = refusals_of(grid, scope)
+            # Without k, a grid of caches has no case at all, and so no refusal.
+            if why := _why(refusals) if refusals or scope.takes_k else NOT_DECLARED:
+                yield why, grid.name
     if not names.issuperset(grid.name for grid in load_suite("standard").grids):
         yield IN_ANOTHER_SUITE, _STANDARD
 

@@ -158,7 +158,10 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
             "weights' gradients over many rows",
         ],
     ),
-    "q and k in one call": ("q with k", ["more key heads than query heads", "q and k in different layouts"]),
+    "q and k in one call": (
+        "q with k",
+        ["more key heads than query heads", "q and k in different layouts", "a cache past 2^31"],
+    ),
     "partial rotation": ("partial rotation", ["rotating the end of a head", "spans that end within a lane"]),
     "several position axes": (
         "M-RoPE",

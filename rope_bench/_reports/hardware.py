@@ -10,7 +10,7 @@ import pandas as pd
 from rope_bench._reports import speed
 from rope_bench._reports.accuracy import that_ran
 from rope_bench._reports.table import Cell, Group
-from rope_bench._reports.text import listed, measure
+from rope_bench._reports.text import joined, listed, measure
 from rope_bench._results.reading import grouped_by
 from rope_bench._wording import counted
 
@@ -100,7 +100,8 @@ def _lead(pairs: list[tuple[Any, Any]], baseline: str, device: str, mode: str) -
         span = f"from {measure(min(ratios))} to {measure(max(ratios))} times"
         basis = f"That is the mean of {len(ratios):,} workloads{mode}; they range {span}."
     doubted = sum(any(row.noisy or row.throttled for row in pair) for pair in pairs)
-    return f"{answer} {basis}" + (f" A time was noisy or throttled in {doubted:,}." if doubted else "")
+    doubt = f"Times are noisy or throttled in {counted(doubted, 'workload')}." if doubted else ""
+    return joined(answer, basis, doubt, by=" ")
 
 
 def _why_unshared(devices: Devices, *pair: str) -> str:
@@ -118,14 +119,20 @@ def _why_unshared(devices: Devices, *pair: str) -> str:
 
 
 def _unequal_field(shared: list[Workload], *pair: str) -> str:
-    """Where a device's best kernel never ran on the other, the lead may be that kernel's."""
-    lone = []
+    """Where a device's best kernel never ran on the other as it is, the lead may be that kernel's."""
+    reasons, changed = [], []
     for device, other in (pair, pair[::-1]):
-        elsewhere = {row.backend for own in shared for row in own.rows[other]}
-        best = dict.fromkeys(own.best(device).backend for own in shared)
-        if names := [name for name in best if name not in elsewhere]:
-            lone.append(f"{listed(names)} ran only on {device}")
-    return f"This compares kernels as well as devices. Of the fastest, {'; '.join(lone)}." if lone else ""
+        elsewhere = {(row.backend, row.version) for own in shared for row in own.rows[other]}
+        best = dict.fromkeys((own.best(device).backend, own.best(device).version) for own in shared)
+        names, known = [kernel[0] for kernel in best if kernel not in elsewhere], dict(elsewhere)
+        changed += (name for name in names if name in known)
+        if lone := [name for name in dict.fromkeys(names) if name not in known]:
+            reasons.append(f"{listed(lone)} ran only on {device}")
+    if changed:
+        reasons.append(f"{listed(list(dict.fromkeys(changed)))} ran at another version on each device")
+    return (
+        f"This compares kernels as well as devices. Of the fastest, {'; '.join(reasons)}." if reasons else ""
+    )
 
 
 def missing_workloads(rows: pd.DataFrame) -> Iterator[Group]:

@@ -38,7 +38,8 @@ class Kernel(NamedTuple):
 class Merged:
     """`rows` gains `command`, `run` (a number) and `label`: the backend's name, set apart from its namesakes.
 
-    It also gains their `arithmetic`, `angles` and `library`. The records carry labels in place of names.
+    It also gains the backend's `arithmetic`, `angles`, `library` and `version`. The records carry the label
+    in place of the name.
     """
 
     def __init__(self, files: Sequence[StoredRun], *, whole: bool = True) -> None:
@@ -62,6 +63,7 @@ class Merged:
                 name: rows["backend"].map({record.backend: getattr(record, name) for record in records})
                 for name in ("arithmetic", "angles", "library")
             }
+            described["version"] = rows["backend"].map({record.backend: record.source for record in records})
             frames.append(rows.assign(run=number, command=command, label=named, **described))
             if not inspections:
                 records = [_with_gaps(record, rows, shards[0].header.suites) for record in records]

@@ -184,6 +184,11 @@ def test_what_a_narrowed_run_leaves_out_is_named(cli):
     assert "bfloat16, float16 and float64 inputs" in " ".join(ran.out.split())
 
 
+def test_a_kernel_without_k_is_told_that_no_cache_was_tested():
+    grids, scope = load_suite("chains").grids, Scope("cpu", {}, False, lambda _: None)
+    assert ("not declared", "cache store") in not_tested(grids, [], scope)
+
+
 def test_a_kind_of_scaling_that_never_ran_is_named():
     grids = load_suite("standard").grids
     scope = Scope(

@@ -35,7 +35,7 @@ def test_each_phase_has_its_own_answer_from_each_devices_fastest_kernel(results)
     assert sentences(a.timing(10, backward=True, seq=5), b.timing(10.2, backward=True, seq=5)) == [
         "For decoding, A is 3.00 times as fast as B. That is on 1 workload.",
         "For prefill, B is 4.00 times as fast as A. That is the mean of 2 workloads; "
-        "they range from 2.00 to 8.00 times. A time was noisy or throttled in 1.",
+        "they range from 2.00 to 8.00 times. Times are noisy or throttled in 1 workload.",
         "For the backward pass, A and B are level, within 3%. That is on 1 workload.",
     ]
     assert all(line in markdown_summary(merged(a, b)).replace("\\", "")[:600] for line in sentences(a, b))
@@ -48,6 +48,8 @@ def test_a_lead_that_may_be_a_kernels_is_called_so(results):
         "For decoding, A and B cannot be compared. They share no such workload.",
         "This compares kernels as well as devices. Of the fastest, tuned ran only on B.",
     ]
+    versions = (results("perf", device).backend(source=device).timing(90) for device in "AB")
+    assert sentences(*versions)[-1].endswith("Of the fastest, mine ran at another version on each device.")
 
 
 @pytest.mark.parametrize(
