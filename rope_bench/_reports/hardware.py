@@ -120,7 +120,7 @@ def _why_unshared(devices: Devices, *pair: str) -> str:
 
 def _unequal_field(shared: list[Workload], *pair: str) -> str:
     """Where a device's best kernel never ran on the other as it is, the lead may be that kernel's."""
-    reasons, changed = [], []
+    reasons, changed = list[str](), list[str]()
     for device, other in (pair, pair[::-1]):
         elsewhere = {(row.backend, row.version) for own in shared for row in own.rows[other]}
         best = dict.fromkeys((own.best(device).backend, own.best(device).version) for own in shared)
