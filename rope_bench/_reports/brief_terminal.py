@@ -157,11 +157,11 @@ def _print_gaps(console: Console, kernels: Sequence[tuple[str, Kernel]]) -> None
             owners.setdefault(gap, []).append(title)
     # Until a kernel passes, its other gaps matter little.
     reasons = 1 if all(kernel.status == "failed" for _, kernel in kernels) else _MOST_REASONS
-    plain = len(kernels) == 1 and not any(k.notes or k.times or k.findings for _, k in kernels)
+    roomy = len(kernels) == 1 and not any(k.times or k.findings for _, k in kernels)
     lines: list[tuple[str, int]] = []
     for titles, gaps in grouped_by(owners, lambda gap: tuple(owners[gap])).items():
         most = reasons if len(titles) == len(kernels) else int(len(kernels) <= _FEW_KERNELS)
-        own = _gap_lines(gaps, most, 2 * _GAP_COLUMNS if plain else _GAP_COLUMNS)
+        own = _gap_lines(gaps, most, 2 * _GAP_COLUMNS if roomy else _GAP_COLUMNS)
         lines += ((_owned(line, titles, len(kernels)), count) for line, count in own)
     if lines:
         whole = sum(count for _, count in lines) == len(owners)
