@@ -24,7 +24,8 @@ class Neighbours:
     def __init__(self, device: torch.device, cache_bytes: int, empty: Launch) -> None:
         self._device, self._cache_bytes, self._empty = device, cache_bytes, empty
         self._pool = self._filled(_POOLED_CACHES * cache_bytes // (2 * _WIDTH) + _ROWS_AT_ONCE, _WIDTH)
-        self._inputs, self._products = self._filled(_TOKENS * _WIDTH), self._filled(_TOKENS * len(self._pool))
+        self._inputs = self._filled(_TOKENS * _WIDTH)
+        self._products = self._filled(_TOKENS * max(len(self._pool), _SMALL_WIDTH))
         self._project = self._product(self._filled(_SMALL_WIDTH, _SMALL_WIDTH))
         self._queries, self._keys = self._filled(*_QUERIES), self._filled(*_KEYS)
         # Neither library can set itself up inside a graph.

@@ -145,7 +145,7 @@ class Graphs(Accelerator):
     def finish(self, tensors=None):
         pass
 
-    def captured(self, launches, keep=False, brief=False):
+    def captured(self, launches, keep=False, brief=False, varied=False):
         kinds = [launch.__name__ for launch in launches]
         self.graphs.append(kinds)
         # Like a real graph, it does not keep the tensors that it works on.

@@ -19,7 +19,8 @@ class ByConfig(Rotation):
         self.kept: dict[object, Any] = {}
 
     def __call__(self, x: Tensor, positions: Tensor, config: _Config) -> Tensor:
-        flat = config["rope_parameters"] | {key: config[key] for key in _SIZES}
+        top = {key: config[key] for key in (*_SIZES, "rope_theta", "partial_rotary_factor") if key in config}
+        flat = top | config["rope_parameters"]
         inv_freq, magnitude = self.scaled(flat, int(positions.max()) + 1 if positions.numel() else 1)
         angles = positions[..., None, None].float() * torch.tensor(inv_freq).to(x.device, torch.float32)
         return self.rotated(x, Call(angles.cos() * magnitude, angles.sin() * magnitude))
