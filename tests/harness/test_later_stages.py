@@ -192,6 +192,17 @@ def test_a_slight_or_local_mistake_is_not_called_rounding(quick_start, tmp_path,
     assert row.cause == "norm" and words in row.reason
 
 
+def test_a_lost_magnitude_is_not_blamed_on_the_norm(quick_start, tmp_path):
+    def forgetful(q, k, inv_freq, magnitude, q_weight, k_weight, eps):
+        angles = torch.arange(q.shape[1])[:, None] * inv_freq
+        parts = (q, q_weight), (k, k_weight)
+        return [turned(F.rms_norm(x, w.shape, w, eps), angles.cos(), angles.sin()) for x, w in parts]
+
+    (tmp_path / "one.toml").write_text('[[grid]]\nscaling = "yarn"\ndtype = "float32"')
+    [row] = rope_bench.verify(forgetful, suite="one.toml", device="cpu").itertuples()
+    assert row.cause == "magnitude"
+
+
 def test_an_undeclared_group_is_offered(quick_start, tmp_path):
     def in_groups(q, k, cos, sin, q_scales, k_scales):
         results = []

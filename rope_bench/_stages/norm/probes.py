@@ -219,6 +219,9 @@ def _other_place(norm: Norm, seen: Observation) -> Explanation | None:
         norm.biases(piece.tensor),
     )
     x, late = Bounded(seen.x), seen.case.norm_place == "after"
+    # Where every weight is 1, a norm after the rotation only cancels the magnitude.
+    if rotation.magnitude != 1 and seen.passes_with(scaling="none", weights="random"):
+        return None
 
     def turned(given: Bounded) -> Bounded:
         return rotation.step(piece, given, lenient)
