@@ -1,9 +1,9 @@
 """Rewrites the manual's figures from the runs in results/: python docs/figures.py
 
 A figure is a link to its run, whose title says what to take from which rows:
-    [12 of 12](../results/run.jsonl.xz "passed backend=cuda dtype=float16;bfloat16")
+    [12 of 12](results/run.jsonl.xz "passed backend=cuda dtype=float16;bfloat16")
 A table lies between two comments. Any other condition than COLUMN=VALUES is a query for pandas:
-    <!-- table shares ../results/run.jsonl.xz bytes>1e7 --> ... <!-- end -->
+    <!-- table shares run.jsonl.xz bytes>1e7 --> ... <!-- end -->
 A table of a run by the earlier method of timing says so.
 """
 
@@ -19,12 +19,12 @@ import pandas as pd
 from rope_bench import load_results
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("results/**/*.md")])
 _FIGURE = re.compile(r'\[[^\]]*\](\(([\w./-]+\.(?:jsonl\.xz|csv)) "(\w+)([^"]*)"\))')
 _TABLE = re.compile(r"(<!-- table (\w+) (\S+)(.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _WORKLOAD = ["grid", "batch", "seq", "heads", "k_heads", "head_dim"]
 _OURS = ("cuda", "triton", "opencl")
-_BACK_TO_BACK = "Timed back to back, by [the earlier method](timing.md#earlier-runs):\n\n"
+_BACK_TO_BACK = "Timed back to back, by [the earlier method](../docs/timing.md#earlier-runs):\n\n"
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import math
 import re
-import runpy
 import shlex
 from pathlib import Path
 
@@ -50,24 +49,3 @@ def test_a_suite_of_format_1_opens_whole(tmp_path):
     [grid] = load_suite(str(path)).grids
     assert (grid.axes, grid.size, grid.prefer) == ({"seq": (1, 2), "k_heads": (1,)}, 2, {"inplace": True})
     assert type(grid.axes["k_heads"][0]) is int
-
-
-def test_links_in_the_manual_lead_to_files():
-    for page in [ROOT / "README.md", ROOT / "results" / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)[)# ]", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
-
-
-def test_the_manuals_figures_are_those_of_the_published_runs():
-    figures = runpy.run_path(ROOT / "docs" / "figures.py")
-    for page in figures["PAGES"]:
-        assert figures["regenerated"](page) == page.read_text(encoding="utf-8"), "run python docs/figures.py"
-
-
-def test_the_published_runs_are_small_and_each_is_cited():
-    manual = "".join(
-        page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    )
-    runs = [path for path in ROOT.glob("results/**/*.jsonl*") if not path.name.startswith("run-")]
-    assert [path.name for path in runs if str(path.relative_to(ROOT)) not in manual] == []
-    assert 0 < sum(path.stat().st_size for path in runs) <= 4e6

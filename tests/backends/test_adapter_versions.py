@@ -51,7 +51,7 @@ def test_an_old_library_is_not_blamed(command, tmp_path, backend, module, versio
 def test_the_manual_and_the_floor_state_the_adapters_versions():
     names = [f"{_adapters.__name__}.{module.name}" for module in pkgutil.iter_modules(_adapters.__path__)]
     ranges = [module.TESTED for module in map(importlib.import_module, names) if hasattr(module, "TESTED")]
-    manual = (ROOT / "docs" / "conformance.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "adapters.md").read_text(encoding="utf-8")
     assert [tested for tested in ranges if "| {} | {} | {} |".format(*tested) not in manual] == []
     pins = re.findall(r"^(.+)==(.+)$", (ROOT / "constraints-floor.txt").read_text(), re.MULTILINE)
     assert pins and set(pins) <= {tested[:2] for tested in ranges}

@@ -1,1 +1,1 @@
-"""Other projects' kernels, unmodified. docs/conformance.md gives each one's contract and preconditions."""
+"""Other projects' kernels, unmodified. docs/adapters.md gives what each one needs and takes."""
