@@ -48,17 +48,17 @@ def load_with_origin(spec: Spec, stated: Sequence[Case] = ()) -> tuple[Backend, 
     _distrust_bytecode()
     before, imported = loading_kernel.set(True), set(sys.modules)
     try:
-        target, declared, origin = _found(spec)
+        target, declared, origin = _found(spec, stated)
         backend = _as_backend(spec.text, target, declared, dict(spec.declared), stated)
     finally:
         loading_kernel.reset(before)
     # No reading of the source shows a module whose name is computed.
     new = set(sys.modules) - imported
     beside = [file for start in origin.files for file in files_of_modules(new, start.parent)]
-    return backend, Origin((*origin.words, *map(repr, spec.declared)), (*origin.files, *beside))
+    return backend, Origin((*origin.words, *sorted(map(repr, spec.declared))), (*origin.files, *beside))
 
 
-def _found(spec: Spec) -> tuple[object, Declaration | None, Origin]:
+def _found(spec: Spec, stated: Sequence[Case]) -> tuple[object, Declaration | None, Origin]:
     if spec.parcel or spec.live is not None:
         target, declared = spec.parcel.opened() if spec.parcel else (spec.live, declaration_of(spec.live))
         return target, declared, _origin_of_object(target, declared)
@@ -69,7 +69,7 @@ def _found(spec: Spec) -> tuple[object, Declaration | None, Origin]:
         return target, None, Origin((name, without_folders), (*defining_files(target), *given))
     place, name = spec.text.rsplit(":", 1)
     if (language := language_of(place)) and typed_path(place).is_file():
-        native = NativeBackend(typed_path(place), language, name)
+        native = NativeBackend(typed_path(place), language, name, stated)
         return native, None, Origin((name, native.library.digest), native.library.files)
     target = _attribute(module := _user_module(place), place, name)
     defined = target.kind if isinstance(target, _Method) else innermost(target)

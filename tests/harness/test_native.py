@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import rope_bench
+from rope_bench._bindings.loading import load_with_origin
 from rope_bench._bindings.native.backend import NativeBackend, NativeFunction
 from rope_bench._bindings.native.building import library_of
 from rope_bench._bindings.native.signature import parse_signature
@@ -300,3 +301,10 @@ def test_resuming_and_merging_see_a_changed_header(cli, written, lengths):
     assert cli(*run, "--shard", "2/2", "--out", "second.jsonl").status == 0
     merged = cli("report", first, "second.jsonl")
     assert merged.status == 2 and "different versions" in merged.out
+
+
+def test_a_model_states_the_rope_of_a_kernel_that_is_told_none(written):
+    source = 'const char my_rope_signature[] = "x, out";\nint my_rope(void *x, void *out) { return 0; }'
+    [spec] = parse_specs([f"{written(source)}:my_rope"])
+    backend, _ = load_with_origin(spec, [Case(base=5e5)])
+    assert backend.open(None).axes["base"] == (5e5,)

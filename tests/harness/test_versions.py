@@ -14,6 +14,7 @@ import rope_bench
 from rope_bench._bindings.loading import load_with_origin
 from rope_bench._bindings.spec import parse_specs
 from rope_bench._bindings.version import version_of
+from rope_bench._runs.request import request_for
 
 SIGNED = "def rope(x, cos, sin): return right(x, cos, SIGN * sin)\n"
 C_KERNEL = """
@@ -189,3 +190,11 @@ def test_a_relative_import_gets_the_name_that_works(cli, tmp_path):
     write({"top/__init__.py": "", "top/ops/mine.py": "from . import part"})
     ran = cli("verify", "-b", f"{tmp_path}/top/ops/mine.py:rope")
     assert ran.status == 2 and f"in {tmp_path}, use -b top.ops.mine:FUNCTION" in ran.err
+
+
+def test_a_declaration_is_part_of_the_version_in_whatever_order_it_is_given(kernels):
+    def version(declare):
+        [spec] = request_for("verify", [f"{kernels()}:right"], ["smoke"], declare=declare).specs
+        return version_of(load_with_origin(spec)[1], "").digest
+
+    assert version("order=bhsd inplace=may") == version("inplace=may order=bhsd") != version("order=bhsd")

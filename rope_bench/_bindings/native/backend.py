@@ -13,6 +13,7 @@ from rope_bench._bindings.native.building import library_of
 from rope_bench._bindings.native.signature import EXAMPLE, parse_signature
 from rope_bench._bindings.protocol import Profile
 from rope_bench._bindings.source import native_source
+from rope_bench._cases.case import Case
 from rope_bench._devices.blame import own_code
 from rope_bench._devices.choosing import device_named, torch_device
 from rope_bench._errors import Unavailable, UsageError
@@ -25,13 +26,13 @@ _TYPE_CODES = {"float8_e4m3fn": 10, "int": 0, "uint": 1, "float": 2, "bfloat": 4
 class NativeBackend(FunctionBackend):
     """It runs on the one kind of device that its code is for."""
 
-    def __init__(self, file: Path, language: str, name: str) -> None:
+    def __init__(self, file: Path, language: str, name: str, stated: Sequence[Case] = ()) -> None:
         if language == "cu":
             torch_device("cuda")  # raises if there is none to compile for
         self.library = library_of(file, language)
         function = NativeFunction(file, self.library.path, name)
         self._kind = function.declared.device or ("cuda" if language == "cu" else "cpu")
-        super().__init__(function, function.declared, native_source(file))
+        super().__init__(function, function.declared, native_source(file), stated)
 
     def open(self, device: str | None) -> Profile:
         profile = super().open(device or self._kind)
