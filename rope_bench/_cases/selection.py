@@ -35,10 +35,13 @@ class Selection:
     values: list[tuple[str, Any]] = field(default_factory=list)
     layers: dict[str, list[Grid]] = field(default_factory=dict)  # of each part or layer type of a model
     unread: list[str] = field(default_factory=list)  # the parts of a model that no case covers
+    verified_ropes: tuple[Case, ...] = ()  # for a timing: those that the `verify` before it stated
 
     @property
     def stated(self) -> tuple[Case, ...]:
         """Each RoPE that a model or a spelled-out case states, as a case that has nothing else."""
+        if self.verified_ropes and not self.layers:
+            return self.verified_ropes
         grids = [*chain(*self.layers.values()), *(grid for grid in self.grids if grid.origin == _SPELLED)]
         axes = (*ROPE_AXES, "pairing", "output_pairing", "conjugate", "sections")
         ropes = (

@@ -108,6 +108,8 @@ def timing_after(
     if suites and cases:
         raise UsageError("the workloads are either suites or cases that are spelled out, not both")
     selection = select("perf", suites, cases=cases) if workloads else select("perf", (), models, settings)
+    # A fixed RoPE, and a module's pairing, stay what they were verified as.
+    selection = replace(selection, verified_ropes=verify.selection.stated)
     return replace(verify, command="perf", selection=selection)
 
 

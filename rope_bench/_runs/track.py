@@ -227,7 +227,8 @@ class Track:
                 'To have those judged, declare angles="exact"'
             )
         known = [lines for lines in self._unseen_lines if lines is not None]
-        if self.description.file and known and len(known) == len(self._unseen_lines) and not self.stopped:
+        watched = self.request.command == "verify" and self.description.file
+        if watched and known and len(known) == len(self._unseen_lines) and not self.stopped:
             self._file.write(replace(self.backend_record(), never_ran=sorted(frozenset.intersection(*known))))
 
     def _note(self, text: str) -> None:

@@ -141,3 +141,26 @@ def test_a_server_is_kept_only_while_it_is_like_a_new_one(monkeypatch, tmp_path)
     with pytest.raises(KeyboardInterrupt), forkserver.fork_server():
         raise KeyboardInterrupt
     assert last.closed
+
+
+def test_timing_a_kernel_hides_none_of_its_lines_that_never_ran(quick_start, kernels, lengths):
+    path = kernels("""
+        def rope(x, cos, sin):
+            if x.is_sparse:
+                return x
+            return right(x, cos, sin)
+    """)
+    brief = rope_bench.check(f"{path}:rope", suite=lengths(1), workload=WORKLOAD)
+    [kernel] = brief.kernels
+    assert kernel.times and any(gap.what.endswith("of kernels.py") for gap in kernel.gaps)
+
+
+def test_a_kernel_is_timed_with_the_fixed_rope_that_it_was_verified_for(cli, kernels):
+    path = kernels("""
+        def rope(x):
+            angles = torch.arange(x.shape[1])[:, None] * 5e5 ** (-torch.arange(8.0).double() / 8)
+            return right(x, angles.cos(), angles.sin())
+    """)
+    stated = "--case", "head_dim=16 base=5e5"
+    assert cli("verify", "-b", f"{path}:rope", *stated, "--workload", WORKLOAD, "--json", "a").status == 0
+    assert "heads of 16" in stored("a")["kernels"][0]["times"][0]["workload"]
