@@ -10,9 +10,10 @@ from rope_bench._reports.brief import Brief, Finding, Gap, Kernel, Time
 from rope_bench._reports.briefing import KEPT_DEFAULTS
 from rope_bench._reports.console import STYLES, heading, print_table, say, say_item, say_line, say_unwrapped
 from rope_bench._reports.gap_words import REASONS
+from rope_bench._reports.overview import finding_kind
 from rope_bench._reports.speed import copy_share
 from rope_bench._reports.table import Cell, Group, Table, tone_of
-from rope_bench._reports.text import ABSENT, STATUS_WORDS, joined, measure, one_line
+from rope_bench._reports.text import ABSENT, joined, measure, one_line
 from rope_bench._results.reading import grouped_by
 from rope_bench._wording import ITS_OWN_CHOICE, NEVER_RAN, counted
 
@@ -97,7 +98,7 @@ def _print_standing(console: Console, kernel: Kernel, kernels: int) -> None:
 def print_findings(console: Console, owner: str, findings: Sequence[Finding]) -> None:
     for number, finding in enumerate(findings[:_FINDINGS_IN_FULL]):
         console.print()
-        say(console, f"{one_line(owner)}: {_title(finding)}", "bold red")
+        say(console, f"{one_line(owner)}: {finding_kind(finding)}", "bold red")
         say_item(console, finding.summary)
         if finding.condition:
             say_item(console, f"fails: {finding.condition}")
@@ -113,15 +114,9 @@ def print_findings(console: Console, owner: str, findings: Sequence[Finding]) ->
     if rest := findings[_FINDINGS_IN_FULL:]:
         heading(console, f"{one_line(owner)} also fails in {counted(len(rest), 'other way')}")
     for finding in findings[_FINDINGS_IN_FULL:_FINDINGS_NAMED]:
-        say_item(console, finding.summary, f"{_title(finding)}: ", "red")
+        say_item(console, finding.summary, f"{finding_kind(finding)}: ", "red")
     if unnamed := findings[_FINDINGS_NAMED:]:
-        say_item(console, ", ".join(map(_title, unnamed)))
-
-
-def _title(finding: Finding) -> str:
-    status = "" if finding.status == "fail" else STATUS_WORDS[finding.status]
-    cause = "" if status and finding.cause == "unknown" else finding.cause
-    return f"{joined(status, cause)} ({counted(finding.count, 'case')})"
+        say_item(console, ", ".join(map(finding_kind, unnamed)))
 
 
 def _doubts(kernel: Kernel) -> list[str]:

@@ -58,13 +58,15 @@ def _run_notes(merged: Merged) -> Iterator[str]:
 def _kernel(merged: Merged, kernel: Kernel, standing: Standing) -> brief.Kernel:
     labels, device = {record.backend for record in kernel.records}, kernel.records[0].device
     rows = merged.rows[merged.rows["label"].isin(labels) & (merged.rows["device"] == device)]
-    findings = [_finding(finding) for finding in merged.findings if finding.backend in labels]
+    counts = _counts(rows)
+    # A `verify` on one device and a `perf` on another share a label.
+    findings = [_finding(f) for f in merged.findings if f.backend in labels and counts.failed]
     described = brief.Kernel(
         name=kernel.name,
         device=device,
         status=_STATUSES[standing.tone],
         summary=f"{standing.outcome} {standing.text}",
-        counts=_counts(rows),
+        counts=counts,
         findings=findings or list(_undiagnosed(rows)),
         notes=[note.text for note in merged.notes if note.backend in labels],
         gaps=list(_gaps(kernel, rows)) if kernel.is_available else [],

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rope_bench._reports.brief import Finding
 from rope_bench._reports.gaps import Gap, gaps_of
 from rope_bench._reports.hardware import missing_workloads
 from rope_bench._reports.merged import Merged, plain_name
@@ -45,9 +46,13 @@ def note_lines(merged: Merged) -> list[str]:
 
 
 def finding_title(finding: FindingRecord) -> str:
+    return f"{one_line(finding.backend)}: {finding_kind(finding)}"
+
+
+def finding_kind(finding: FindingRecord | Finding) -> str:
     status = "" if finding.status == "fail" else STATUS_WORDS[finding.status]
     cause = "" if status and finding.cause == "unknown" else finding.cause
-    return f"{one_line(finding.backend)}: {joined(status, cause)} ({counted(finding.count, 'case')})"
+    return f"{joined(status, cause)} ({counted(finding.count, 'case')})"
 
 
 def finding_facts(finding: FindingRecord) -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 from rich.console import Console
 
 from rope_bench._reports import accuracy, overview
+from rope_bench._reports.brief_terminal import print_notes
 from rope_bench._reports.console import STYLES, heading, print_table, say, say_item, say_line, say_unwrapped
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed_tables import hardware_table, throughput_tables
@@ -46,10 +47,7 @@ def print_answers(console: Console, merged: Merged, details: bool) -> None:
                 say_unwrapped(console, answer.config, "cyan", indent=4)
         if details:
             print_table(console, answer.uses)
-        if answer.remarks:
-            heading(console, "Notes")
-        for line in answer.remarks:
-            say_item(console, line)
+        print_notes(console, answer.remarks)
         console.print()
 
 

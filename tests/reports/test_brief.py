@@ -137,3 +137,9 @@ def test_a_comparison_puts_the_largest_slowdown_first(printed, results):
     changes = [(change["kind"], change["new_us"]) for change in strictly(brief)["changes"]]
     assert changes == [("slower", 130), ("slower", 110), ("faster", 50), ("same", 100)]
     assert "Regressions\n  mine, slower: 100 → 130 µs (+30%)" in printed(print_changes, brief)
+
+
+def test_a_finding_stays_with_the_device_on_which_it_was_made(said, results):
+    runs = results(device="A").row("fail").finding().read(), results("perf", "B").timing(100).read()
+    assert [len(kernel.findings) for kernel in brief_of(Merged(runs)).kernels] == [1, 0]
+    assert "FAILED 0 of" not in said(*runs)
