@@ -63,6 +63,7 @@ class Spec:
     parcel: Parcel | None = None
     live: object = None  # in place of that, for a run without isolation
     declared: tuple[tuple[str, Any], ...] = ()  # the options of `--declare`, which override its own
+    version: str = ""  # of a live object that has run already, and so may hold other values by now
 
     @property
     def is_registered(self) -> bool:

@@ -85,7 +85,7 @@ class Track:
         self._unseen_lines: list[frozenset[int] | None] = []
         self._lock, self._losses = threading.Lock(), Losses()
         try:
-            self._version = self.worker.pin_version()
+            self._version = spec.version or self.worker.pin_version()
             self.worker.discover()
             self.description = self.worker.ask(lambda service: service.describe(), needs_device=False)
             self.survey = self.worker.ask(lambda service: service.survey(selection), PLANNING_PATIENCE, False)

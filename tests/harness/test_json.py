@@ -164,3 +164,15 @@ def test_a_kernel_is_timed_with_the_fixed_rope_that_it_was_verified_for(cli, ker
     stated = "--case", "head_dim=16 base=5e5"
     assert cli("verify", "-b", f"{path}:rope", *stated, "--workload", WORKLOAD, "--json", "a").status == 0
     assert "heads of 16" in stored("a")["kernels"][0]["times"][0]["workload"]
+
+
+def test_what_a_kernel_in_this_process_remembers_makes_no_new_version(kernels, lengths):
+    right, calls = runpy.run_path(kernels())["right"], 0
+
+    def counting(x, cos, sin):
+        nonlocal calls
+        calls += 1
+        return right(x, cos, sin)
+
+    brief = rope_bench.check(counting, suite=lengths(1), workload=WORKLOAD, isolate=False)
+    assert (brief.exit_status, brief.problems) == (0, [])
