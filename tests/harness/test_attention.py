@@ -38,6 +38,11 @@ def kernel(names, slip="", does=None, **declared):
             pairs, base = x.shape[-1] // 2, {"usual base": 1e4, "other base": 3e5}.get(slip, a["base"])
             angles = positions[:, None, None] * base ** -(torch.arange(pairs).double() / pairs)
             cos, sin = angles.cos().float(), angles.sin().float() * (-1 if slip == "sine" else 1)
+        if slip == "still":
+            cos, sin = cos.clone(), sin.clone()
+            cos[..., -1], sin[..., -1] = 1, 0
+        if slip == "next row":
+            a["cos"][positions + 1]
         u, v, rest = x.float().split([cos.shape[-1]] * 2 + [x.shape[-1] - 2 * cos.shape[-1]], -1)
         return torch.cat([u * cos - v * sin, u * sin + v * cos, rest], -1).to(x.dtype)
 
@@ -49,9 +54,11 @@ def kernel(names, slip="", does=None, **declared):
             a["block_table"][b].long()[places // page] if "block_table" in a else torch.full_like(places, b)
         )
         own, held = places[start:], (pages, places % page)
+        before = a["k_cache"][held], a["v_cache"][held]
         if "k" in a:
             new = tuple(index[start:] for index in held)
             new = (new[0], (new[1] - 1).clamp(min=0)) if slip == "place" else new
+            new = (new[0][:1].expand(seq), new[1]) if slip == "one page" else new
             a["k_cache"][new] = a["k"][b] if unrotated else turned(a["k"][b], own, a)
             if slip != "no v":
                 a["v_cache"][new] = a["v"][b]
@@ -61,7 +68,9 @@ def kernel(names, slip="", does=None, **declared):
             a["q"][b] = q * (2 if slip == "clobbers" else 1)
         if not does.get("attends"):
             return q
-        keys, values = a["k_cache"][held], a["v_cache"][held]
+        keys, values = before if slip == "early" else (a["k_cache"][held], a["v_cache"][held])
+        keys = torch.cat([keys[:start], a["k"][b]]) if slip == "raw k" else keys
+        q = q.half().to(q.dtype) if slip == "half q" else q
         keys = turned(keys, places + (slip == "keys"), a) if unrotated else keys
         seen = places <= (own[:, None] if causal and slip != "mask" else places[-1:, None])
         seen = seen & (places != 5) if slip == "skips" else seen
@@ -133,6 +142,17 @@ def test_a_right_kernel_passes_in_each_form(names, declared):
             "softmax_scale is ignored",
         ),
         (APPENDS + "cos sin", "clobbers", {"attends": True, "inplace": True}, "cache", "neither its result"),
+        (APPENDS + "cos sin", "early", {"attends": True}, "attention", "before the new tokens are in"),
+        (APPENDS + "cos sin", "raw k", {"attends": True}, "attention", "meet the new keys unrotated"),
+        (APPENDS + "cos sin", "next row", {}, "out-of-bounds", "the tables have no rows to spare"),
+        (APPENDS + "cos sin block_table", "one page", {}, "cache", "cross a page's edge"),
+        (
+            CACHES + "cos sin",
+            "still",
+            {"attends": True, "cache_holds": "unrotated"},
+            "span",
+            "the slowest 1 of 16 pairs in q and the keys",
+        ),
         (APPENDS + "base", "sine", {"attends": True}, "direction", "the wrong way"),
         (
             CACHES + "base",
@@ -167,6 +187,20 @@ def test_a_finding_gives_the_declaration_that_is_missing(option):
     case = first_failure(subject, v_dim=(0,), k_heads=(2,))
     advice = right_declaration(subject, {}, [case], {Investigator(subject).about(case).cause}, raises=False)
     assert str(rope_bench.kernel(**does)(lambda: None)._rope_bench_declaration) in advice
+
+
+@pytest.mark.parametrize(
+    ("slip", "declared", "does", "flag"),
+    [
+        ("half q", {"attends": True}, {"attends": True}, "dtypes=float16,bfloat16"),
+        ("", {"inplace": True}, {}, "inplace=false"),
+    ],
+)
+def test_a_kernel_that_is_right_as_it_reads_the_rules_gets_its_declaration(slip, declared, does, flag):
+    subject = opened(kernel(APPENDS + "cos sin", slip, does=does, **declared))
+    case = first_failure(subject, dtype=("float32",))
+    advice = right_declaration(subject, {}, [case], {Investigator(subject).about(case).cause}, raises=False)
+    assert flag in advice[1]
 
 
 def llama(dtype, **axes):

@@ -130,9 +130,9 @@ class Append(Stage):
     ) -> dict[Symptom, str]:
         found = {}
         for name in "qk" if self.case.inplace else ():
-            if results[name].holder != name and (
-                held := self._in_its_input(name, tensors, results, evidence)
-            ):
+            if results[name].holder == name:
+                continue  # it is judged as a result
+            if held := self._in_its_input(name, tensors, results, evidence):
                 found[Symptom.LIVE_KEYS] = f"leaves in the tensor {name} {held}"
         for name in "kv" if self.appends else ():
             if stray := self._stray_write(name, tensors[f"{name}_cache"]):

@@ -24,9 +24,19 @@ def _remedies(append: Append, seen: Observation | None) -> Iterator[Remedy]:
     case = append.case
     yield Remedy("cache", f"when the cache's layout is {case.cache_layout}", {"cache_layout": "dense"})
     if not (seen and seen.result.indirect):
-        yield Remedy("cache", f"when v is {case.v_dim} wide and k is {case.head_dim}", {"v_dim": 0})
-    yield Remedy("cache", f"when pages hold {case.page} tokens, and not 16", {"page": 16})
+        advice = "`when=lambda case: not case.v_dim` leaves such cases out"
+        yield Remedy(
+            "cache", f"when v is {case.v_dim} wide and k is {case.head_dim} ({advice})", {"v_dim": 0}
+        )
+    pages = f"when the page size is {case.page}, and not 16"
+    if any(start % case.page + case.seq > case.page for start in append.starts):
+        pages = f"when the page size is {case.page}, and a row's new tokens cross a page's edge"
+    yield Remedy("cache", pages, {"page": 16})
     if not case.spare_places:
+        # More places bring more rows of the tables, so those are tried alone first.
+        cause = "position" if seen else "out-of-bounds"
+        more_rows: dict[str, object] = {"spare_rows": case.spare_rows + case.seq + 8}
+        yield Remedy(cause, "when the tables have no rows to spare", more_rows)
         yield Remedy("cache", "when a row fills its cache", {"spare_places": 3})
 
 
@@ -83,7 +93,7 @@ def other_query_positions(append: Append, seen: Observation) -> Explanation | No
 
 def _query_rules(append: Append) -> Iterator[tuple[torch.Tensor, str, str]]:
     case, own = append.case, append.positions
-    first, index = own[:, :1], own[:1] - own[0, 0]
+    first, index = own[:, :1], torch.arange(case.seq, device=own.device)[None]
     start = "L" if append.appends else "L - seq"
     if case.causal:
         yield first, "one-row-masked", f"under a mask too, every query turns as at position {start}"

@@ -15,6 +15,7 @@ _Holds = Literal["rotated", "unrotated"]
 # Kinds of positions that become lengths which differ by row. With "sequence", every length is 0.
 _AS_LENGTHS = ("offset", "scattered", "shared", "upper", "boundary")
 _BY_POSITION = ("position-table", "angles")
+_NOT_IN_AN_APPEND = ("slots", "q_scale", "k_scale", "v_scale", "q_scales", "k_scales", "v_scales")
 _SPARE_PAGES = 2
 _WORK_OF_A_HEAD = 2**10  # a plain kernel may loop over tokens and heads
 _STEPS_OF_A_LOOP = 36
@@ -105,7 +106,7 @@ class AppendSpec(Spec):
             raise ValueError("an append or attention takes cache_seqlens, k_cache and v_cache")
         if ("k" in names) != ("v" in names):
             raise ValueError("an append takes both k and v, or neither")
-        if other := [n for n in names if n == "slots" or n[1:] in ("_scale", "_scales")]:
+        if other := [n for n in names if n in _NOT_IN_AN_APPEND]:
             raise ValueError(f"{other[0]} does not go with cache_seqlens: an append has no slots and no fp8")
         axes: dict[str, tuple[object, ...]] = {
             "append": ("kv" if "k" in names or "qkv" in names else "nothing",),
@@ -124,11 +125,13 @@ class AppendSpec(Spec):
             yield [{"unmasked_queries": "one-row" if options.unmasked_queries == "own" else "own"}]
         if "cache" in causes:
             yield [{"cache_holds": "unrotated" if options.cache_holds == "rotated" else "rotated"}]
+        if "unwritten" in causes and options.inplace is True:
+            yield [{"inplace": False}, {"inplace": "may"}]
         if not options.attends:
             yield [{"attends": True}]
 
     def v_width(self, case: AppendAxes) -> int:
-        return case.v_dim or case.head_dim if case.append == "kv" else 0
+        return (case.v_dim or case.head_dim) if case.append == "kv" else 0
 
     def elements(self, case: AppendAxes) -> int:
         return case.batch * capacity(case) * case.k_heads * max(case.head_dim, case.v_dim)

@@ -57,7 +57,7 @@ class Attention(Stage):
         self.rotation = next(stage for stage in earlier if isinstance(stage, Rotation))
         self.scale = SCALES[self.case.score_scale] * self.case.head_dim**-0.5
         self._shape = (self.case.batch, self.case.seq, self.case.heads, self.case.v_dim or self.case.head_dim)
-        # Its bits may vary, so each repeat of a call is held against the same steps.
+        # The output's bits may vary, so each repeat of a call is judged anew. The oracle's result is kept.
         self._known: dict[str, tuple[torch.Tensor, Bounded]] = {}
         self._known_for: object = None
 
@@ -82,8 +82,8 @@ class Attention(Stage):
         yield replace(output, least_piece=self._shape[2] * self._shape[3], repeatable=False, indirect=True)
 
     def step(self, piece: Piece, given: Bounded, evidence: Evidence) -> Bounded:
-        if self._known_for != evidence[:2]:
-            self._known, self._known_for = {}, evidence[:2]
+        if self._known_for != (evidence.contract, evidence.inputs):
+            self._known, self._known_for = {}, (evidence.contract, evidence.inputs)
         if (known := self._known.get(str(piece))) and torch.equal(known[0], given.value):
             return known[1]
         rows = (self.row(piece, number, given, evidence) for number in range(given.value.shape[-4]))
@@ -96,14 +96,16 @@ class Attention(Stage):
         """The piece's batch row of that number, with the places that its queries see."""
         assert given.error is not None
         case, row = self.case, piece.index[0].start + number
-        last = self.append.positions[row, piece.index[1]]
+        own = self.append.positions[row, piece.index[1]]
         count = self.append.starts[row] + (piece.index[1].stop if case.causal else case.seq)
         places = torch.arange(count, device=self.device)
         keys, values = (self.cached(name, row, count, evidence) for name in "kv")
         if case.cache_holds == "unrotated":
             keys = turned(self.rotation, keys, places, evidence.contract)
         assert keys.error is not None
-        seen = places <= (last if case.causal else torch.full_like(last, count))[:, None]
+        seen = places <= own[:, None]
+        if not case.causal:
+            seen = torch.ones_like(seen)
         q, q_error = (x.select(-4, number) for x in (given.value, given.error))
         return Row(q, q_error, keys.value, keys.error, values.value, seen, self.scale)
 

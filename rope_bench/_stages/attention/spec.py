@@ -1,11 +1,11 @@
 """The axes, option and parameter of attention."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from rope_bench._stages.append.spec import AppendAxes, launches, longest
-from rope_bench._stages.spec import TABULATED, Axis, Impossible, Spec
+from rope_bench._stages.spec import TABULATED, Axis, Changes, Impossible, Spec
 
 SCALES = {"usual": 1.0, "smaller": 0.6, "larger": 1.5}  # of 1 ÷ √head_dim
 
@@ -59,6 +59,14 @@ class AttentionSpec(Spec):
             "history": ("pairs", "pairs", "pairs", "normal", "normal", "large"),
             "score_scale": tuple(SCALES) if "softmax_scale" in names else ("usual",),
         }
+
+    def redeclared(
+        self, options: Any, causes: set[str], failing: Sequence[AttentionAxes]
+    ) -> Iterator[list[Changes]]:
+        # A flash-style kernel may keep q or its probabilities in 16 bits, whatever it is given.
+        if causes == {"arithmetic-precision"}:
+            narrower = (("float16", "bfloat16"), ("bfloat16",), ("float16",))
+            yield [{"dtypes": dtypes} for dtypes in narrower if set(dtypes) < set(options.dtypes)]
 
     def elements(self, case: AttentionAxes) -> int:
         """Of the scores."""

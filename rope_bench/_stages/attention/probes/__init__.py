@@ -64,7 +64,7 @@ def _looser_contract(seen: Observation) -> Explanation | None:
 @probe
 def _fewer_bits(seen: Observation) -> Explanation | None:
     own = seen.case.dtype
-    for dtype in ("float32", "float16"):
+    for dtype in ("float32", "float16", "bfloat16"):
         narrower = replace(seen.contract, working_dtype=dtype)
         if (
             FORMATS[dtype].precision < FORMATS[own].precision

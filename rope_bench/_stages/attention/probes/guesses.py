@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import torch
 
 from rope_bench._cases.resolve import vary
+from rope_bench._operands.operand import Piece
 from rope_bench._stages.append.oracle import turned
 from rope_bench._stages.append.spec import capacity
 from rope_bench._stages.attention.oracle import Attention, Row
-from rope_bench._stages.explanation import Explanation, numbered, probe
+from rope_bench._stages.explanation import Explanation, probe
 from rope_bench._stages.observation import Observation
 from rope_bench._stages.rotation.oracle import Rotation
 from rope_bench._stages.rotation.probes.frequencies import misreadings
@@ -24,10 +25,13 @@ class WrongRow:
 
     def __init__(self, stage: Attention, seen: Observation) -> None:
         self.stage, self.seen, self.case = stage, seen, seen.case
-        (rows, tokens, heads), wrong = seen.piece.index, seen.wrong.flatten(2).any(2)
-        number = max(wrong.any(1).nonzero()[:, 0].tolist(), key=lambda n: stage.append.starts[rows.start + n])
-        self.index, token = rows.start + number, tokens.start + int(wrong[number].long().argmax())
-        self.start, first = stage.append.starts[self.index], token - token % _MOST_QUERIES
+        rows, tokens, heads = seen.piece.index
+        wrong = seen.wrong.flatten(2).any(2)  # [rows, tokens]
+        wrong_rows = rows.start + wrong.any(1).nonzero()[:, 0]
+        self.index: int = max(wrong_rows.tolist(), key=lambda row: stage.append.starts[row])
+        self.start = stage.append.starts[self.index]
+        first_wrong = tokens.start + int(wrong[self.index - rows.start].nonzero()[0])
+        first = first_wrong - first_wrong % _MOST_QUERIES
         self.tokens = slice(first, min(first + _MOST_QUERIES, self.case.seq))
         self.piece = seen.piece._replace(index=(slice(self.index, self.index + 1), self.tokens, heads))
         self.given = seen.given_to(stage, self.piece)
@@ -52,33 +56,54 @@ class WrongRow:
 
     @property
     def of_keys(self) -> Rotation | None:
+        """The rotation that attention gives the cached keys, if they are held unrotated."""
         return self.stage.rotation if self.case.cache_holds == "unrotated" else None
 
 
 @probe
 def other_attention(stage: Attention, seen: Observation) -> Explanation | None:
     row = WrongRow(stage, seen)
-    guesses = itertools.chain(_masks(row), _scales(row), _sources(row), _keys(row), _rotations(row))
+    kinds = (_masks, _scales, _sources, _keys, _new_tokens, _rotations)
+    guesses = itertools.chain.from_iterable(kind(row) for kind in kinds)
     return next((found for guess, found in guesses if row.follows(guess)), None)
 
 
 @probe
 def still_pairs(stage: Attention, seen: Observation) -> Explanation | None:
     """The slowest pairs turn so little that q cannot be worked out well enough to tell."""
-    case, rotation, row = seen.case, stage.rotation, WrongRow(stage, seen)
-    if case.v_dim or seen.after(rotation) != [stage]:
+    case, rotation = seen.case, stage.rotation
+    if seen.after(rotation) != [stage]:
         return None
-    wrong = torch.logical_or(*(seen.wrong.flatten(0, 2).any(0)[part] for part in rotation.writes))
-    q, given = row.right.q.clone(), seen.given_to(rotation, row.piece).value[0]
-    first = int(wrong.long().argmax())
-    for read, written in zip(rotation.reads, rotation.writes, strict=True):
-        q[..., written][..., first:] = given[..., read][..., first:]
-    if not first or not row.follows(row.right._replace(q=q)):
-        return None
-    pairs = numbered("pair", range(first, rotation.pairs))
+    row = WrongRow(stage, seen)
+    given_q = seen.given_to(rotation, row.piece).value[0]
+    held_keys = row.with_caches(row.index, len(row.places), None).keys
+    # A scaling may mean to slow these pairs. The probes of a visible q name the same causes.
     cause = "frequency" if case.source == "angles" and case.scaling != "none" else "span"
-    sentence = f"judging by the output, it does not rotate {pairs} of {rotation.pairs}"
-    return Explanation(cause, "still-pairs+hidden", sentence)
+    for count in range(1, rotation.pairs):
+        guess = row.right._replace(q=_with_still_pairs(rotation, row.right.q, given_q, count))
+        guesses = {"q": guess}
+        if row.of_keys:
+            keys = _with_still_pairs(rotation, row.right.keys, held_keys, count)
+            guesses |= {
+                "q and the keys": guess._replace(keys=keys),
+                "the keys": row.right._replace(keys=keys),
+            }
+        for where, guess in guesses.items():
+            if row.follows(guess):
+                pairs = f"the slowest {count} of {rotation.pairs} pairs"
+                sentence = f"judging by the output, it does not rotate {pairs} in {where}"
+                return Explanation(cause, "still-pairs+hidden", sentence)
+    return None
+
+
+def _with_still_pairs(
+    rotation: Rotation, rotated: torch.Tensor, given: torch.Tensor, count: int
+) -> torch.Tensor:
+    """The last `count` pairs are put back as they were given."""
+    rotated = rotated.clone()
+    for read, written in zip(rotation.reads, rotation.writes, strict=True):
+        rotated[..., written][..., -count:] = given[..., read][..., -count:]
+    return rotated
 
 
 def _masks(row: WrongRow) -> _Guesses:
@@ -138,6 +163,23 @@ def _sources(row: WrongRow) -> _Guesses:
     if row.index:
         found = Explanation("attention", "first-row", "every batch row reads the caches of row 0")
         yield row.with_caches(0, len(row.places), row.of_keys), found
+
+
+def _new_tokens(row: WrongRow) -> _Guesses:
+    """The caches end up right, but attention takes the new tokens from elsewhere."""
+    stage, append, right = row.stage, row.stage.append, row.right
+    if not append.appends:
+        return
+    keys, values = (append.before[name][append.located(row.index, row.places)].double() for name in "kv")
+    if row.of_keys:
+        keys = turned(row.of_keys, Bounded(keys), row.places, row.seen.lenient.contract).value
+    found = Explanation("attention", "before-append", "it reads the caches before the new tokens are in them")
+    yield right._replace(keys=keys, values=values), found
+    new = slice(0, len(row.places) - row.start)
+    piece = Piece("k", (slice(row.index, row.index + 1), new, slice(0, row.case.k_heads)))
+    keys = torch.cat([right.keys[: row.start], row.seen.given_to(stage.rotation, piece).value[0]])
+    found = Explanation("attention", "new-keys-as-given", "queries meet the new keys unrotated")
+    yield right._replace(keys=keys), found
 
 
 def _keys(row: WrongRow) -> _Guesses:
