@@ -1,26 +1,32 @@
-"""Rewrites the manual's figures from the runs in results/: python docs/figures.py
+"""Rewrites the manual's figures from the runs in results/, and from the code: python docs/figures.py
 
 A figure is a link to its run, whose title says what to take from which rows:
     [12 of 12](results/run.jsonl.xz "passed backend=cuda dtype=float16;bfloat16")
 A table lies between two comments. Any other condition than COLUMN=VALUES is a query for pandas:
     <!-- table shares run.jsonl.xz bytes>1e7 --> ... <!-- end -->
 A table of a run by the earlier method of timing says so.
+The tables of parameters and options, and the count of planted faults, name a TOML file in place of a run.
 """
 
+import json
 import re
 import shlex
-from collections.abc import Callable, Iterator
+import tomllib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import pandas as pd
 
 from rope_bench import load_results
+from rope_bench._bindings.declaration import Declaration
+from rope_bench._bindings.parameters import PARAMETERS
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("results/**/*.md")])
-_FIGURE = re.compile(r'\[[^\]]*\](\(([\w./-]+\.(?:jsonl\.xz|csv)) "(\w+)([^"]*)"\))')
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("[a-z]*/*.md"), *ROOT.glob("results/*/*.md")])
+_FIGURE = re.compile(r'\[[^\]]*\](\(([\w./-]+\.(?:jsonl\.xz|csv|toml)) "(\w+)([^"]*)"\))')
 _TABLE = re.compile(r"(<!-- table (\w+) (\S+)(.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _WORKLOAD = ["grid", "batch", "seq", "heads", "k_heads", "head_dim"]
 _OURS = ("cuda", "triton", "opencl")
@@ -37,7 +43,9 @@ def _is_earlier(rows: pd.DataFrame) -> bool:
     return "method" in rows and bool(((rows["method"] == 1) & (rows["cache"] != "between")).any())
 
 
-def _rows(path: Path, conditions: str) -> pd.DataFrame:
+def _rows(path: Path, conditions: str) -> Any:
+    if path.suffix == ".toml":
+        return tomllib.loads(path.read_text(encoding="utf-8"))
     rows = _run(path.resolve())
     for condition in shlex.split(conditions):
         if match := re.fullmatch(r"(\w+)=(.*)", condition):
@@ -108,7 +116,50 @@ def _against_peers(rows: pd.DataFrame) -> Iterator[list[str]]:
         yield [*names, shown["cuda"], shown["triton"], f"{shown[peer.Index]}, `{peer.Index}`", lead]
 
 
-FIGURES: dict[str, Callable[[pd.DataFrame], str]] = {
+def _require_same(described: Iterable[str], in_code: Iterable[str]) -> None:
+    if differing := set(described) ^ set(in_code):
+        raise ValueError(f"docs/meanings.toml and the code differ in {', '.join(sorted(differing))}")
+
+
+def _ticked(words: Iterable[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def _parameters(meanings: dict[str, dict[str, str]]) -> Iterator[list[str]]:
+    _require_same(" ".join(meanings["parameters"]).split(), PARAMETERS)
+    marks = {"call": "", "both": "†", "constructor": "‡"}
+    yield ["parameter", "value", "also named"]
+    for names, meaning in meanings["parameters"].items():
+        rows = {name: PARAMETERS[name] for name in names.split()}
+        others = [_ticked(row.elsewhere.split()) for row in rows.values() if row.elsewhere]
+        others += [
+            f"its opposite is {_ticked(row.opposite.split())}" for row in rows.values() if row.opposite
+        ]
+        ours = ", ".join(f"`{name}`{marks[row.where]}" for name, row in rows.items())
+        yield [ours, meaning, "; ".join(others)]
+
+
+def _choices(kind: Any) -> list[Any]:
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return [False, True] if kind is bool else [value for part in get_args(kind) for value in _choices(part)]
+
+
+def _options(meanings: dict[str, dict[str, str]]) -> Iterator[list[str]]:
+    defaults, kinds = (
+        {option.name: option.default for option in fields(Declaration)},
+        get_type_hints(Declaration),
+    )
+    _require_same(meanings["options"], defaults)
+    yield ["option", "values, the default first", "meaning"]
+    for name, meaning in meanings["options"].items():
+        values = dict.fromkeys([defaults[name], *_choices(kinds[name])])
+        shown = (json.dumps(value) if isinstance(value, str | tuple) else repr(value) for value in values)
+        yield [f"`{name}`", _ticked(shown), meaning]
+
+
+FIGURES: dict[str, Callable[[Any], str]] = {
+    "faults": lambda catalogue: str(sum(map(len, catalogue.values()))),
     "passed": lambda rows: f"{(rows['status'] == 'pass').sum():,} of {len(rows):,}",
     "share": lambda rows: _span(rows["copy_ratio"]),
     "host": lambda rows: _span(rows["host_us"].quantile([0.5]), 1),
@@ -116,7 +167,9 @@ FIGURES: dict[str, Callable[[pd.DataFrame], str]] = {
     "gap": lambda rows: f"{(rows['time_us'] - rows['layer_us']).abs().median():.2f}",
     "lead": lambda rows: _span(_leads(rows)),
 }
-TABLES: dict[str, Callable[[pd.DataFrame], Iterator[list[str]]]] = {
+TABLES: dict[str, Callable[[Any], Iterator[list[str]]]] = {
+    "parameters": _parameters,
+    "options": _options,
     "shares": lambda rows: _by_backend(rows, "copy_ratio", 3),
     "times": lambda rows: _by_backend(rows, "time_us", 2),
     "peers": _against_peers,

@@ -4,6 +4,14 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
+import rope_bench
+import rope_reference
+from rope_bench._cases.case import ASSUMPTIONS, AXES, FEATURES
+from rope_bench._cases.suite import builtin_suites
+from rope_bench._results.records import CAUSES
+
 ROOT = Path(__file__).resolve().parents[1]
 FIGURES = runpy.run_path(ROOT / "docs" / "figures.py")
 PAGES = FIGURES["PAGES"]
@@ -44,15 +52,37 @@ def test_the_pages_that_the_code_names_exist():
         (source, link)
         for source in sources
         for link in re.findall(
-            r"\b(?:docs|reference)/[\w-]+\.md(?:#[\w-]+)?", source.read_text(encoding="utf-8")
+            r"\b(?:docs|reference|backends|suites|benchmarks)/[\w-]+\.md(?:#[\w-]+)?",
+            source.read_text(encoding="utf-8"),
         )
     ]
     assert named and [(source, link) for source, link in named if not leads_somewhere(link, ROOT)] == []
 
 
-def test_the_figures_are_those_of_the_published_runs():
+def test_the_figures_and_tables_are_those_of_the_runs_and_the_code():
     for page in PAGES:
         assert FIGURES["regenerated"](page) == page.read_text(encoding="utf-8"), "run python docs/figures.py"
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("api.md", [name for name in rope_bench.__all__ if not name.startswith("_")]),
+        ("reference.md", rope_reference.__all__),
+        ("suites.md", [*AXES, *builtin_suites()]),
+        ("backends.md", FEATURES),
+        ("parameters.md", ASSUMPTIONS.values()),
+        ("diagnosis.md", CAUSES),
+    ],
+)
+def test_a_page_has_every_name_of_its_topic(page, names):
+    shown = re.findall(r"`([\w-]+)[`(]", prose(ROOT / "docs" / page))
+    assert [name for name in names if name not in shown] == []
+
+
+def test_the_index_leads_to_every_page():
+    listed = {link.partition("#")[0] for link in links(ROOT / "docs" / "README.md")}
+    assert {page.name for page in ROOT.glob("docs/*.md")} - listed == {"README.md"}
 
 
 def test_the_published_runs_are_small_and_each_is_cited():

@@ -24,6 +24,12 @@ def test_the_readme_example_prints_what_the_readme_shows(command, tmp_path):
     assert "never writes" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+def test_the_manuals_finding_is_what_verify_prints(command):
+    page = (ROOT / "docs" / "verify.md").read_text(encoding="utf-8")
+    typed, shown = re.search(r"\$ rope-bench ([^\n]*)\n\.\.\.\n(.*?)\.\.\.\n", page, re.DOTALL).groups()
+    assert " ".join(shown.split()) in " ".join(command(*shlex.split(typed)).stdout.split())
+
+
 def test_a_verify_run_of_format_1_opens_whole():
     run = read_run(FIXTURES / "format-1-verify.jsonl")
     assert run.rows.status.value_counts().to_dict() == {"fail": 3}

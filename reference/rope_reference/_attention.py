@@ -1,4 +1,4 @@
-"""Appending to a cache, and attention over it with its part of the pass rule. docs/pass-rule.md derives that.
+"""Appending to a cache, and attention over it with its bound. reference/bound.md derives that.
 
 `xp` is numpy or torch. Queries are [..., m, head_dim], keys [..., n, head_dim] and values [..., n, width].
 """

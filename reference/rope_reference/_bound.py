@@ -1,4 +1,4 @@
-"""The pass rule: the worst-case rounding error of a contract. docs/pass-rule.md derives it.
+"""The pass rule: the worst-case rounding error of a contract. reference/bound.md derives it.
 
 `xp` is numpy or torch, and every array is float64.
 """

@@ -1,4 +1,4 @@
-"""A norm, and the error that a kernel may have in it. docs/pass-rule.md derives that.
+"""A norm, and the error that a kernel may have in it. reference/bound.md derives that.
 
 `xp` is numpy or torch, and every array is float64 of shape [..., heads, head_dim].
 """

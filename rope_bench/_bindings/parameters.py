@@ -1,4 +1,4 @@
-"""The parameters that a function may name, one row each. docs/backends.md describes them."""
+"""The parameters that a function may name, one row each. docs/meanings.toml describes them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

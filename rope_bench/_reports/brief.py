@@ -1,6 +1,6 @@
 """A command's short answer: what the terminal prints, and what `--json` holds.
 
-docs/json.md describes the fields. Programs read them, so add fields and rename none.
+docs/api.md describes the fields. Programs read them, so add fields and rename none.
 """
 
 import json

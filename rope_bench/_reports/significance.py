@@ -1,4 +1,4 @@
-"""Whether two runs' timings differ by more than their noise. docs/compare.md explains the method.
+"""Whether two runs' timings differ by more than their noise. benchmarks/README.md has the method.
 
 The arithmetic is on the logarithms of times, so a difference is a ratio.
 """

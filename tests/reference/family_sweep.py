@@ -114,7 +114,7 @@ OLDER_FILES = {
     "rope_theta": {"rope_theta": 777.0},
     "rope_scaling": {"rope_theta": 777.0, "rope_scaling": YARN},
 }
-# The trials in which the library does not do what the config states. docs/reference.md lists them.
+# The trials in which the library does not do what the config states. reference/formats.md lists them.
 LIBRARY_FAULTS = {
     "bamba": lambda trial, use: use == "decoding",
     "cohere2_moe": lambda trial, use: trial == "rope_scaling",
