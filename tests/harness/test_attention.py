@@ -19,7 +19,10 @@ from rope_bench._checks.trial import run_trial
 from rope_bench._diagnosis.in_worker.investigator import Investigator
 from rope_bench._diagnosis.in_worker.redeclaring import right_declaration
 from rope_bench._operands.memory import Guarding
+from rope_bench._stages.judge import judge
+from rope_bench._stages.observation import Observation
 from rope_bench._stages.operation import Operation
+from rope_bench._stages.probing import remedies_for
 from rope_bench._stages.stage import Draw
 
 CACHES = "q k_cache v_cache cache_seqlens "
@@ -224,6 +227,19 @@ def test_the_bound_from_both_sides(dtype):
             assert 0.001 < ratio_of_the_output(right, llama(dtype, history=history)) < 0.5
     assert ratio_of_the_output(PlantedFault("hidden-queries-one-ahead"), llama(dtype)) > 50
     assert ratio_of_the_output(PlantedFault("hidden-slow-pairs-still"), llama(dtype)) > 10
+
+
+def test_a_slight_error_is_not_blamed_on_the_cache():
+    subject = opened(kernel(APPENDS + "cos sin block_table", attends=True))
+    operation = Operation(llama("float32", spare_places=0, max_position=200), subject.device)
+    outputs = launch_once(subject, operation, Guarding()).outputs
+    [piece] = operation.pieces("q")
+    right = operation.results["q"].compare(piece, operation.evidence(subject.contract, outputs))
+    for times, blamed in ((1.5, False), (50, True)):
+        wrong = {"q": (right.expected + times * right.allowed).float()}
+        evidence = operation.evidence(subject.contract, outputs | wrong)
+        seen = Observation(operation, evidence, judge(operation, evidence).worst, ("q",))
+        assert any(remedy.cause == "cache" for remedy in remedies_for(operation, seen)) == blamed
 
 
 def test_lengths_differ_meet_edges_and_advance():

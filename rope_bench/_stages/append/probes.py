@@ -11,6 +11,8 @@ from rope_bench._stages.observation import Observation, Probes, Remedy
 from rope_bench._stages.stage import Bounded
 from rope_bench._stages.store.probes import other_rows
 
+_BARELY_WRONG = 2.0  # times the bound
+
 
 def _explain(append: Append, seen: Observation) -> Explanation | None:
     if seen.meets:
@@ -22,6 +24,8 @@ def _explain(append: Append, seen: Observation) -> Explanation | None:
 
 def _remedies(append: Append, seen: Observation | None) -> Iterator[Remedy]:
     case = append.case
+    if seen and (seen.compared_under(seen.contract).ratio < _BARELY_WRONG).all():
+        return  # another case has other data, and may pass by chance
     yield Remedy("cache", f"when the cache's layout is {case.cache_layout}", {"cache_layout": "dense"})
     if not (seen and seen.result.indirect):
         advice = "`when=lambda case: not case.v_dim` leaves such cases out"
