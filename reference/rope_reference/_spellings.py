@@ -81,6 +81,7 @@ def text_model(config: Mapping[str, Any]) -> tuple[str, Settings, Settings]:
                 f"cannot tell whether {label} rotates{apart}: it has no RoPE key, and no default is known"
             )
         raise NoRope(f"{label} has no rotary position embedding{apart}")
+    _refuse_null(text)
     settings = {key: value for key, value in text.items() if value is not None}
     if model_type == "dbrx":
         settings = {**settings.get("attn_config", {}), **settings}
@@ -115,6 +116,21 @@ def _has_rope(model_type: str, config: Mapping[str, Any]) -> bool | None:
     if known or any(re.search("(^|_)(rope|rotary)", str(key)) for key in config):
         return True
     return False if model_type in without_rope() else None
+
+
+def _refuse_null(text: Mapping[str, Any]) -> None:
+    """Elsewhere null means the default. For these it is a lost number, with which no model can be built."""
+    blocks = [text[key] for key in ("rope_scaling", "rope_parameters") if isinstance(text.get(key), Mapping)]
+    blocks += [each for block in blocks for each in block.values() if isinstance(each, Mapping)]
+    needed = ["^(rope_theta|rotary_emb_base)$"]
+    if any(block.get("rope_type") == "llama3" for block in blocks):
+        needed.append("^original_max_position_embeddings$")
+    for pattern in needed:
+        found = [
+            item for place in (text, *blocks) for item in place.items() if re.search(pattern, str(item[0]))
+        ]
+        if found and all(value is None for _, value in found):
+            raise ValueError(f"{found[0][0]} is null: give its number, or leave the key out for the default")
 
 
 def _rename(settings: Settings, spellings: Mapping[str, tuple[str, ...]]) -> None:

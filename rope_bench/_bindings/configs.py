@@ -9,6 +9,7 @@ import numpy as np
 from rope_bench._cases.case import Case
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import frequencies, rope_config
+from rope_reference._families import families
 
 ALL_SPELLINGS = ("new", "old", "mixed")
 LAYER_TYPE = "full_attention"  # of the one layer, for a module that asks
@@ -53,6 +54,13 @@ def of_transformers(kind: Any, keys: dict[str, Any]) -> Any:
     held = _block_of(config.to_dict())
     if changed := [key for key, value in meant.items() if held.get(key) != value]:
         raise ValueError(f"it reads these keys as another RoPE, with {changed[0]} = {held.get(changed[0])}")
+    family = families().get(config.model_type)
+    if family and family.sections and "mrope_section" not in held:
+        # Its default sections fit one width alone. Text has one position on every axis, so any will do.
+        share = 1.0 if held["rope_type"] == "proportional" else held["partial_rotary_factor"]
+        each, rest = divmod(int(keys["head_dim"] * share) // 2, len(family.sections))
+        block = config.rope_parameters.get(LAYER_TYPE, config.rope_parameters)
+        block["mrope_section"] = [each] * (len(family.sections) - 1) + [each + rest]
     return config
 
 

@@ -35,6 +35,7 @@ _PLAIN_BASE = 10000.0
 _COMMONEST_BASES = (1e4, 5e5, 1e6, 1e5, 5e4)
 _STILL = 1e-30  # the frequency of a pair that does not turn
 _NEAREST_TOKENS = 12
+_DRIFT = 1e-4
 _FARTHEST_SHIFT = 2**20  # further out, float32 angles are too loose to confirm a guess
 
 
@@ -185,6 +186,14 @@ class _Fitter:
     def _keyed_at(self, angles: Angles, shift: int) -> Fit | None:
         if self._is_hopeless(angles) or not angles.fit((ladders := self._ladders(angles))[0].omega):
             return None
+        # Frequencies from a running product, as in ggml, drift as if the base were a little off.
+        keys = ladders[0].keys
+        base = float(f"{keys['rope_theta']:.3g}")
+        if 0 < abs(keys["rope_theta"] / base - 1) < _DRIFT:
+            rounder = ladder_of(self.width, base, **keys | {"rope_theta": base})
+            found = replace(self._keyed([rounder, *ladders]), angles=angles, shift=shift)
+            if passes(found.applied_to(self.excerpt), found.layer):
+                return found
         return self._holding(replace(self._keyed(ladders), angles=angles, shift=shift))
 
     def freely(self) -> Iterator[Fit]:

@@ -20,6 +20,12 @@ from rope_bench._stages.rotation.probes.spans import changed_channels
 from rope_bench._stages.stage import dtype_name
 
 _USUAL_HEADS = (128, 64, 256, 96, 80, 192, 32, 16)
+_BACKWARDS = Explanation(
+    "direction",
+    "backwards",
+    "pairs turn backwards: the two tensors are swapped, or the sign of the sine is flipped. "
+    "If the model is one of the few that turn this way, give --model",
+)
 
 
 def identified(given: Given, heads: Heads) -> Row:
@@ -80,6 +86,8 @@ def _fitted_row(dump: Dump, has_positions: bool) -> Row:
         )
     if why := found.why_unsettled():
         return row | rows.unsettled(why)
+    if best.layer.conjugate:
+        return row | rows.failed(_BACKWARDS)
     return row | rows.remarked([*_remarks_on(best), *found.unjudged()])
 
 
@@ -96,8 +104,6 @@ def _why_unfitted(dump: Dump, best: Fit, has_positions: bool) -> str:
 
 
 def _remarks_on(best: Fit) -> Iterator[str]:
-    if best.layer.conjugate:
-        yield "Few models turn backwards: the two tensors may be swapped, or the sine's sign flipped."
     if best.shift:
         yield f"Its positions count from {best.shift:,}, not from 0."
     if best.keys and best.keys["rope_theta"] != float(f"{best.keys['rope_theta']:.3g}"):

@@ -15,12 +15,12 @@ from rope_bench._recordings.files import Raw, activations, stored
 from rope_bench._recordings.fitting import fit
 from rope_bench._recordings.given import Given
 from rope_bench._recordings.identifying import identified
-from rope_bench._recordings.judging import LOOSEST, Judgement, judged, passes
+from rope_bench._recordings.judging import Judgement, judged, passes
+from rope_bench._recordings.layers import as_written, distance, other_layers_rope, span_of
 from rope_bench._recordings.rows import Inspection, Row
 from rope_bench._recordings.shapes import ORDERS, Heads
 from rope_bench._stages.explanation import Explanation
-from rope_bench._stages.judge import judge
-from rope_bench._stages.rotation.probes.spans import Span, spans_of
+from rope_bench._stages.rotation.probes.spans import spans_of
 from rope_bench._stages.stage import dtype_name
 from rope_reference._formats.reading import Reading
 from rope_reference._layer import Layer
@@ -63,29 +63,41 @@ def inspect_dump(
 def _against(given: Given, model: Reading, part: str | None, head_dim: int | None) -> Row:
     choices = list(_parts(given, model, part, head_dim))
     if len(choices) > 1:
-        choices.sort(
-            key=lambda each: judge(each[2].sample.operation(each[1]), each[2].sample.evidence(LOOSEST)).wrong
-        )
-    name, layer, dump = choices[0]
-    found = judged(dump, layer)
+        choices.sort(key=lambda each: distance(each[2], as_written(each[1], each[2])))
+    name, stated, dump = choices[0]
+    found = judged(dump, layer := as_written(stated, dump))
     row, remarks = rows.judged_row(found) | {"part": name}, [*model.notes]
-    if others := [other for other, own, _ in choices[1:] if own != layer]:
-        remarks.append(
-            f"It is closest to {name}. If it comes from {' or '.join(others)}, say so with --part."
-        )
+    if layer != stated:
+        remarks.append("It writes its pairs in place, where transformers reorders them. q and k must agree.")
+    others = " or ".join(other for other, own, _ in choices[1:] if own != stated)
     if not found.errors.worst:
         if why := found.why_unsettled():
             return row | rows.unsettled(why)
+        if others:
+            row["reason"] = "the dump cannot tell which layer it came from"
+            remarks.insert(0, f"If it came from {others}, it may be wrong: state its layer type with --part.")
         return row | rows.as_stated(found) | rows.remarked([*found.unjudged(), *remarks])
     heads = Heads(layer.head_dim, (layer.heads, layer.k_heads))
-    mistake = given.other_order(heads, lambda other: passes(other, layer)) or _mistake(found)
+    mistake = given.other_order(heads, lambda other: passes(other, layer))
+    mistake = mistake or other_layers_rope(found, model.layers) or _mistake(found)
     if mistake.cause == "pairing" and model.guess:
         return row | rows.unsettled(
             f"{model.guess} The dump pairs otherwise: state rope_interleave in its config"
         )
+    if given.positions is None and _is_a_later_step(found, mistake):
+        return row | rows.unsettled("its one token has turned, so it is not at position 0; give --positions")
+    if others:
+        remarks.append(f"It is closest to {name}. If it comes from {others}, say so with --part.")
     if given.positions is None and mistake.cause in ("position", "unknown"):
         remarks.insert(0, _GIVE_POSITIONS)
     return row | rows.as_fitted(fit(found.excerpt)) | rows.failed(mistake) | rows.remarked(remarks)
+
+
+def _is_a_later_step(found: Judgement, mistake: Explanation) -> bool:
+    """A decoding step is never at position 0, so the default says nothing of where it should be."""
+    dump = found.excerpt
+    is_turned = span_of(found.layer).holds(*dump.values, dtype_name(dump.dtype))
+    return found.dump.before.shape[1] == 1 and is_turned and mistake.cause != "magnitude"
 
 
 def _parts(
@@ -124,8 +136,7 @@ def _parts(
 
 def _mistake(found: Judgement) -> Explanation:
     layer, excerpt = found.layer, found.excerpt
-    span = Span(layer.rotary_start, layer.rotary_dim, layer.pairing, layer.output_pairing)
-    values, dtype = excerpt.values, dtype_name(excerpt.dtype)
+    span, values, dtype = span_of(layer), excerpt.values, dtype_name(excerpt.dtype)
     if not (span.holds(*values, dtype) or spans_of(*values, dtype)) and (other := no_rotation(*values, span)):
         return other
     if passes(excerpt.swapped(), layer):

@@ -88,7 +88,7 @@ def as_fitted(fit: Fit | None) -> Row:
     if fit is None:
         return {}
     row = _measured(fit.layer, fit.keys, None, fit.angles)
-    if not (fit.holds and fit.keys):
+    if not (fit.holds and fit.keys) or fit.layer.conjugate:  # no key turns a RoPE backwards
         return row if fit.holds else row | {"rope": ""}
     layer = fit.layer
     config: dict[str, Any] = {"head_dim": layer.head_dim}

@@ -45,10 +45,12 @@ def arranged(before: Stored, after: Stored, order: str, heads: Heads) -> tuple[O
 
 
 def _axes(name: str, shape: list[int], order: str, heads: Heads) -> str:
-    """A letter for each axis. The batch may be left out, and heads may be flattened."""
+    """A letter for each axis. The batch may be left out or put in front, and heads may be flattened."""
     whole = ORDERS[order]
     flat = whole.replace("h", "").replace("d", "f")
     forms = [whole, whole.replace("b", ""), flat, flat.replace("b", ""), "f"]
+    if "b" not in whole:
+        forms.append(f"b{whole}")
     if not (forms := [form for form in dict.fromkeys(forms) if len(form) == len(shape)]):
         listed = ", ".join(_WORDS[axis] for axis in whole)
         raise UsageError(f"{name} has shape {shape}, but --order {order} means [{listed}]")
@@ -81,7 +83,7 @@ def position_grid(given: torch.Tensor, batch: int, seq: int) -> torch.Tensor:
     if given.numel() and not given.double().abs().max() <= _LAST_POSITION - seq:
         raise UsageError(f"the positions must lie within ±{_LAST_POSITION:,}")
     given, shape = given.to("cpu", torch.int64, copy=True), tuple(given.shape)
-    if not shape:
+    if shape in ((), (1,)):
         return (given + torch.arange(seq)).expand(1, batch, seq)
     if shape == (batch * seq,):
         return given.view(1, batch, seq)

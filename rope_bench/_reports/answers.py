@@ -58,6 +58,8 @@ def answer_of(run: StoredRun) -> Answer:
         part = "" if row.part in ("text", "transformer") else f" ({row.part})"
         verb = "has" if row.status == "pass" else "does not have"
         headline = f"{word}: {row.backend} {verb} the RoPE of {model}{part}"
+        if row.status == "pass" and row.reason:
+            headline += f", but {row.reason}"
     else:
         headline = f"{word}: {'a' if row.status == 'pass' else 'no'} RoPE fits {row.backend}"
     sizes = f"{row.batch:,} × {counted(row.seq, 'token')}, {counted(row.heads, 'head')} of {row.head_dim}"

@@ -74,10 +74,10 @@ def changed(given, **changes):
     return given | {key: change(given[key]) for key, change in changes.items()}
 
 
-def image(axes, model_type="qwen2_vl", dtype=F32):
+def image(axes, model_type="qwen2_vl", dtype=F32, sections=(8, 12, 12)):
     patch = torch.arange(36)
     positions = torch.stack([0 * patch, patch // 6, patch % 6])[:, None] + 5
-    model = config(1e6, {"type": "mrope", "mrope_section": [8, 12, 12]}, model_type=model_type)
+    model = config(1e6, {"type": "mrope", "mrope_section": list(sections)}, model_type=model_type)
     x = activations(36).to(dtype)
     after = ported(x, positions[axes].movedim(0, -1), config(1e6), dtype=dtype)
     return {"before": x, "after": after, "model": model, "positions": positions}
@@ -148,6 +148,7 @@ RIGHT = {
     "full layer": lambda d: dump(GEMMA, config(1e6, LINEAR), dtype=d),
     "image": lambda d: image(BLOCKED, dtype=d),
     "left-padded": lambda d: padded(False, d),
+    "trailing, in place": lambda d: dump(MLA, NARROW, dtype=d, start=64, **ADJACENT),
 }
 # With the cause, and words of the reason.
 WRONG = {
@@ -159,7 +160,7 @@ WRONG = {
         "adjacent",
     ),
     "adjacent tables": (lambda d: dump(PLAIN, dtype=d, tables="adjacent"), "pairing", "laid out"),
-    "not rewritten": (lambda d: dump(MLA, NARROW, dtype=d, start=64, **ADJACENT), "pairing", "writes half"),
+    "rewritten": (lambda d: dump(COHERE, dtype=d, written="half", **ADJACENT), "pairing", "writes half"),
     "sign": (lambda d: dump(PLAIN, dtype=d, sign=-1), "direction", "swapped"),
     "sign under yarn": (lambda d: dump(QWEN, dtype=d, sign=-1), "direction", "wrong way"),
     "swapped": (lambda d: swapped(dump(QWEN, dtype=d)), "direction", "are swapped"),
@@ -274,4 +275,21 @@ WRONG = {
     ),
     "a norm between": (with_norm, "norm", "before the rotation"),
     "a norm after": (lambda d: changed(dump(PLAIN, dtype=d), after=normed), "norm", "after the rotation"),
+    "in place, other base": (
+        lambda d: dump(MLA, config(5e4, width=32), dtype=d, start=64, **ADJACENT),
+        *("frequency", "50,000"),
+    ),
+    "in place, leading": (lambda d: dump(MLA, NARROW, dtype=d, **ADJACENT), "span", "channel 0"),
+    "sliding, sign": (lambda d: dump(GEMMA, PLAIN, dtype=d, sign=-1), "direction", "wrong way"),
+    "sliding, magnitude": (lambda d: dump(GEMMA, PLAIN, dtype=d, magnitude=0.125), "magnitude", "softmax"),
+    "sliding, scaled": (lambda d: dump(GEMMA, config(scaling=LINEAR), dtype=d), "frequency", "as linear"),
+    "sliding as full": (
+        lambda d: dump(GEMMA, config(1e6, LINEAR), dtype=d) | {"part": "sliding_attention"},
+        *("frequency", "RoPE of full_attention"),
+    ),
+    "axes in blocks": (
+        lambda d: image([0] * 16 + [1] * 8 + [2] * 8, "qwen3_vl", d, [16, 8, 8]),
+        "axis",
+        "blocks",
+    ),
 }

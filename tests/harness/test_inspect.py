@@ -134,6 +134,23 @@ def test_with_no_model_the_keys_give_the_rope_back(name, dtype):
     assert Rope.from_transformers(json.loads(row.config)) == Rope.from_transformers(given["model"])
 
 
+def test_with_no_model_a_running_product_keeps_its_round_base():
+    step = torch.tensor(1e4 ** (-1 / 32)).nextafter(torch.ones(()))
+    given = dump(PLAIN, first=3900, omega=lambda w: step ** torch.arange(32))
+    assert inspected(given, model=None).base == 1e4
+
+
+def test_a_pass_as_the_closest_layer_type_says_so_in_its_verdict(cli):
+    given = ported_dumps.RIGHT["full layer"](F32)
+    torch.save([given["before"], given["after"]], "q.pt")
+    Path("config.json").write_text(json.dumps(given["model"]))
+    line, doubt = (
+        "inspect q.pt:0 q.pt:1 --model config.json",
+        "(full_attention), but the dump cannot tell which",
+    )
+    assert doubt in cli(line)[1] and doubt not in cli(f"{line} --part full_attention")[1]
+
+
 def test_with_no_model_other_frequencies_have_no_base():
     row = inspected(ported_dumps.RIGHT["longrope, long"](BF16), model=None)
     assert (row.status, row.config) == ("pass", "") and np.isnan(row.base)
@@ -145,7 +162,9 @@ def test_with_no_model_the_axes_are_found():
     assert json.loads(row.config)["rope_parameters"]["mrope_section"] == [8, 12, 12]
 
 
-@pytest.mark.parametrize("name", ["bfloat16 positions", "cast inv_freq", "a norm between", "not rotated"])
+@pytest.mark.parametrize(
+    "name", ["bfloat16 positions", "cast inv_freq", "a norm between", "not rotated", "swapped"]
+)
 def test_with_no_model_a_defect_still_fails(name):
     make, cause, _ = ported_dumps.WRONG[name]
     assert inspected(make(F32), model=None).cause == cause
@@ -155,13 +174,12 @@ def test_with_no_model_a_defect_still_fails(name):
     ("given", "changes", "words"),
     [
         (lambda: dump(PLAIN, first=17), {"model": None, "positions": None}, "count from 17"),
-        (lambda: dump(PLAIN, sign=-1), {"model": None}, "may be swapped"),
         (lambda: dump(PLAIN, first=17), {"positions": None}, "give --positions"),
         (lambda: dump(L3, dtype=BF16, seq=4), {}, "63 turned too little"),
         (lambda: dump(L3, dtype=BF16, seq=4), {}, "llama3 scaling does not show yet"),
         (lambda: dump(ported_dumps.GROWING), {}, "changes past 2,048"),
         (lambda: dump(PLAIN), {}, "zero in pairs 4 and 5"),
-        (lambda: dump(ported_dumps.GEMMA, PLAIN), {}, "closest to sliding_attention"),
+        (lambda: dump(ported_dumps.GEMMA, PLAIN), {}, "If it came from full_attention"),
     ],
 )
 def test_what_is_left_open_is_said(given, changes, words):
@@ -174,6 +192,7 @@ def test_what_is_left_open_is_said(given, changes, words):
         (lambda: dump(PLAIN, seq=1), {}, "position 0"),
         (lambda: dump(PLAIN, seq=1), {"model": None}, "position 0"),
         (lambda: dump(PLAIN, seq=1, first=99), {"model": None, "positions": None}, "give --positions"),
+        (lambda: dump(PLAIN, seq=1, first=99), {"positions": None}, "give --positions"),
         (lambda: dump(PLAIN), dict.fromkeys(("before", "after"), torch.zeros(1, 9, 4, 64)), "zero"),
         (lambda: dump(PLAIN, first=2**25), {}, "hide any mistake"),
     ],
@@ -225,7 +244,9 @@ def test_padding_may_hold_anything_but_a_result_may_not():
         ("bhsd", lambda x: x[0].transpose(0, 1)),
         ("sbhd", lambda x: x.transpose(0, 1)),
         ("thd", lambda x: x[0]),
+        ("thd", lambda x: x),
         ("flat", lambda x: x[0].flatten(1)),
+        ("flat", lambda x: x.flatten(2)),
     ],
 )
 @pytest.mark.parametrize("model", [PLAIN, None])
@@ -264,6 +285,14 @@ def test_a_wrong_order_is_named():
         ({"positions": np.arange(48) / 2}, "whole numbers"),
         ({"positions": 2**40}, "must lie within"),
         ({"positions": np.arange(144).reshape(3, 1, 48)}, "3 axes, but the RoPE has 1"),
+        ({"model": PLAIN | {"rope_theta": None}}, "rope_theta is null"),
+        (
+            {
+                "model": L3
+                | {"rope_scaling": ported_dumps.LLAMA3 | {"original_max_position_embeddings": None}}
+            },
+            "original_max_position_embeddings is null",
+        ),
         ({"order": "bsdh"}, "unknown order"),
         ({"part": "vision"}, "unknown part"),
     ],
@@ -383,6 +412,27 @@ def test_a_wrong_model_gets_its_cause_and_no_other(name, dtype):
     make, cause = live_models.WRONG[name]
     model, config = made if isinstance(made := make(dtype), tuple) else (made, None)
     assert set(rope_bench.inspect_model(model, config=config).cause.dropna()) == {cause}
+
+
+def test_a_float32_model_may_not_have_narrow_tables():
+    def rotate(q, k, cos, sin):
+        return live_models.apply_rotary_pos_emb(q, k, cos.bfloat16(), sin.bfloat16())
+
+    rows = rope_bench.inspect_model(live_models.with_rotation(live_models.model(), rotate))
+    assert set(rows.cause.dropna()) == {"arithmetic-precision"}
+
+
+@pytest.mark.parametrize(("in_place", "causes"), [(2, set()), (1, {"pairing"})])
+def test_latent_attention_may_leave_its_pairs_in_place_in_both_q_and_k(in_place, causes, monkeypatch):
+    from transformers.models.deepseek_v3 import modeling_deepseek_v3 as family
+
+    def rotate(*args, own=family.apply_rotary_pos_emb_interleave):
+        halves = own(*args)
+        return *(x.unflatten(-1, (2, -1)).mT.flatten(-2) for x in halves[:in_place]), *halves[in_place:]
+
+    monkeypatch.setattr(family, "apply_rotary_pos_emb_interleave", rotate)
+    rows = rope_bench.inspect_model(live_models.model("deepseek_v3", **live_models.LATENT))
+    assert set(rows.cause.dropna()) == causes
 
 
 def test_a_model_from_the_command_line(cli):

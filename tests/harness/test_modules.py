@@ -250,6 +250,11 @@ def test_a_module_of_transformers_is_right_until_it_is_cast():
     assert not passes(subject, dtype="bfloat16", arguments="cast", **far)
 
 
+def test_a_module_of_several_axes_gets_sections_that_fit_its_head():
+    qwen = pytest.importorskip("transformers.models.qwen2_vl.modeling_qwen2_vl")
+    assert passes(subject_of(qwen.Qwen2VLRotaryEmbedding), head_dim=16, positions="scattered")
+
+
 def test_a_plain_function_and_a_backend_get_no_case_of_a_module():
     grids = select("verify", ["modules"], [MODEL]).grids
     backend = open_subject(load_with_origin(*parse_specs(["torch"]))[0], "cpu", None, None)

@@ -39,11 +39,16 @@ def _other_axis(turns: Turns) -> Explanation | None:
     fitting = turns.fits((coordinates[:, :, None] - coordinates[due].T) * turns.omega).all(1)
     if not fitting.any(0)[wrong].all():
         return None
+    in_blocks = "it lays the sections out in blocks, where the right axes take turns"
+    fits_blocks = not turns.seen.rerun and bool(fitting[due.sort().values, torch.arange(len(due))].all())
     if (everywhere := fitting.all(1)).any():
-        axis = int(everywhere.long().argmax())
-        return Explanation(
-            "axis", "one-axis", f"it turns every pair by position axis {axis}, whatever its section"
+        sentence = (
+            f"it turns every pair by position axis {int(everywhere.long().argmax())}, whatever its section"
         )
+        # In a recording of 16 bits, the slow pairs of the later blocks fit any axis.
+        return Explanation("axis", "one-axis", f"{in_blocks}; or {sentence}" if fits_blocks else sentence)
+    if fits_blocks:
+        return Explanation("axis", "in-blocks", in_blocks)
     followed, pair = fitting.long().argmax(0), int(wrong.long().argmax())
     alike = wrong & (followed == followed[pair]) & (due == due[pair])
     pairs = numbered("pair", alike.nonzero()[:, 0].tolist())

@@ -83,7 +83,8 @@ def other_span(seen: Pairs) -> Explanation | None:
         return None
     if not (spans := spans_of(seen.x, seen.got, dtype)) or due in spans:
         return None
-    used = next((span for span in spans if span[:2] == due[:2]), spans[-1])
+    # Slow pairs leave the width open, and then the right one is the likeliest.
+    used = max(reversed(spans), key=lambda span: (span[:2] == due[:2], span.rotary_dim == due.rotary_dim))
     paired = f"it {pairing_words(*used[2:])}, where the right RoPE {pairing_words(*due[2:])}"
     if used[:2] == due[:2]:
         return Explanation("pairing", "-to-".join(used[2:]), paired)
