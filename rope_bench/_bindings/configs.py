@@ -10,6 +10,7 @@ from rope_bench._cases.case import Case
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.scaling import frequencies, rope_config
 from rope_reference._families import families
+from rope_reference._spellings import GEMMA_4
 
 ALL_SPELLINGS = ("new", "old", "mixed")
 LAYER_TYPE = "full_attention"  # of the one layer, for a module that asks
@@ -48,6 +49,8 @@ def of_transformers(kind: Any, keys: dict[str, Any]) -> Any:
     # Some families keep these outside the block, with defaults that would win.
     own = {"qk_rope_head_dim": keys["head_dim"], **meant}
     beside = {key: own[key] for key in _KEPT_OUTSIDE if key in own and hasattr(kind, key)}
+    if getattr(kind, "model_type", "") in GEMMA_4:
+        beside["global_head_dim"] = keys["head_dim"]
     derived = isinstance(getattr(kind, "head_dim", None), property)
     settable = {key: value for key, value in keys.items() if not (derived and key == "head_dim")}
     config = kind(**settable, **beside).get_text_config()

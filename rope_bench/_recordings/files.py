@@ -7,10 +7,12 @@ import re
 import tempfile
 import warnings
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -27,6 +29,8 @@ Opener: TypeAlias = Callable[[], torch.Tensor]
 _NAMES_LISTED = 12
 _SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth")
 _KINDS = "npy, npz, safetensors or torch.save"
+_DAMAGE = (ValueError, EOFError, RuntimeError, SafetensorError, TokenError, zipfile.BadZipFile, zlib.error)
+_ARCHIVES = (".gz", ".bz2", ".xz", ".zst", ".tar", ".tgz", ".7z", ".zip")
 
 
 class Stored(NamedTuple):
@@ -94,7 +98,7 @@ def _refusing(path: Path) -> Iterator[None]:
         raise UsageError(
             f"{path} is damaged, or holds objects that only its own code could load; save plain tensors"
         ) from None
-    except (ValueError, EOFError, RuntimeError, SafetensorError, zipfile.BadZipFile) as error:
+    except _DAMAGE as error:
         raise UsageError(f"{path} is cut off or damaged ({' '.join(str(error).split())})") from None
 
 
@@ -103,6 +107,8 @@ def _opener(path: Path, key: str, raw: Raw, cleanup: ExitStack) -> Opener:
         start = file.read(16)
     if not start:
         raise UsageError(f"{path} is empty")
+    if path.suffix.lower() in _ARCHIVES:
+        raise UsageError(f"{path} is compressed or an archive: unpack it first")
     if start.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(path) as archive:
             if any(member.endswith("/data.pkl") for member in archive.namelist()):

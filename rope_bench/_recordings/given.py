@@ -11,6 +11,10 @@ from rope_bench._recordings.dump import Dump, Reader
 from rope_bench._recordings.files import Stored
 from rope_bench._recordings.shapes import Heads, arranged, position_grid
 from rope_bench._stages.explanation import Explanation
+from rope_bench._stages.rotation.probes.spans import spans_of
+from rope_bench._stages.stage import dtype_name
+
+_FEW = 16  # tokens and heads
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,25 @@ class Given:
         first = torch.tensor(0) if self.positions is None else self.positions
         positions = position_grid(first, *before.shape[:2])
         return Dump(before, after, positions, int(positions.max()) + 1)
+
+    def refuse_misread_bytes(self, heads: Heads) -> None:
+        """Bare bytes do not say what they hold, and misread ones look like a broken port."""
+        openers = arranged(self.before, self.after, self.order, heads)
+        few = [each()[:1, -_FEW:, :_FEW].cpu().contiguous() for each in openers]
+        if (dtype := few[0].dtype) != few[1].dtype or _is_rotation(*few):
+            return
+        swapped = [x.view(torch.uint8).unflatten(-1, (-1, x.itemsize)).flip(-1).flatten(-2) for x in few]
+        readings = {
+            "they are big-endian: save them little-endian, or as npy": [x.view(dtype) for x in swapped]
+        }
+        if dtype.itemsize == 2:
+            other = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
+            readings[f"they hold {dtype_name(other)}, not {dtype_name(dtype)}"] = [x.view(other) for x in few]
+        for words, pair in readings.items():
+            if _is_rotation(*pair):
+                raise UsageError(
+                    f"the bytes of {self.before.name} and {self.after.name} are misread: {words}"
+                )
 
     def other_order(self, heads: Heads, is_right: Callable[[Dump], bool]) -> Explanation | None:
         """A wrong --order looks just like a port that takes its heads for its tokens."""
@@ -46,3 +69,7 @@ class Given:
         return Explanation(
             "layout", "other-order", f"{sentence}; if not, positions count along the wrong axis"
         )
+
+
+def _is_rotation(before: torch.Tensor, after: torch.Tensor) -> bool:
+    return bool(spans_of(before.double(), after.double(), dtype_name(before.dtype)))

@@ -15,6 +15,7 @@ from rope_bench._recordings.given import Given
 from rope_bench._recordings.judging import judged
 from rope_bench._recordings.rows import Row
 from rope_bench._recordings.shapes import Heads
+from rope_bench._results.records import KEY
 from rope_bench._stages.explanation import Explanation, numbered
 from rope_bench._stages.rotation.probes.spans import changed_channels
 from rope_bench._stages.stage import dtype_name
@@ -41,7 +42,8 @@ def identified(given: Given, heads: Heads) -> Row:
                     return _fitted_row(other, has_positions)
     if is_flat:
         raise UsageError(f"the last axis, of {shape[-1]:,}, seems to hold several heads; give --head-dim")
-    if row["status"] != "pass" and (mistake := given.other_order(heads, _fits)):
+    is_identified = row["status"] == "pass" or row.get(KEY) == _BACKWARDS.key
+    if not is_identified and (mistake := given.other_order(heads, _fits)):
         return rows.unjudged_row(given.dump(heads)) | rows.failed(mistake)
     return row
 

@@ -55,6 +55,8 @@ def inspect_dump(
             order,
         )
         row = _against(given, reading, part, head_dim) if reading else identified(given, Heads(head_dim))
+        if row["status"] == "fail":
+            given.refuse_misread_bytes(Heads(row["head_dim"], [row["heads"]]))
     row |= {"case": f"{given.before.name} → {given.after.name}", "grid": "dump"}
     unread = [f"{name}: {sentence}" for sentence in reading.unread] if reading else []
     return Inspection(given.after.name, [row], name, unread=unread)

@@ -14,6 +14,7 @@ from rope_bench._recordings.fitting import by_factors, fit, plain_layer
 from rope_bench._recordings.judging import judged
 from rope_bench._recordings.layers import as_written, other_layers_rope
 from rope_bench._recordings.rows import Inspection, Row
+from rope_bench._results.records import KEY
 from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.rotation.probes.spans import Span
 from rope_reference._documents import Config
@@ -58,8 +59,17 @@ def inspect_live(model: torch.nn.Module, config: Config | None, name: str = "") 
         table.append(
             found[key] | place | {"grid": "model", "case": f"{each.module} {each.operand} {each.use}"}
         )
+    _blame_narrow_angles(table)
     device = next(str(parameter.device) for parameter in model.parameters() if not parameter.is_meta)
     return Inspection(name or type(model).__name__, table, "its config", device, list(recorded.gaps))
+
+
+def _blame_narrow_angles(table: list[Row]) -> None:
+    """At near positions they look like narrow arithmetic, and only the far ones tell the two apart."""
+    far = {row["module"]: row for row in table if row.get("cause") == "angle-precision"}
+    for row in table:
+        if row.get("cause") == "arithmetic-precision" and row["module"] in far:
+            row |= {column: far[row["module"]][column] for column in ("cause", "reason", KEY)}
 
 
 def _dump(recording: Recording, is_float32: bool) -> Dump:

@@ -1,5 +1,6 @@
 """`inspect` and `inspect_model`: right ports pass, wrong ones get their cause, and bad input is refused."""
 
+import gzip
 import json
 import os
 import re
@@ -132,6 +133,10 @@ def test_with_no_model_the_keys_give_the_rope_back(name, dtype):
     row = inspected(given, model=None)
     assert row.status == "pass" and row.base == given["model"]["rope_theta"]
     assert Rope.from_transformers(json.loads(row.config)) == Rope.from_transformers(given["model"])
+
+
+def test_with_no_model_a_swapped_step_is_no_wrong_order():
+    assert inspected(ported_dumps.swapped(dump(PLAIN, seq=1, first=900)), model=None).cause == "direction"
 
 
 def test_with_no_model_a_running_product_keeps_its_round_base():
@@ -334,6 +339,33 @@ def test_every_kind_of_file_is_read_and_refused_when_cut(name, tmp_path):
             inspected(given, **paths, **raw)
 
 
+@pytest.mark.parametrize(
+    ("stored", "told", "words"),
+    [
+        ("<f2", "bf16", "hold float16"),
+        (ml_dtypes.bfloat16, "f16", "hold bfloat16"),
+        (">f4", "f32", "big-endian"),
+    ],
+)
+def test_misread_bytes_are_no_wrong_port(stored, told, words, tmp_path):
+    given, paths = dump(PLAIN), {side: tmp_path / side for side in ("before", "after")}
+    for side, path in paths.items():
+        given[side].numpy().astype(stored).tofile(path)
+    with pytest.raises(UsageError, match=words):
+        inspected(given, **paths, shape=(1, 48, 4, 64), dtype=told)
+
+
+def test_a_damaged_or_packed_file_is_refused(tmp_path):
+    np.save(plain := tmp_path / "x.npy", x := dump(PLAIN)["before"].numpy())
+    np.savez_compressed(packed := tmp_path / "x.npz", x)
+    plain.write_bytes(plain.read_bytes().replace(b"), }", b"    ", 1))
+    packed.write_bytes(packed.read_bytes()[:60] + b"\xff" * 60 + packed.read_bytes()[120:])
+    (zipped := tmp_path / "x.npy.gz").write_bytes(gzip.compress(x.tobytes()))
+    for path, words in ((plain, "damaged"), (packed, "damaged"), (zipped, "unpack it")):
+        with pytest.raises(UsageError, match=words):
+            rope_bench.inspect(path, path)
+
+
 class Trap:
     def __reduce__(self):
         return Path("ran").touch, ()
@@ -420,6 +452,16 @@ def test_a_float32_model_may_not_have_narrow_tables():
 
     rows = rope_bench.inspect_model(live_models.with_rotation(live_models.model(), rotate))
     assert set(rows.cause.dropna()) == {"arithmetic-precision"}
+
+
+def test_narrow_angles_have_one_cause_near_and_far():
+    def forward(x, position_ids):
+        angles = position_ids[..., None].bfloat16() * tables.inv_freq.repeat(2).bfloat16()
+        return angles.cos(), angles.sin()
+
+    tables = (model := live_models.model()).model.rotary_emb
+    tables.forward = forward
+    assert set(rope_bench.inspect_model(model).cause) == {"angle-precision"}
 
 
 @pytest.mark.parametrize(("in_place", "causes"), [(2, set()), (1, {"pairing"})])

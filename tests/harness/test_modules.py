@@ -250,9 +250,23 @@ def test_a_module_of_transformers_is_right_until_it_is_cast():
     assert not passes(subject, dtype="bfloat16", arguments="cast", **far)
 
 
-def test_a_module_of_several_axes_gets_sections_that_fit_its_head():
-    qwen = pytest.importorskip("transformers.models.qwen2_vl.modeling_qwen2_vl")
-    assert passes(subject_of(qwen.Qwen2VLRotaryEmbedding), head_dim=16, positions="scattered")
+@pytest.mark.parametrize(("family", "name"), [("qwen2_vl", "Qwen2VL"), ("gemma4", "Gemma4Text")])
+def test_a_familys_default_sizes_give_way_to_the_cases(family, name):
+    code = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    assert passes(subject_of(getattr(code, f"{name}RotaryEmbedding")), head_dim=16, positions="scattered")
+
+
+def test_a_module_that_is_told_no_positions_cannot_pass_for_a_model(cli, kernels, tmp_path):
+    source = """
+    class Rope(torch.nn.Module):
+        def forward(self, x):
+            angles = torch.arange(x.shape[1])[:, None, None] * 5e5 ** (-torch.arange(8) / 8)
+            z = torch.complex(*x.float().chunk(2, -1)) * torch.polar(torch.ones(1), angles)
+            return torch.cat([z.real, z.imag], -1).to(x.dtype)
+    """
+    (config := tmp_path / "config.json").write_text(json.dumps(MODEL))
+    run = cli("verify", "-b", f"{kernels(source)}:Rope", "--model", config, "--set", "dtype=float32")
+    assert run.status == 3 and "decoding (does not take positions" in " ".join(run.out.split())
 
 
 def test_a_plain_function_and_a_backend_get_no_case_of_a_module():
