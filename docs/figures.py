@@ -35,7 +35,7 @@ _BACK_TO_BACK = "Timed back to back, by [the earlier method](../docs/timing.md#e
 
 @cache
 def _run(path: Path) -> pd.DataFrame:
-    """A CSV file is from benchmarks/in_a_layer.py."""
+    """A CSV file is from benchmarks/."""
     return pd.read_csv(path) if path.suffix == ".csv" else load_results(path).query("status != 'unsupported'")
 
 
@@ -116,6 +116,22 @@ def _against_peers(rows: pd.DataFrame) -> Iterator[list[str]]:
         yield [*names, shown["cuda"], shown["triton"], f"{shown[peer.Index]}, `{peer.Index}`", lead]
 
 
+def _both_passes(rows: pd.DataFrame) -> pd.DataFrame:
+    """The times of each workload's forward and backward passes, added up."""
+    model = rows["grid"].str.rpartition(", ")[0]
+    sums = rows.groupby([model.rename("grid"), *_WORKLOAD[1:], "backend"], sort=False)
+    both = sums.agg({"time_us": "sum", "copy_us": "sum", "noisy": "any", "status": "first"}).reset_index()
+    return both.assign(copy_ratio=both["copy_us"] / both["time_us"])
+
+
+def _in_a_model(rows: pd.DataFrame) -> Iterator[list[str]]:
+    ways = ["as it is", "patch", "Liger", "torch.compile", "patch + torch.compile"]
+    yield ["workload", *ways]
+    for workload, own in rows.groupby("workload", sort=False):
+        cells = {row.way: f"{row.ms:.3g} ms, {row.peak_mib / 1024:.2f} GiB" for row in own.itertuples()}
+        yield [str(workload), *(cells.get(way, "") for way in ways)]
+
+
 def _require_same(described: Iterable[str], in_code: Iterable[str]) -> None:
     if differing := set(described) ^ set(in_code):
         raise ValueError(f"docs/meanings.toml and the code differ in {', '.join(sorted(differing))}")
@@ -165,6 +181,8 @@ FIGURES: dict[str, Callable[[Any], str]] = {
     "host": lambda rows: _span(rows["host_us"].quantile([0.5]), 1),
     "method": lambda rows: "back to back" if _is_earlier(rows) else "between other kernels",
     "gap": lambda rows: f"{(rows['time_us'] - rows['layer_us']).abs().median():.2f}",
+    "both": lambda rows: _span(_both_passes(rows)["copy_ratio"]),
+    "gain": lambda rows: _span(rows["speed_up"]),
     "lead": lambda rows: _span(_leads(rows)),
 }
 TABLES: dict[str, Callable[[Any], Iterator[list[str]]]] = {
@@ -174,6 +192,8 @@ TABLES: dict[str, Callable[[Any], Iterator[list[str]]]] = {
     "times": lambda rows: _by_backend(rows, "time_us", 2),
     "peers": _against_peers,
     "layer": _in_a_layer,
+    "training": lambda rows: _by_backend(_both_passes(rows), "copy_ratio", 3),
+    "model": _in_a_model,
 }
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rope_backends
 import rope_bench
@@ -124,7 +125,9 @@ def test_inspect_model_passes_a_patched_model(launches):
 @pytest.mark.parametrize("kernel", ["cuda", "triton"])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3_text", "olmo2", "flux", "wan"])
 def test_it_does_so_in_bfloat16_on_a_gpu(family, kernel, launches):
-    check_family(family, kernel, launches, torch.bfloat16, tolerance=0.06)
+    # On so few tokens cuDNN's backward pass can give NaN, in a model that is not patched too.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        check_family(family, kernel, launches, torch.bfloat16, tolerance=0.06)
 
 
 @pytest.mark.gpu

@@ -221,6 +221,16 @@ def test_a_wrong_declaration_gets_the_right_line(run, name, options):
     assert finding.declaration == f"@rope_bench.kernel({options})"
 
 
+def a_row_ahead(x, cos, sin):
+    rows = torch.arange(x.shape[1]) + 1
+    return by_rows(x, cos[rows], sin[rows])
+
+
+def test_a_look_past_the_tables_is_a_wrong_position(run):
+    (finding,) = run("a_row_ahead", "dtype=float32 seq=5 source=table spare_rows=0").findings
+    assert finding.cause == "position" and "past the tables' last row" in finding.summary
+
+
 def test_a_right_kernel_has_no_finding(run):
     stored = run("by_angles")
     assert set(flat_rows([stored]).status) == {"pass"}

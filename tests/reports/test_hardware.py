@@ -113,7 +113,7 @@ def test_speeds_and_work_are_set_against_one_reference(results):
 
 
 def test_an_engines_second_launch_shows_where_it_stores():
-    (table,) = throughput_tables(Merged([read_run(RESULTS / "h200-perf-fused.jsonl.xz")]).rows)
+    (table,) = throughput_tables(Merged([read_run(RESULTS / "h100-perf-fused.jsonl.xz")]).rows)
     notes = {
         ("store" in heading, "takes a second launch" in row[-1].detail)
         for heading, rows in table.groups

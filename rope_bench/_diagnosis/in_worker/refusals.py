@@ -45,6 +45,9 @@ def explain_refusal(
     ]
     if remedy := next((remedy for remedy in remedies if passes_with(**remedy.changes)), None):
         found = found.qualified(remedy.key, f"{remedy.words}, ", cause=remedy.cause)
+    elif kind in EXCEPTIONS and not vast and runs_with(spare_rows=case.spare_rows + case.seq + 8):
+        # With longer tables it runs, and is wrong: its positions are too far.
+        return found.qualified("past-the-tables", "it looks past the tables' last row: ", cause="position")
     if vast:
         return found.qualified(vast, f"when {vast} is this large, ", cause="" if remedy else "unwritten")
     square, oblong = (_resized(case, "heads", count) for count in (case.seq, case.seq + 1))
