@@ -1,6 +1,7 @@
 """A subject that returns only cos and sin: its tables, applied exactly to the case's q and k."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import torch
 
@@ -16,6 +17,9 @@ def applied(
 ) -> list[torch.Tensor]:
     """With `any_layout`, a full table's order of columns says nothing about which channels are paired."""
     case = rig.operation.case
+    # From a subject that takes x, one real tensor is x rotated.
+    if "x" not in signature.names and _is_real(table := as_tensor(results)):
+        results, as_tensor = _unpacked(table, case.rotary_dim), lambda each: each
     cos, sin = (_by_token(table, rig, signature) for table in _cos_and_sin(results, as_tensor))
     width, layout = cos.shape[-1], _layout(cos, sin, case.output_pairing)
     # Part of a head's full table may be as wide as the whole head's table of pairs.
@@ -43,6 +47,24 @@ def applied(
         return result
 
     return [rotated(x.detach()) for x in rig.inputs.values()]
+
+
+def _is_real(table: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(table, torch.Tensor) and table.is_floating_point() and table.dim() > 1
+
+
+def _unpacked(table: torch.Tensor, width: int) -> Sequence[torch.Tensor]:
+    """It holds cos and sin, stacked or side by side, if their lengths are all equal. Otherwise angles."""
+    table, splits = table.double(), []
+    if table.dim() > 2 and table.shape[-2:] == (width // 2, 2):
+        splits.append(table.unbind(-1))
+    if table.shape[-1] == width > 2:
+        splits.append(table.chunk(2, -1))
+    for cos, sin in splits:
+        lengths = torch.hypot(cos, sin)
+        if lengths.max() < 1.05 * lengths.min():
+            return cos, sin
+    return table.cos(), table.sin()
 
 
 def _cos_and_sin(results: object, as_tensor: Callable[[object], object]) -> list[torch.Tensor]:

@@ -216,6 +216,22 @@ def test_a_config_class_gets_what_it_can_hold_and_tables_may_be_rows():
     assert not subject.scope.supports(case_of(scaling="linear"))
 
 
+@pytest.mark.parametrize(
+    "packed",
+    [
+        lambda angles: angles,
+        lambda angles: angles.repeat(1, 2)[:, None, None],
+        lambda angles: torch.cat([angles.cos(), angles.sin()], -1),
+        lambda angles: torch.stack([angles.cos(), angles.sin()], -1),
+    ],
+)
+def test_one_real_table_holds_angles_or_cos_and_sin(packed):
+    subject = subject_of(lambda seq_len, dim, base: packed(angles_of(torch.arange(seq_len), dim, base)))
+    assert passes(subject, head_dim=16, positions="scattered") and passes(subject, head_dim=4, seq=1)
+    late = subject_of(lambda seq_len, dim, base: packed(angles_of(torch.arange(seq_len) + 1, dim, base)))
+    assert not passes(late, head_dim=16)
+
+
 def test_a_table_in_a_narrower_dtype_than_the_input_fails():
     def tables(position_ids, head_dim, base):
         angles = angles_of(position_ids, head_dim, base)

@@ -40,6 +40,8 @@ def _signs(seen: Pairs) -> _Candidates:
     for output, factors in (("first", (-c1, -s1, c2, s2)), ("second", (c1, s1, -c2, -s2))):
         sentence = f"each pair's {output} output is negated"
         yield _turned(seen, *factors), Explanation("direction", f"{output}-negated", sentence)
+    sentence = "the sine is lost, as when a complex table is cast to a real dtype"
+    yield _turned(seen, c1, 0 * s1, c2, 0 * s2), Explanation("magnitude", "no-sine", sentence)
     for sign in (1, -1):
         factors = (sign * s1, sign * c1, sign * s2, sign * c2)
         yield (
