@@ -47,7 +47,7 @@ class GuardedAllocations(TorchFunctionMode):
             delattr(args[0], _GUARDED)
             args[0].set_(args[0].clone())  # a guarded storage cannot grow
         result = func(*args, **(kwargs or {}))
-        if torch.compiler.is_compiling() or not (func in _UNINITIALISED or func in _INITIALISED):
+        if not (func in _UNINITIALISED or func in _INITIALISED) or torch.compiler.is_compiling():
             return result
         plain = type(result) is torch.Tensor and result.dtype in _FLOATS and not result.requires_grad
         if (

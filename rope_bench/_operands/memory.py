@@ -9,7 +9,7 @@ import torch
 
 from rope_bench._devices.device import Device
 from rope_bench._operands.layouts import Placement
-from rope_bench._operands.pages import FORBIDDEN_BYTES, allow, forbidden_pages
+from rope_bench._operands.pages import FORBIDDEN_BYTES, allow, fenced_pages, forbidden_pages
 
 _PAGE = mmap.PAGESIZE
 _GUARD_BYTES, _UNFENCED_GUARD_BYTES = 2 * _PAGE, 2**16
@@ -109,9 +109,10 @@ class Buffer:
         return (guard + -(length + back) % _PAGE) // self._size, back // self._size
 
     def _map(self, count: int, dtype: torch.dtype, wraps: bool) -> tuple[torch.Tensor, list[tuple[int, int]]]:
-        margin = 2**31 * self._size if wraps else FORBIDDEN_BYTES
-        flat = torch.frombuffer(forbidden_pages(count * self._size, margin), dtype=dtype)
-        usable = list(self._slabs(count)) if wraps else [(0, count)]
+        if not wraps:
+            return torch.frombuffer(fenced_pages(count * self._size), dtype=dtype), [(0, count)]
+        flat = torch.frombuffer(forbidden_pages(count * self._size, 2**31 * self._size), dtype=dtype)
+        usable = list(self._slabs(count))
         for start, stop in usable:
             allow(flat.data_ptr() + start * self._size, (stop - start) * self._size)
         return flat, usable

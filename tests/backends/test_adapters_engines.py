@@ -202,7 +202,9 @@ def test_an_engine_is_called_as_its_source_says(stand_ins, backend, chains):
     by_chain = {}
     for case, _, unsupported, _ in plan(select("verify", ["standard"]).grids, subject.scope):
         if not unsupported and element_count(case) < 2**14:
-            by_chain.setdefault(" ".join(s for s in stages_of(case) if s != "rotation"), []).append(case)
+            by_chain.setdefault(" ".join(s.name for s in stages_of(case) if s.name != "rotation"), []).append(
+                case
+            )
     assert set(by_chain) == chains
     cases = [case for own in by_chain.values() for case in own[:: 1 + len(own) // 15]]
     assert {case: found for case in cases if (found := run_trial(subject, case, False).symptoms)} == {}

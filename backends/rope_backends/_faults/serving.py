@@ -35,7 +35,9 @@ class Served(Rotation):
 
     def cached(self, make: Callable[[], Any], *tensors: Tensor, versions: bool) -> Any:
         """The last value, if these are the same tensors. They are held, so that their ids stay theirs."""
-        key = tuple((id(x), x._version * versions) for x in tensors)
+        if versions and any(x.is_inference() for x in tensors):
+            return make()  # they have no version
+        key = tuple((id(x), x._version if versions else 0) for x in tensors)
         if key not in self.kept:
             self.kept = {key: (make(), tensors)}
         return self.kept[key][0]
