@@ -55,7 +55,7 @@ def test_the_wheel_holds_every_file_and_runs_away_from_the_checkout(tmp_path):
     assert "PASSED" in run(*command, "verify", "-s", "smoke", *flags, env=environment)
     rows = rope_bench.load_results(tmp_path / "r", partial=True)
     assert set(rows.query("status == 'pass'").backend) == set(kernels)
-    assert "GB/s" in run(
+    assert "of copy speed" in run(
         *command, "perf", "-b", "torch", "--case", "seq=8", "--seconds", "0.01", env=environment
     )
 
@@ -64,4 +64,4 @@ def test_imports_keep_to_their_layers():
     done = subprocess.run(
         [Path(sys.executable).with_name("lint-imports")], cwd=ROOT, capture_output=True, text=True
     )
-    assert done.returncode == 0 and "4 kept" in done.stdout, done.stdout
+    assert done.returncode == 0 and " 0 broken" in done.stdout, done.stdout

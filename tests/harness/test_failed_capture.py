@@ -13,7 +13,8 @@ def test_a_torch_that_releases_a_failed_graphs_pool_does_not_release_it_twice(mo
     released = []
 
     class Graph:
-        pool = None
+        def __init__(self, keep_graph=False):
+            self.pool = None
 
         def capture_begin(self, pool=None):
             self.pool = pool

@@ -69,7 +69,7 @@ def test_a_plain_decoder_or_a_table_of_settings_changes_nothing(beside):
         ),
         ({"model_type": "llava", "text_config": LLAMA | {"model_type": "novel"}}, "'novel' is a guess"),
         ({"model_type": "deepseek_v32", "rope_interleave": False}, "not used: rope_interleave"),
-        (NOVEL | {"rope_theta": None}, "has no rope_theta"),
+        ({key: value for key, value in NOVEL.items() if key != "rope_theta"}, "has no rope_theta"),
         (NOVEL | {"num_query_groups": 2}, "no num_key_value_heads, which num_query_groups may stand for"),
         (NOVEL | {"blocks": [{"kv_heads": 2}]}, "which kv_heads may stand for"),
         (NOVEL | {"head_size": 32}, "no head_dim, which head_size may stand for"),
