@@ -105,8 +105,9 @@ def _measured(layer: Layer, keys: dict[str, Any], length: int | None, angles: An
     omega, magnitude = layer.frequencies(length)
     rates, doubts = angles.rates(near=omega), angles.doubts()
     base, kind = keys.get("rope_theta", math.nan), keys.get("rope_type", "default")
+    last = layer.rotary_start + layer.rotary_dim - 1
     facts = [
-        f"It rotates channels {layer.rotary_start} to {layer.rotary_start + layer.rotary_dim - 1} of "
+        f"As measured, it rotates channels {layer.rotary_start} to {last} of "
         f"{layer.head_dim}{' backwards' if layer.conjugate else ''}",
         pairing_words(layer.pairing, layer.output_pairing),
         f"has base {base:,.10g}" if keys else "has frequencies that no base and usual scaling give",

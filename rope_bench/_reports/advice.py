@@ -133,8 +133,9 @@ def _why(winners: Sequence[str], races: Sequence[Race], mode: str) -> str:
     sentences, subject = (["They are level."], winners[0]) if len(winners) > 1 else ([], "It")
     named = [lead for lead in leads if lead.rival in winners]
     if closest := next((lead for lead in leads if lead.rival not in winners), None):
+        place = "the fastest of the rest" if len(winners) > 1 else "its closest rival"
         sentences.append(
-            f"{subject} is {closest.ratio:.2f} times as fast as {closest.rival}, its closest rival, "
+            f"{subject} is {closest.ratio:.2f} times as fast as {closest.rival}, {place}, "
             f"on the {counted(len(closest.races), 'workload')} that both ran{mode}."
         )
         named.append(closest)

@@ -102,7 +102,7 @@ def _facts(row: Any) -> list[tuple[str, str]]:
         ("wrong tokens", f"{row.wrong_tokens:,} of {row.batch * row.seq:,}"),
         (
             "largest error",
-            f"{text.error_size(row.max_abs_error)}; error ÷ bound {text.ratio(row.bound_ratio)}",
+            f"{text.error_size(row.max_abs_error)}; up to {text.ratio(row.bound_ratio)} times its bound",
         ),
     ]
 

@@ -98,7 +98,7 @@ def _lead(pairs: list[tuple[Any, Any]], baseline: str, device: str, mode: str) -
     basis = f"That is on 1 workload{mode}."
     if len(ratios) > 1:
         span = f"from {measure(min(ratios))} to {measure(max(ratios))} times"
-        basis = f"That is the mean of {len(ratios):,} workloads{mode}; they range {span}."
+        basis = f"That is the geometric mean of {len(ratios):,} workloads{mode}; they range {span}."
     doubted = sum(any(row.noisy or row.throttled for row in pair) for pair in pairs)
     doubt = f"Times are noisy or throttled in {counted(doubted, 'workload')}." if doubted else ""
     return joined(answer, basis, doubt, by=" ")
@@ -131,7 +131,9 @@ def _unequal_field(shared: list[Workload], *pair: str) -> str:
     if changed:
         reasons.append(f"{listed(list(dict.fromkeys(changed)))} ran at another version on each device")
     return (
-        f"This compares kernels as well as devices. Of the fastest, {'; '.join(reasons)}." if reasons else ""
+        f"Take care: the kernels differ too, not only the devices. Of the fastest, {'; '.join(reasons)}."
+        if reasons
+        else ""
     )
 
 

@@ -34,7 +34,7 @@ def test_each_phase_has_its_own_answer_from_each_devices_fastest_kernel(results)
     b.timing(4, "other", seq=1).timing(1, "other", seq=8, above_ceiling=True).row("fail", "other", seq=9)
     assert sentences(a.timing(10, backward=True, seq=5), b.timing(10.2, backward=True, seq=5)) == [
         "For decoding, A is 3.00 times as fast as B. That is on 1 workload.",
-        "For prefill, B is 4.00 times as fast as A. That is the mean of 2 workloads; "
+        "For prefill, B is 4.00 times as fast as A. That is the geometric mean of 2 workloads; "
         "they range from 2.00 to 8.00 times. Times are noisy or throttled in 1 workload.",
         "For the backward pass, A and B are level, within 3%. That is on 1 workload.",
     ]
@@ -46,7 +46,7 @@ def test_a_lead_that_may_be_a_kernels_is_called_so(results):
     said = sentences(results("perf", "A").timing(90), results("perf", "B").timing(90).timing(30, "tuned"))
     assert said[1:] == [
         "For decoding, A and B cannot be compared. They share no such workload.",
-        "This compares kernels as well as devices. Of the fastest, tuned ran only on B.",
+        "Take care: the kernels differ too, not only the devices. Of the fastest, tuned ran only on B.",
     ]
     versions = (results("perf", device).backend(source=device).timing(90) for device in "AB")
     assert sentences(*versions)[-1].endswith("Of the fastest, mine ran at another version on each device.")

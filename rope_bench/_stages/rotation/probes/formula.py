@@ -124,4 +124,8 @@ def _tables(seen: Pairs) -> _Candidates:
 def pairing_words(read: str, written: str) -> str:
     if read != written:
         return f"reads {read} pairs and writes {written} pairs"
-    return "pairs adjacent channels (2j, 2j+1)" if read == "adjacent" else "pairs the halves (j, j + pairs)"
+    return (
+        "pairs adjacent channels (2j, 2j+1)"
+        if read == "adjacent"
+        else "pairs the halves (as rotate_half does)"
+    )
