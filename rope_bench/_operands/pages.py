@@ -57,7 +57,7 @@ def _mapped(length: int) -> mmap.mmap:
 
 def _keep(region: _Region) -> None:
     _unused.append(region)
-    while sum(len(each.memory) for each in _unused) > _MOST_KEPT_BYTES:
+    while sum(len(each.memory) - 2 * FORBIDDEN_BYTES for each in _unused) > _MOST_KEPT_BYTES:
         del _unused[0]
 
 
