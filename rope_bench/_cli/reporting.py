@@ -75,7 +75,7 @@ def present(
             say_unwrapped(console, f"Results: {shlex.join(brief.files)}", "dim")
     if not details:
         command = shlex.join(["rope-bench", "report", "--details", *brief.files])
-        say_unwrapped(console, f"All the tables: {command}" if stored_now else _MORE, "dim")
+        say_unwrapped(console, f"More detail: {command}" if stored_now else _MORE, "dim")
     return brief
 
 

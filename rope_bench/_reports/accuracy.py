@@ -18,7 +18,7 @@ _REASONS_SHOWN = 3
 _DTYPE_ORDER = ("float64", "float32", "bfloat16", "float16")
 _ROUNDOFFS = 8  # an error of more than this many, on inputs of about size 1, needs explaining
 _CASTS = [spec for spec in OPTIONAL if spec.casts_to]
-_IN_FP8 = "in fp8's own units"
+_IN_FP8 = "from rounding to fp8"
 _DRIFTS = "under which the error may grow with the position"
 _REMARKS = {
     _IN_FP8: "whose largest values are 32 apart",

@@ -16,7 +16,6 @@ from rope_bench._wording import counted
 
 Race: TypeAlias = dict[str, Any]  # one workload's rows, by kernel
 
-_ONLY_TIMED = " Only the timed cases were checked, so run `rope-bench verify` first."
 _LEVEL = 1.01  # a smaller lead decides nothing
 _DIFFERENCES_NAMED = 2
 _PLAIN = "rope"  # the chain with nothing fused
@@ -28,31 +27,29 @@ class _Lead(NamedTuple):
     races: list[Race]
 
 
-def choices(passed: Mapping[str, pd.DataFrame], place: str) -> Iterator[str]:
+class Choice(NamedTuple):
+    sentences: str
+    winners: tuple[str, ...] = ()
+
+
+def choices(passed: Mapping[str, pd.DataFrame], place: str) -> Iterator[Choice]:
     """Among the kernels of one device that passed in full, each given with its rows."""
-    unverified = {name for name, own in passed.items() if "verify" not in set(own["command"])}
     if len(passed) < 2:
         for name in passed:
-            caution = _ONLY_TIMED if unverified else ""
-            yield f"Which to take{place}: {name}, the only one that passed in full.{caution}"
+            yield Choice(f"Which to take{place}: {name}, the only one that passed in full.", (name,))
         return
     by_mode = _races(pd.concat([own.assign(label=name) for name, own in passed.items()]))
     if not by_mode:
-        yield (
+        yield Choice(
             f"Which to take{place}: any that passed and is exact enough. "
             "`rope-bench perf` ranks those that share a workload."
         )
-    lines, named = [], set[str]()
     for mode, races in by_mode.items():
         for winners, won in (decided := _winners(races)).items():
             scope = _scope(won, races) if len(decided) > 1 else ""
             why = _why(winners, won, mode if len(by_mode) == 1 else "")
             scope += mode if len(by_mode) > 1 else ""
-            lines.append(f"Which to take{place}{scope}: {' or '.join(winners)}. {why}")
-            named.update(winners)
-    if named & unverified:
-        lines[-1] += _ONLY_TIMED
-    yield from lines
+            yield Choice(f"Which to take{place}{scope}: {' or '.join(winners)}. {why}", winners)
 
 
 def _races(rows: pd.DataFrame) -> dict[str, list[Race]]:
@@ -130,7 +127,7 @@ def _why(winners: Sequence[str], races: Sequence[Race], mode: str) -> str:
     leads = sorted(_leads(winners[0], races), key=lambda lead: lead.ratio)
     if not leads:
         return f"No other ran {'these workloads' if len(races) > 1 else 'this workload'}."
-    sentences, subject = (["They are level."], winners[0]) if len(winners) > 1 else ([], "It")
+    sentences, subject = (["They are level with each other."], winners[0]) if len(winners) > 1 else ([], "It")
     named = [lead for lead in leads if lead.rival in winners]
     if closest := next((lead for lead in leads if lead.rival not in winners), None):
         place = "the fastest of the rest" if len(winners) > 1 else "its closest rival"

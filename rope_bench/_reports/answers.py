@@ -97,13 +97,11 @@ def _precision(rows: pd.DataFrame) -> str:
 def _facts(row: Any) -> list[tuple[str, str]]:
     if pd.isna(row.first_wrong_token):
         return []
+    excess = f"up to {text.ratio(row.bound_ratio)} times what rounding allows"
     return [
         ("first wrong", f"token {row.first_wrong_token:,}, at position {row.first_wrong_position:,}"),
         ("wrong tokens", f"{row.wrong_tokens:,} of {row.batch * row.seq:,}"),
-        (
-            "largest error",
-            f"{text.error_size(row.max_abs_error)}; up to {text.ratio(row.bound_ratio)} times its bound",
-        ),
+        ("largest error", f"{text.error_size(row.max_abs_error)}; {excess}"),
     ]
 
 

@@ -24,8 +24,8 @@ _GAP_COLUMNS = 90
 _GRAVE = (KEPT_DEFAULTS, REASONS[NEVER_RAN], REASONS[ITS_OWN_CHOICE])
 _STATUS_STYLES = {"passed": "green", "failed": "red", "incomplete": "yellow", "not run": "yellow"}
 _DOUBTS = {
-    "noisy": "did not settle, so the machine may have been busy",
-    "throttled": "saw the device's clock drop",
+    "noisy": "did not settle (noisy), so the machine may have been busy",
+    "throttled": "saw the device's clock drop (throttled)",
     "above ceiling": "beat a plain copy by too much to be believed",
     "launch gaps": "include the gaps between launches, as it cannot run in a graph",
 }
@@ -57,21 +57,27 @@ def print_brief(console: Console, brief: Brief) -> None:
         console.print()
     for line in brief.advice:
         say_item(console, line)
+    caption = f"On {one_line(devices[0])}." if len(devices) == 1 else ""
     if any(kernel.status in ("passed", "incomplete") for kernel in kernels):
-        place = "" if devices[1:] else f"On {one_line(''.join(devices))}. "
-        say(console, place + (_COPY if any(kernel.times for kernel in kernels) else _BOUND), "dim", indent=2)
+        caption = joined(caption, _COPY if any(kernel.times for kernel in kernels) else _BOUND, by=" ")
+    if caption:
+        say(console, caption, "dim", indent=2)
     for title, kernel in titled:
         print_findings(console, title, kernel.findings)
     print_table(console, _time_table(titled))
     owners = grouped_by(((t, n) for t, k in titled for n in (*k.notes, *_doubts(k))), lambda pair: pair[1])
-    notes = [_owned(note, [title for title, _ in own], len(kernels)) for note, own in owners.items()]
+    notes = [_owned(note, [title for title, _ in own], titled) for note, own in owners.items()]
     print_notes(console, [*notes, *brief.notes])
     _print_gaps(console, [(title, kernel) for title, kernel in titled if kernel.status != "not run"])
 
 
-def _owned(text: str, owners: Sequence[str], kernels: int) -> str:
-    """What holds for all the kernels needs no names."""
-    return text if len(owners) == kernels else f"{', '.join(owners)}: {text}"
+def _owned(text: str, owners: Sequence[str], kernels: Sequence[tuple[str, Kernel]]) -> str:
+    """What holds for all kernels needs no names, and what holds on all devices names no device."""
+    if len(owners) == len(kernels):
+        return text
+    in_part = {kernel.name for title, kernel in kernels if title not in owners}
+    names = (title if k.name in in_part else k.name for title, k in kernels if title in owners)
+    return f"{', '.join(dict.fromkeys(names))}: {text}"
 
 
 def print_notes(console: Console, notes: Sequence[str]) -> None:
@@ -157,7 +163,7 @@ def _print_gaps(console: Console, kernels: Sequence[tuple[str, Kernel]]) -> None
     for titles, gaps in grouped_by(owners, lambda gap: tuple(owners[gap])).items():
         most = reasons if len(titles) == len(kernels) else int(len(kernels) <= _FEW_KERNELS)
         own = _gap_lines(gaps, most, 2 * _GAP_COLUMNS if roomy else _GAP_COLUMNS)
-        lines += ((_owned(line, titles, len(kernels)), count) for line, count in own)
+        lines += ((_owned(line, titles, kernels), count) for line, count in own)
     if lines:
         whole = sum(count for _, count in lines) == len(owners)
         heading(console, "Not tested" if whole else "Not tested (the main gaps)")
@@ -178,5 +184,5 @@ def _gap_lines(gaps: Sequence[Gap], most: int, columns: int) -> Iterator[tuple[s
 
 
 def _gap_line(gaps: Sequence[Gap], count: int) -> str:
-    rest = f"and {len(gaps) - count} more" if gaps[count:] else ""
+    rest = f"and {counted(len(gaps) - count, 'other gap')}" if gaps[count:] else ""
     return f"{gaps[0].why}: {joined(*(gap.what for gap in gaps[:count]), rest, by='; ')}"

@@ -20,7 +20,7 @@ from rope_bench._wording import (
 REASONS = {
     IN_ANOTHER_SUITE: "only in `verify -s standard`",
     NEVER_RAN: "no case reached this code",
-    ITS_OWN_CHOICE: "ruled out by the kernel's declaration",
+    ITS_OWN_CHOICE: "the kernel declares no support for",
     OUTSIDE_WHEN: "turned down by the kernel's `when`",
     BY_BACKEND: "turned down by the kernel",
     LEFT_OUT: "not in this run",

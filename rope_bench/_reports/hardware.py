@@ -15,6 +15,7 @@ from rope_bench._results.reading import grouped_by
 from rope_bench._wording import counted
 
 _LEVEL = 1.03  # two cards of one kind differ by this much
+_MOST_LOST = 1 / 5  # of the workloads, by a device that is called faster
 
 
 class Workload(NamedTuple):
@@ -93,7 +94,11 @@ def _lead(pairs: list[tuple[Any, Any]], baseline: str, device: str, mode: str) -
         faster, slower, ratios = baseline, device, [1 / ratio for ratio in ratios]
     mean = geometric_mean(ratios)
     answer = f"{faster} is {measure(mean)} times as fast as {slower}."
-    if mean < _LEVEL:
+    if (lost := sum(ratio < 1 / _LEVEL for ratio in ratios)) > _MOST_LOST * len(ratios):
+        won = sum(ratio > _LEVEL for ratio in ratios)
+        wins = f"{faster} leads in {counted(won, 'workload')}, and {slower} in {lost:,}."
+        answer = f"neither device is clearly faster. {wins} On average, {answer}"
+    elif mean < _LEVEL:
         answer = f"{faster} and {slower} are level, within {_LEVEL - 1:.0%}."
     basis = f"That is on 1 workload{mode}."
     if len(ratios) > 1:
@@ -129,7 +134,7 @@ def _unequal_field(shared: list[Workload], *pair: str) -> str:
         if lone := [name for name in dict.fromkeys(names) if name not in known]:
             reasons.append(f"{listed(lone)} ran only on {device}")
     if changed:
-        reasons.append(f"{listed(list(dict.fromkeys(changed)))} ran at another version on each device")
+        reasons.append(f"{listed(list(dict.fromkeys(changed)))} had other source code or libraries on each")
     return (
         f"Take care: the kernels differ too, not only the devices. Of the fastest, {'; '.join(reasons)}."
         if reasons

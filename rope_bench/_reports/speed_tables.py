@@ -43,7 +43,7 @@ _PAST_THE_COPY = (
     "on a CPU."
 )
 _WORK_CAPTION = "The notes say how a kernel's work differs from"
-_FLOOR_NOTE = "the least launch"
+_FLOOR_NOTE = "an almost empty kernel"
 _FLOOR_CAPTION = (
     "floor: a launch that moves a single number, timed in the same way. For few tokens it says more than "
     "the copy does."

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import pandas as pd
 
 from rope_bench._reports.accuracy import exactness, that_ran
-from rope_bench._reports.advice import choices
+from rope_bench._reports.advice import Choice, choices
 from rope_bench._reports.hardware import hardware_sentences
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed import copy_share, is_near_floor, mode_suffix, timed
 from rope_bench._reports.table import Tone
-from rope_bench._reports.text import measure, one_line
+from rope_bench._reports.text import listed, measure, one_line
 from rope_bench._results.records import FAILING, BackendRecord
 from rope_bench._wording import counted
 
@@ -23,9 +23,10 @@ _COPY = (
     "RoPE is limited by memory, so the speed of a plain copy of the same bytes is about the best possible."
 )
 _DEVICES = (
-    "Each device has its own copy, so only times rank devices: those of the fastest kernel on each, "
-    "by their geometric mean."
+    "Devices are ranked by the time of the fastest kernel on each. Shares of a copy's speed do not rank "
+    "them, as a faster device also copies faster."
 )
+_OURS = "rope-bench "  # how our kernels' `library` starts
 _LONGEST_REASON = 200
 
 
@@ -54,10 +55,12 @@ def summary_of(merged: Merged) -> Summary:
         standings.append(Standing(name + place, *_result(merged, records, rows)))
         if len(that_ran(rows)) and not any(record.baseline for record in records):
             on_device.setdefault(place, []).append((name, standings[-1], rows))
-    advice: list[str] = []
+    advice, winners = list[str](), list[tuple[str, pd.DataFrame]]()
     for place, rivals in on_device.items():
-        if len(rivals) > 1:
-            advice += _advice(merged, rivals, place)
+        for choice in _advice(merged, rivals, place) if len(rivals) > 1 else ():
+            advice.append(choice.sentences)
+            winners += ((name, rows) for name, _, rows in rivals if name in choice.winners)
+    advice += _cautions(winners)
     captions = [_BOUND] if on_device else []
     hardware = hardware_sentences(merged.rows_of("perf"))
     if len(timed(merged.rows)):
@@ -67,7 +70,7 @@ def summary_of(merged: Merged) -> Summary:
     return Summary(standings, advice, captions, hardware)
 
 
-def _advice(merged: Merged, rivals: list[tuple[str, Standing, pd.DataFrame]], place: str) -> Iterator[str]:
+def _advice(merged: Merged, rivals: list[tuple[str, Standing, pd.DataFrame]], place: str) -> Iterator[Choice]:
     """One that failed anywhere is no candidate, however fast."""
     passed, left_out = {}, []
     for name, standing, rows in rivals:
@@ -79,7 +82,16 @@ def _advice(merged: Merged, rivals: list[tuple[str, Standing, pd.DataFrame]], pl
                 left_out.append(f"{name} is not recommended{place}, as it has known failures.")
             else:
                 passed[name] = rows
-    yield from (*choices(passed, place), *left_out)
+    yield from (*choices(passed, place), *map(Choice, left_out))
+
+
+def _cautions(winners: list[tuple[str, pd.DataFrame]]) -> Iterator[str]:
+    """Said once, of the kernels that the advice names on any device."""
+    if unverified := list(dict.fromkeys(n for n, rows in winners if "verify" not in set(rows["command"]))):
+        yield f"Only the timed cases of {listed(unverified)} were checked. Run `rope-bench verify` first."
+    if ours := list(dict.fromkeys(n for n, rows in winners if rows["library"].iloc[0].startswith(_OURS))):
+        subject = f"{listed(ours)} {'are' if ours[1:] else 'is'}"
+        yield f"{subject} rope-bench's own. The package `rope_backends` has the functions to call."
 
 
 def _of_same_version(merged: Merged, rows: pd.DataFrame) -> pd.DataFrame:
@@ -143,7 +155,7 @@ def _speeds(rows: pd.DataFrame, copy: str) -> Iterator[str]:
         if len(few):
             time, floor = (measure(few[column].median()) for column in ("time_us", "floor_us"))
             median = _median_of(len(few))
-            yield f"On few tokens it takes {time} µs{mode}{median}, where the least launch takes {floor} µs"
+            yield f"On few tokens it takes {time} µs{mode}{median}; an almost empty kernel takes {floor} µs"
 
 
 def _median_of(count: int) -> str:

@@ -44,7 +44,7 @@ def print_answers(console: Console, merged: Merged, details: bool) -> None:
         for number, line in enumerate(answer.lines):
             say_item(console, line)
             if answer.config and not number:
-                say_unwrapped(console, f"what was measured, as a config: {answer.config}", "cyan", indent=4)
+                say_unwrapped(console, f"it behaves as if its config were: {answer.config}", "cyan", indent=4)
         if details:
             print_table(console, answer.uses)
         print_notes(console, answer.remarks)

@@ -39,7 +39,7 @@ def verdict_of(runs: Sequence[StoredRun], *, whole: bool = True) -> Verdict:
     named = [*(("", problem) for problem in bad_files), *unverified, *not_run, *excused]
     problems = list(dict.fromkeys(f"{name} {text}" if name else text for name, text in named))
     ran = statuses.total() - statuses["unsupported"]
-    tally = _tally(statuses, ran)
+    tally = _tally(statuses, ran, all(run.header.command == "perf" for run in runs))
     if any(statuses[status] for status in FAILING):
         status, headline = 1, f"FAILED: {tally}"
     elif bad_files:
@@ -109,16 +109,17 @@ def _unverified_timings(runs: Sequence[StoredRun]) -> Iterator[tuple[str, str]]:
             yield kernel[0], f"was timed in {run.name} at another version than was verified in {files}"
 
 
-def _tally(statuses: Counter[str], ran: int) -> str:
+def _tally(statuses: Counter[str], ran: int, only_timed: bool) -> str:
     failed = sum(statuses[status] for status in FAILING)
-    text = f"{failed or statuses['pass']:,} of {counted(ran, 'case')} {'failed' if failed else 'passed'}"
+    cases = counted(ran, "timed case" if only_timed and not failed else "case")
+    text = f"{failed or statuses['pass']:,} of {cases} {'failed' if failed else 'passed'}"
     if failed > statuses["fail"]:
         kinds = (f"{statuses[status]:,} {STATUS_WORDS[status]}" for status in FAILING if statuses[status])
         text += f" ({', '.join(kinds)})"
     if statuses["xfail"]:
         text += f", {counted(statuses['xfail'], 'known failure')}"
     if statuses["unsupported"]:
-        text += f"; {statuses['unsupported']:,} more not judged, being unsupported"
+        text += f"; {statuses['unsupported']:,} more skipped as unsupported"
     return text
 
 

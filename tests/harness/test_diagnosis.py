@@ -179,7 +179,7 @@ def test_one_fault_is_one_finding(run, name, cause, words, when):
 def test_no_position_is_minus_zero(run):
     reasons = flat_rows([run("one_behind", "batch=1,2,3 seq=5,6,7 source=angles positions=packed")]).reason
     assert not reasons.str.contains("position -0").any()
-    assert reasons.str.contains("gets position 0, not 1").any()
+    assert reasons.str.contains("gets position 0 instead of 1").any()
 
 
 def test_rules_that_one_case_cannot_tell_apart_are_all_named(run):

@@ -173,7 +173,7 @@ def test_the_first_screen_says_which_device_is_faster(visit, screen):
     for sentence in (
         f"For decoding, {CPU} is 1.50 times as fast as {GPU}.",
         f"For prefill, {GPU} is 100 times as fast as {CPU}.",
-        "26 of 26 cases passed",
+        "26 of 26 timed cases passed",
     ):
         expect(page.get_by_text(sentence)).to_be_in_viewport(ratio=1)
 

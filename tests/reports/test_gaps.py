@@ -25,8 +25,8 @@ def test_the_gravest_gaps_come_first(results):
     assert phrases(results().backend(not_tested=stored, file="a.py", never_ran=[4, 9, 10, 11])) == [
         "lines 4 and 9 to 11 of a.py: no case reached this code",
         "cos and sin tables that are not contiguous (`assumes dense-tables`): "
-        "ruled out by the kernel's declaration",
-        "`assumes news`: ruled out by the kernel's declaration",
+        "the kernel declares no support for",
+        "`assumes news`: the kernel declares no support for",
         "bfloat16 and float16 inputs: not in this run",
         "YaRN scaling: not in this run",
         "CUDA graphs, streams and overlapping launches: needs a GPU",

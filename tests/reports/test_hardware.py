@@ -49,7 +49,9 @@ def test_a_lead_that_may_be_a_kernels_is_called_so(results):
         "Take care: the kernels differ too, not only the devices. Of the fastest, tuned ran only on B.",
     ]
     versions = (results("perf", device).backend(source=device).timing(90) for device in "AB")
-    assert sentences(*versions)[-1].endswith("Of the fastest, mine ran at another version on each device.")
+    assert sentences(*versions)[-1].endswith(
+        "Of the fastest, mine had other source code or libraries on each."
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,3 +123,13 @@ def test_an_engines_second_launch_shows_where_it_stores():
         if row[0].text == "vllm-norm"
     }
     assert notes == {(True, True), (False, False)}
+
+
+def test_a_device_that_loses_many_workloads_is_not_called_faster(results):
+    a, b = results("perf", "A"), results("perf", "B")
+    for batch, time in enumerate((80, 80, 100, 110), 1):
+        a.timing(100, seq=1, batch=batch), b.timing(time, seq=1, batch=batch)
+    assert sentences(a, b)[0].startswith(
+        "For decoding, neither device is clearly faster. B leads in 2 workloads, and A in 1. "
+        "On average, B is 1.09 times as fast as A."
+    )

@@ -12,7 +12,7 @@ def lines(*runs):
 
 
 def advice(*runs):
-    return summary_of(Merged(runs)).advice
+    return [line for line in summary_of(Merged(runs)).advice if not line.startswith("Only the timed")]
 
 
 def test_the_summary_comes_first_and_again_where_a_terminal_has_scrolled(results, summary):
@@ -51,18 +51,25 @@ def test_only_the_kernels_that_were_cut_short_are_called_incomplete(results):
 
 def test_a_kernel_that_failed_anywhere_is_not_recommended(results):
     perf = results("perf").timing(100, "wrong").timing(200, "good").timing(300, "slow")
-    assert advice(results().row("fail", "wrong").row("pass", "good").read(), perf.read()) == [
+    verified = results().row("fail", "wrong").row("pass", "good")
+    assert summary_of(Merged([verified.read(), perf.read()])).advice == [
         "Which to take: good. It is 1.50 times as fast as slow, its closest rival, "
         "on the 1 workload that both ran."
     ]
 
 
-def test_advice_says_whose_work_differed_and_what_it_rests_on(results):
+def test_advice_says_whose_work_differed(results):
     [line] = advice(results("perf").timing(100, "a").timing(200, "b", source="angles").read())
-    assert line.endswith(
-        "The work is not the same: b computes cos and sin itself. "
-        "Only the timed cases were checked, so run `rope-bench verify` first."
-    )
+    assert line.endswith("The work is not the same: b computes cos and sin itself.")
+
+
+def test_advice_says_once_what_it_rests_on_and_which_winners_are_ours(results):
+    a = results("perf", "A").backend("a", library="rope-bench 1.0").timing(100, "a").timing(200, "b")
+    b = results("perf", "B").backend("a", library="rope-bench 1.0").timing(200, "a").timing(100, "b")
+    assert summary_of(Merged([a.read(), b.read()])).advice[2:] == [
+        "Only the timed cases of a and b were checked. Run `rope-bench verify` first.",
+        "a is rope-bench's own. The package `rope_backends` has the functions to call.",
+    ]
 
 
 def choices(run):
@@ -105,9 +112,9 @@ def test_few_tokens_are_set_against_the_floor_and_not_against_the_copy(results, 
     run = results("perf").timing(100).timing(1.4, seq=1, copy_us=1.0, floor_us=0.7).read()
     assert lines(run)[0].endswith(
         "It runs at 90% of a copy's speed. "
-        "On few tokens it takes 1.40 µs, where the least launch takes 0.700 µs."
+        "On few tokens it takes 1.40 µs; an almost empty kernel takes 0.700 µs."
     )
-    assert "floor 0.700 – – – the least launch" in " ".join(summary(run).split())
+    assert "floor 0.700 – – – an almost empty kernel" in " ".join(summary(run).split())
 
 
 def test_times_by_the_earlier_method_are_never_ranked_with_todays(results, summary):

@@ -43,7 +43,7 @@ def test_the_error_table(results, summary):
         ({}, {"source": "angles", "max_abs_error": 0.015}, "0.015 0.50"),
         ({}, {"source": "table"}, "7.8 0.50"),
         ({"arithmetic": "native"}, {}, "7.8 0.50 allowed by arithmetic=native"),
-        ({}, {"fp8": "kv"}, "7.8 0.50 in fp8's own units"),
+        ({}, {"fp8": "kv"}, "7.8 0.50 from rounding to fp8"),
         ({}, {"data": "huge"}, "7.8 0.50 on huge inputs"),
     ],
 )

@@ -7,7 +7,7 @@ from rope_bench._reports.verdict import verdict_of
     ("statuses", "exit_status", "headline"),
     [
         (["pass", "pass"], 0, "PASSED: 2 of 2 cases passed"),
-        (["pass", "unsupported"], 0, "PASSED: 1 of 1 case passed; 1 more not judged, being unsupported"),
+        (["pass", "unsupported"], 0, "PASSED: 1 of 1 case passed; 1 more skipped as unsupported"),
         (["pass", "xfail"], 0, "PASSED: 1 of 2 cases passed, 1 known failure"),
         (["pass", "fail"], 1, "FAILED: 1 of 2 cases failed"),
         (["error"], 1, "FAILED: 1 of 1 case failed (1 raised)"),

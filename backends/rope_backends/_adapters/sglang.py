@@ -83,7 +83,7 @@ class _Sglang(EngineKernel):
 
 class SglangRope(_Sglang):
     FILE = ROPE
-    CALLS = "rope.cuh, and store_cache in a second launch for a store that rope.cuh cannot make"
+    CALLS = "rope.cuh, and store_cache in a second launch for some stores"
     AXES: ClassVar[Axes] = _MAY_STORE | {"table_dtype": ("float32",)}
 
     def _stores_apart(self, case: Case) -> bool:

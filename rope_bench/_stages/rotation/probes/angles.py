@@ -82,7 +82,7 @@ def _other_positions(turns: Turns) -> Explanation | None:
     word, first = ("row", turns.seen.rotation.first_row) if by_row else ("position", 0.0)
     used, due = used - first, turns.position[:, 0] - first
     row = int(due.abs().masked_fill(~wrong, math.inf).argmin())
-    example = f"{turns.name(row)} gets {word} {used[row]:z,.10g}, not {due[row]:z,.10g}"
+    example = f"{turns.name(row)} gets {word} {used[row]:z,.10g} instead of {due[row]:z,.10g}"
     shift = (used - due)[wrong]
     several = len(due[wrong].unique()) > 1
     is_steady = bool((shift - shift.median()).abs().max() < 0.01)
