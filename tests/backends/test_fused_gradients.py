@@ -90,7 +90,7 @@ def assert_right(kernel, gradient_order=(0, 1, 2, 3), **form):
     return a, given, got
 
 
-HALF, HEADS_FIRST = {"dtype": torch.float16}, (0, 2, 1, 3)
+HALF, HEADS_FIRST, SEQ_FIRST = {"dtype": torch.float16}, (0, 2, 1, 3), (1, 0, 2, 3)
 FORMS = [
     {},
     {"dtype": torch.float64, "source": "angles", "magnitude": 1.25, "conjugate": True},
@@ -104,6 +104,8 @@ FORMS = [
     {"width": 11, "pairs": 3, "rotary_start": 5, "pairing": "adjacent", "output_pairing": "half"},
     {"norm": "token", "weights": None, "order": (3, 2, 1, 0), "output_pairing": "adjacent"},
     HALF | {"norm": "token", "heads": (40, 8), "width": 128, "tables": torch.float16, "source": "positions"},
+    HALF | {"order": SEQ_FIRST, "gradient_order": SEQ_FIRST, "tables": torch.float16},
+    HALF | {"order": SEQ_FIRST, "norm": "token", "source": "positions"},
     {"heads": (3, 0)},
     {"heads": (3, 0), "norm": "token"},
     {"tokens": (2, 0)},

@@ -118,7 +118,8 @@ cudaError_t launch(const Backward& p, const Scratch& scratch, cudaStream_t strea
   if (!blocks) return launch_any<T>(p, scratch, stream);
 
   BackwardChain c;
-  c.seq = Divisor(p.seq);
+  c.seq_first = p.in[kQ].batch && p.in[kQ].batch < p.in[kQ].seq;
+  c.inner = Divisor(c.seq_first ? p.batch : p.seq);
   c.lanes = Divisor(p.head_dim / (2 * N));
   c.tokens = p.batch * p.seq;
   c.rows_a_warp = rows_a_warp(p, N);

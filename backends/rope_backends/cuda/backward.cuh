@@ -38,7 +38,9 @@ struct BackwardPart {
 };
 
 struct BackwardChain {
-  Divisor seq, lanes;
+  // Tokens are counted in the order of memory. `inner` is seq; or batch, if tokens lie before batch rows.
+  Divisor inner, lanes;
+  bool seq_first;
   unsigned tokens, rows_a_warp, rows_a_block;
   SpanShape span;
   float eps, norm_offset;
@@ -110,8 +112,8 @@ __global__ void __maxnreg__(kNorm == Norm::token ? 96 : 128)
 
   const auto token_at = [&](unsigned step) {
     const unsigned token = first_token + step * part.tokens_a_step;
-    const uint2 place = c.seq.divide(token);
-    return Token{place.x, place.y, has_head && token < c.tokens};
+    const auto [outer, inner] = c.inner.divide(token);
+    return Token{c.seq_first ? inner : outer, c.seq_first ? outer : inner, has_head && token < c.tokens};
   };
   const auto place = [&](const Heads& x, const Token& t) {
     return Place(x.data, head_offset(x, t.b, t.s, h), vectors, vector_bytes);

@@ -140,7 +140,7 @@ def _step(
 def _steps(
     program: tensor, programs: tensor, x: tl.tuple, gradient: tl.tuple, dx: tl.tuple, weight: tensor,
     shares: tensor, tables: tl.tuple, places: tl.tuple, eps: tensor, all_tokens: tl.tuple,
-    F: constexpr, AXES: constexpr, FAST_SINE: constexpr, STAGES: constexpr,
+    F: constexpr, AXES: constexpr, FAST_SINE: constexpr, STAGES: constexpr, SEQ_FIRST: constexpr,
 ) -> None:  # fmt: skip
     """One program's part of q or k. A step takes one tile; or for a norm over the token, one tile for each
     run of the token's heads, since a single tile would be padded to a power of two."""
@@ -157,6 +157,8 @@ def _steps(
     steps = tl.cdiv(all_tokens[1], F.tile_tokens).to(tl.int32) * (TILES_A_TOKEN // TILES)
     for step in tl.range(program, steps, programs, num_stages=STAGES):
         token, b, s, h, has_token, live = find_tile(tl.cast(step * TILES, tl.uint32), all_tokens, F)
+        if SEQ_FIRST:
+            b, s = s, b
         tiles: tl.tuple = ()
         for i in tl.static_range(TILES):
             if F.norm == "token":
@@ -190,8 +192,11 @@ def backward(
     frequencies: tensor, pair_axis: tensor, magnitude: tl.float64, conjugate: constexpr,
     tokens: uint32, seq: uint32, seq_inverse: int64, q_programs: int32, k_programs: int32,
     Q: constexpr, K: constexpr, REAL: constexpr, FAST_SINE: constexpr, EARLY: constexpr, STAGES: constexpr,
+    SEQ_FIRST: constexpr,
 ) -> None:  # fmt: skip
-    """The first programs take q, and the others k. Q and K are each a Form, or None for an empty tensor."""
+    """The first programs take q, and the others k. Q and K are each a Form, or None for an empty tensor.
+
+    Tokens are counted in the order of memory. With SEQ_FIRST, `seq` is the size of the batch."""
     program, strides = tl.program_id(0), (table_b, table_s, table_h, table_c)
     tables = cos, sin, second_cos, second_sin, strides, rows, frequencies, magnitude, conjugate
     places = positions, pair_axis, position_axis, position_b, position_s
@@ -203,12 +208,13 @@ def backward(
                 program, q_programs, (q, q_b, q_s, q_h, q_c),
                 (q_grad, q_grad_b, q_grad_s, q_grad_h, q_grad_c),
                 (dq, dq_b, dq_s, dq_h, dq_c), q_weight, q_shares, *shared, Q, axes, FAST_SINE, STAGES,
+                SEQ_FIRST,
             )  # fmt: skip
     elif K is not None:
         _steps(
             program - q_programs, k_programs, (k, k_b, k_s, k_h, k_c),
             (k_grad, k_grad_b, k_grad_s, k_grad_h, k_grad_c),
-            (dk, dk_b, dk_s, dk_h, dk_c), k_weight, k_shares, *shared, K, axes, FAST_SINE, STAGES,
+            (dk, dk_b, dk_s, dk_h, dk_c), k_weight, k_shares, *shared, K, axes, FAST_SINE, STAGES, SEQ_FIRST,
         )  # fmt: skip
 
 

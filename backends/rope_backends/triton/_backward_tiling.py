@@ -9,7 +9,7 @@ import triton
 from rope_backends._operands import Backward, Operands, parts_of
 from rope_backends._vectors import table_strides
 from rope_backends.triton import _backward
-from rope_backends.triton._calls import INTERPRETED_TILE, KernelCall, power_of_two
+from rope_backends.triton._calls import INTERPRETED_TILE, KernelCall, inverse, power_of_two
 from rope_backends.triton._forms import (
     MOST_ROWS,
     MOST_WARPS,
@@ -38,7 +38,10 @@ def backward_launches(o: Operands, b: Backward, interpreted: bool = False) -> li
     thread_bytes, programs_at_once, stages = (80, 2, 3) if b.by_token else (32, 4, 4)
     processors, shared_bytes = _processors_and_shared_bytes(o.q)
 
+    seq_first = min(batch, seq) > 1 and o.q.stride(0) < o.q.stride(1)
+    inner = batch if seq_first else seq
     arguments = shared_arguments(o, c, interpreted)
+    arguments |= {"SEQ_FIRST": seq_first, "seq": inner, "seq_inverse": inverse(inner)}
     wide = torch.promote_types(o.q.dtype, torch.float32)
     gradients, totals = (b.q_gradient, b.k_gradient), (b.dq_weight, b.dk_weight)
     for name, part, gradient, total in zip("qk", parts_of(o, c), gradients, totals, strict=True):
