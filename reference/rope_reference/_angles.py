@@ -29,5 +29,7 @@ def reduced_angles(xp: ModuleType, positions: Array, whole: Array, rest: Array) 
 
     `xp` is numpy or torch. The int64 product wraps, which discards whole turns exactly.
     """
-    phase = xp.asarray(positions * whole, dtype=xp.float64) + positions * rest
-    return phase * (math.tau / 2.0**64)
+    phase = xp.asarray(positions * whole, dtype=xp.float64)
+    phase += positions * rest
+    phase *= math.tau / 2.0**64
+    return phase

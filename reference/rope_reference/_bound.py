@@ -1,6 +1,7 @@
 """The pass rule: the worst-case rounding error of a contract. reference/bound.md derives it.
 
-`xp` is numpy or torch, and every array is float64.
+`xp` is numpy or torch, and every array is float64. Much is done in place, as a new array costs more than
+the arithmetic that fills it.
 """
 
 import math
@@ -47,22 +48,25 @@ def arithmetic_dtype(dtype: str, arithmetic: Arithmetic) -> str:
     return dtype if arithmetic == "native" or dtype == "float64" else "float32"
 
 
+def binade(xp: ModuleType, value: Array, dtype: str, in_place: bool = False) -> Array:
+    """The power of two below a value's size, or else the least normal number of `dtype`."""
+    # With its sign and its mantissa cleared, a float64 is that power.
+    bits = value.view(xp.int64)
+    power = xp.bitwise_and(bits, 0x7FF << 52, out=bits if in_place else None).view(xp.float64)
+    return xp.clip(power, 2.0 ** FORMATS[dtype].min_exponent, None, out=power)
+
+
 def ulp(xp: ModuleType, size: Array, dtype: str) -> Array:
-    """The spacing of `dtype` at a non-negative size."""
-    layout = FORMATS[dtype]
-    spacing = xp.clip(size, 2.0**layout.min_exponent, None)
-    # With its mantissa cleared, a float64 is the power of two below it.
-    bits = spacing.view(xp.int64)
-    bits &= 0x7FF << 52
-    spacing = bits.view(xp.float64)
-    spacing *= 2 * layout.roundoff
+    """The spacing of `dtype` at a size."""
+    spacing = binade(xp, size, dtype)
+    spacing *= 2 * FORMATS[dtype].roundoff
     return spacing
 
 
 def stored(xp: ModuleType, size: Array, error: Array, dtype: str) -> Array:
     """The error of a value of that size, once it is rounded to the nearest of `dtype`."""
-    total = ulp(xp, size + error, dtype)
-    total /= 2
+    total = binade(xp, size + error, dtype, in_place=True)
+    total *= FORMATS[dtype].roundoff
     total += error
     return total
 
@@ -81,7 +85,7 @@ def group_peaks(xp: ModuleType, size: Array, group: int) -> Array:
 
 def power_of_two_above(xp: ModuleType, value: Array) -> Array:
     """The least that is not below a positive value."""
-    below = ulp(xp, value, "float64") * 2.0**52
+    below = binade(xp, xp.clip(value, 0, None), "float64")
     return xp.where(below < value, 2 * below, below)
 
 
@@ -118,9 +122,9 @@ class Rounding:
         """The largest error in each pair's two outputs before the store. `carried` is that of u and of v."""
         u, v = (abs(u), abs(v)) if carried is None else (abs(u) + carried[0], abs(v) + carried[1])
         cos, sin, second_cos, second_sin = (abs(factor) for factor in factors)
-        inputs = u + v
-        first = self._error(u * cos + v * sin, inputs, cos + sin, angle_error)
-        second = self._error(u * second_sin + v * second_cos, inputs, second_cos + second_sin, angle_error)
+        of_inputs = self._of_inputs(u + v, angle_error)
+        first = self._error(_weighted_sum(u, cos, v, sin), of_inputs, cos + sin)
+        second = self._error(_weighted_sum(u, second_sin, v, second_cos), of_inputs, second_cos + second_sin)
         if carried is None:
             return first, second
         return (
@@ -128,24 +132,40 @@ class Rounding:
             second + carried[0] * second_sin + carried[1] * second_cos,
         )
 
-    def length_bound(self, xp: ModuleType, u: Array, v: Array, carried: Array = 0.0) -> Array:
-        """The largest error allowed in a pair's length, at any angle. `carried` is that of (u, v)'s own."""
-        length = abs(self.magnitude) * xp.hypot(u, v)
-        error = self._error(length, abs(u) + abs(v), math.sqrt(2) * abs(self.magnitude), EXACT_ANGLE_ERROR)
-        carried = abs(self.magnitude) * carried
-        return carried + math.sqrt(2) * stored(xp, length + carried, error, self.dtype)
+    def length_and_bound(
+        self, xp: ModuleType, u: Array, v: Array, carried: Array = None
+    ) -> tuple[Array, Array]:
+        """A turned pair's length, and its largest error at any angle. `carried` is that of (u, v)'s own."""
+        gain, length, inputs = abs(self.magnitude), xp.hypot(u, v), abs(u)
+        if gain != 1:
+            length *= gain
+        inputs += abs(v)
+        error = self._error(1.0 * length, self._of_inputs(inputs, EXACT_ANGLE_ERROR), math.sqrt(2) * gain)
+        error = stored(xp, length if carried is None else length + gain * carried, error, self.dtype)
+        error *= math.sqrt(2)
+        return length, error if carried is None else error + gain * carried
 
-    def _error(self, products: Array, inputs: Array, factors: Array, angle_error: Array) -> Array:
+    def _of_inputs(self, inputs: Array, angle_error: Array) -> Array:
+        """The part of the error that grows with |u| + |v|."""
+        return inputs * (abs(self.magnitude) * angle_error + FORMATS[self.arithmetic].underflow)
+
+    def _error(self, products: Array, of_inputs: Array, factors: Array) -> Array:
+        """It overwrites `products`."""
         arithmetic = FORMATS[self.arithmetic]
         exact_factors = self.table_dtype and FORMATS[self.table_dtype].precision <= arithmetic.precision
         roundings = 2 + (0 if exact_factors else 1) + (0 if self.magnitude == 1 else 2)
+        error = products
         # The oracle's own two float64 roundings count only against float64 kernels.
-        relative = roundings * arithmetic.roundoff + 2 * FORMATS["float64"].roundoff
-        per_input = abs(self.magnitude) * angle_error + arithmetic.underflow
-        error = relative * products
-        error += inputs * per_input
+        error *= roundings * arithmetic.roundoff + 2 * FORMATS["float64"].roundoff
+        error += of_inputs
         error += (3 + factors) * arithmetic.underflow
         return error
+
+
+def _weighted_sum(u: Array, u_weight: Array, v: Array, v_weight: Array) -> Array:
+    total = u * u_weight
+    total += v * v_weight
+    return total
 
 
 class AngleError(NamedTuple):

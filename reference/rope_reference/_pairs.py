@@ -15,7 +15,11 @@ class Factors(NamedTuple):
     second_sin: Array
 
     def turn(self, u: Array, v: Array) -> tuple[Array, Array]:
-        return u * self.cos - v * self.sin, u * self.second_sin + v * self.second_cos
+        first = u * self.cos
+        first -= v * self.sin
+        second = u * self.second_sin
+        second += v * self.second_cos
+        return first, second
 
     def conjugated(self) -> "Factors":
         return Factors(self.cos, -self.sin, self.second_cos, -self.second_sin)

@@ -15,7 +15,7 @@ from rope_bench._bindings.arrays import ARRAYS
 from rope_bench._bindings.configs import ALL_SPELLINGS
 from rope_bench._bindings.construction import ConfigMaker
 from rope_bench._bindings.declaration import Declaration, declaration_of, innermost
-from rope_bench._bindings.job import Job, rig_of
+from rope_bench._bindings.job import Job, Rig, rig_of
 from rope_bench._bindings.names import Named
 from rope_bench._bindings.orders import ordered, restored, shape_in
 from rope_bench._bindings.parameters import FACTORS, PARAMETERS, TABLES, Call
@@ -160,7 +160,7 @@ class FunctionBackend:
         signature = self._signatures[job.case.omitted]
         spelling = SPELLINGS.get(job.case.arguments, self.form.spellings[0])
         call = Call(job, signature.declared, signature.names, spelling)
-        return _Caller(self, signature, call, self._callee(call)).prepare(job)
+        return _Caller(self, signature, self._callee(call)).prepare(call)
 
     def _callee(self, call: Call) -> Callable[..., Any]:
         return self.function
@@ -212,17 +212,18 @@ def _reach(case: Case) -> int:
 
 
 class _Caller:
-    def __init__(
-        self, backend: FunctionBackend, signature: Signature, call: Call, callee: Callable[..., Any]
-    ) -> None:
+    """The job's rig holds it, so it must not hold the job."""
+
+    def __init__(self, backend: FunctionBackend, signature: Signature, callee: Callable[..., Any]) -> None:
         self.declared, self._names, self._signature = signature.declared, signature.passed, signature
-        self.arrays, self._backend, self._call = backend.arrays, backend, call
+        self.arrays, self._backend = backend.arrays, backend
         self._bound = partial(backend.bound, callee)
 
-    def prepare(self, job: Job) -> Launch:
+    def prepare(self, call: Call) -> Launch:
+        job = call.job
         case, self._operation = job.case, rig_of(job).operation
         if case.backward and "q_input" not in self._names:
-            return self._backward(job)
+            return self._backward(call)
         may_overwrite = self.declared.inplace == "may" and not case.inplace
         inputs = job.spare_inputs() if may_overwrite else [job.q, job.k]
         if case.context == "autograd":
@@ -234,21 +235,22 @@ class _Caller:
         # A backward pass that is called by itself fills the weights' gradients, like any other output.
         filled = [getattr(job, name) for name in rig.operation.returned if name not in rig.inputs]
 
-        def as_a_backends(results: object) -> object:
+        def as_a_backends(_: Rig, results: object) -> object:
             found = self._restored(inputs, outs, results)
             return [*found, *filled] if filled and isinstance(found, list) else found
 
         rig.restored = as_a_backends
         if self._backend.form.tables_only:
             how = self._signature, self.arrays.tensor, self._backend.has_models_pairing
-            rig.restored = partial(tables.applied, rig, *how)
-        return self._forward(job, inputs, outs)
+            rig.restored = partial(tables.applied, *how)
+        return self._forward(call, inputs, outs)
 
     @own_code()
     def _forward(
-        self, job: Job, inputs: _Tensors, outs: _Tensors | None, **leaves: torch.Tensor
+        self, call: Call, inputs: _Tensors, outs: _Tensors | None, **leaves: torch.Tensor
     ) -> Callable[[], Any]:
-        order, settings = self.declared.order, self._backend.arguments(self._call, self._names) | leaves
+        job = call.job
+        order, settings = self.declared.order, self._backend.arguments(call, self._names) | leaves
         if self._backend.form.tables_only:
             return self._bound(settings | ({"x": ordered(inputs[0], order)} if "x" in self._names else {}))
         if "qkv" in self._names:
@@ -302,8 +304,9 @@ class _Caller:
             raise WrongShape(f"returned {name} with shape {found}, not {due}")
         return restored(result, self.declared.order, shape)
 
-    def _backward(self, job: Job) -> Launch:
+    def _backward(self, call: Call) -> Launch:
         """The forward pass is preparation; the launch is autograd's backward pass."""
+        job = call.job
         weights = [name.removesuffix("_grad") for name in rig_of(job).operation.returned[2:]]
         leaves = {
             name: getattr(job, name).detach().requires_grad_() for name in ("q_input", "k_input", *weights)
@@ -313,7 +316,7 @@ class _Caller:
             # A leaf cannot be overwritten, and such a kernel may overwrite the gradient too.
             inputs, gradients = [leaf.clone() for leaf in inputs], job.spare_inputs()
         outs = [torch.empty_like(x) for x in inputs] if "out" in self._names else None
-        forward = self._forward(job, inputs, outs, **{name: leaves[name] for name in weights})
+        forward = self._forward(call, inputs, outs, **{name: leaves[name] for name in weights})
         results = self._restored(inputs, outs, forward()) or inputs
         if self.declared.backward is None and not _holds_own_backward(results, self._backend.source):
             raise NoOwnBackward("its result's graph holds no hand-written backward pass on this case")

@@ -24,8 +24,9 @@ class Rig:
 
     def __init__(self, operation: Operation, guarding: Guarding, values: Tensors | None = None) -> None:
         self.operation, self._values, self._recipes = operation, values, dict[str, _Recipe]()
-        # From what a launch returns to what a Backend would return. A binding may set its own.
-        self.restored: Callable[[object], object] = lambda results: results
+        # From what a launch returns to what a Backend would return. A binding may set its own,
+        # which must not hold the rig: its buffers would then wait for the garbage collector.
+        self.restored: Callable[[Rig, object], object] = lambda rig, results: results
         operands = {name: self._as_given(operand) for name, operand in operation.operands.items()}
         self.memory = Workspace(operands, operation.kernel_device, guarding, operation.room)
         self.inputs = {name: self.memory[name] for name in ("q", "k")}

@@ -13,7 +13,7 @@ from rope_reference._pairs import Factors, Pairing, pair_channels
 
 
 def applied(
-    rig: Rig, signature: Signature, as_tensor: Callable[[object], object], any_layout: bool, results: object
+    signature: Signature, as_tensor: Callable[[object], object], any_layout: bool, rig: Rig, results: object
 ) -> list[torch.Tensor]:
     """With `any_layout`, a full table's order of columns says nothing about which channels are paired."""
     case = rig.operation.case

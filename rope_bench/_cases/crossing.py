@@ -83,6 +83,11 @@ class _Crossing:
             axis: [*self._plain.get(axis, ()), *(key[1] for key in steered if key[0] == axis)]
             for axis in dict.fromkeys((*self._plain, *counts))
         }
+        self._costly_counts = {
+            axis: [v for v in self._choices[axis] if isinstance(v, int)]
+            for axis in _COSTLY
+            if axis in self._choices
+        }
         self._least = {axis: min(self._plain[axis]) for axis in _COSTLY if self._plain.get(axis)}
         if set(self._plain.get("source", ())) == {"position-table"}:
             self._least["source"] = "position-table"
@@ -118,7 +123,8 @@ class _Crossing:
         return -distinct, (self._least_work(part) // (4 * self._usual)).bit_length(), self._draw()
 
     def _least_work(self, part: _Part) -> int:
-        values = self._least | dict(self._settings[number] for number in part)
+        values = self._least.copy()
+        values.update([self._settings[number] for number in part])
         return max(int(_rough_work(values)), _WORK_OF_A_CASE)
 
     def place(self, part: _Part) -> int:
@@ -149,9 +155,8 @@ class _Crossing:
         while _rough_work(values) > self._usual:
             lower = {
                 axis: smaller
-                for axis in _COSTLY
-                if axis in values and axis not in fixed
-                if (smaller := [v for v in self._choices[axis] if isinstance(v, int) and v < values[axis]])
+                for axis, counts in self._costly_counts.items()
+                if axis not in fixed and (smaller := [count for count in counts if count < values[axis]])
             }
             if not lower:
                 break
@@ -182,9 +187,9 @@ class _Crossing:
 
 
 def _rough_work(values: _Values) -> float:
-    batch, seq, heads, width = (values.get(axis, 1) for axis in _SIZES)
-    keys = values.get("k_heads", 0)
-    elements = batch * seq * (heads + (keys * heads if isinstance(keys, float) else keys)) * width
+    tokens = values.get("batch", 1) * values.get("seq", 1)
+    heads, keys, width = values.get("heads", 1), values.get("k_heads", 0), values.get("head_dim", 1)
+    elements = tokens * (heads + (keys * heads if isinstance(keys, float) else keys)) * width
     rows = values.get("max_position", 0) if values.get("source") == "position-table" else 0
     return float(max(elements, values[ELEMENTS]) + rows * width / 4)
 

@@ -1,6 +1,7 @@
 """Each token's position, for every kind that the `positions` axis names."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,7 @@ def make_positions(case: Case, draw: int = 0, steps_back: int = 0) -> _Positions
     if 0 in shape:
         return np.zeros(shape, dtype=np.int64)
     if steps_back:
-        own = make_positions(case, draw)
+        own = _at_the_last_step(case, draw)
         back: _Positions = np.minimum(own.min(-1, keepdims=True), steps_back * case.seq)
         return own - back
     if draw and case.positions == "tree" and case.seq > 4:
@@ -35,6 +36,11 @@ def make_positions(case: Case, draw: int = 0, steps_back: int = 0) -> _Positions
     lower = draw and case.scaling not in BY_LENGTH and case.max_position > max(case.seq, 3)
     axes = (_one_axis(case, case.max_position - lower, random) for _ in range(shape[0]))
     return np.stack([np.broadcast_to(axis, shape[1:]) for axis in axes])
+
+
+@lru_cache(maxsize=1)  # every step of a decoding loop asks for them
+def _at_the_last_step(case: Case, draw: int) -> _Positions:
+    return make_positions(case, draw)
 
 
 def sequence_lengths(case: Case) -> _Positions:

@@ -43,7 +43,7 @@ class Outcome:
 def collected(rig: Rig, results: Any) -> Outcome:
     operation = rig.operation
     try:
-        results = rig.restored(results)
+        results = rig.restored(rig, results)
     except WrongShape as wrong:
         return Outcome(rig, *_deformed(rig) or (Symptom.SHAPE, str(wrong)))
     own = [operation.results[name].holder for name in operation.returned]

@@ -21,6 +21,16 @@ class Placement(NamedTuple):
             return self.offset
         return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def is_solid(self) -> bool:
+        """Whether it holds every element from its offset to its end, in any order of its axes."""
+        covered = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size != 1 and stride != covered:
+                return False
+            covered *= size
+        return covered > 0
+
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))

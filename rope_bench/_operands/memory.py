@@ -14,6 +14,7 @@ from rope_bench._operands.pages import FORBIDDEN_BYTES, allow, fenced_pages, for
 _PAGE = mmap.PAGESIZE
 _GUARD_BYTES, _UNFENCED_GUARD_BYTES = 2 * _PAGE, 2**16
 _SCAN_ELEMENTS = 2**26
+_FEWEST_SKIPPED = 2**14  # fewer elements cost less than one more call of torch
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # An exponent of all ones, and the bit that makes a NaN quiet.
 _NAN_BITS = {
@@ -66,7 +67,7 @@ def wraps_32_bits(views: Iterable[Placement], dtype: torch.dtype) -> bool:
 
 
 class Buffer:
-    """Views in one storage. Every element outside them is a canary."""
+    """Views in one storage. Every element outside them is a canary, and the caller must fill those inside."""
 
     @torch.inference_mode(False)  # the harness writes to it later, outside the kernel's mode
     def __init__(
@@ -90,10 +91,20 @@ class Buffer:
             self._front += 2**31 if wraps else 0
             self._flat = torch.empty(self._front + self._length + back, dtype=dtype, device=device.tensors)
             self._usable = [(0, len(self._flat))]
-        for start, stop in self._usable:
-            bits(self._flat)[start:stop] = self._canary
+        first, *others = views.values()
+        # Canaries go under the views too, unless there is one, which is large and has no gaps.
+        self._all_over = bool(others) or self._length < _FEWEST_SKIPPED or not first.is_solid
+        self._guarded = self._usable if self._all_over else self._usable_around(first)
+        flat = bits(self._flat)
+        for start, stop in self._guarded:
+            flat[start:stop].fill_(self._canary)
         self.views = {name: self._view(name) for name in views}
         _live.add(self)
+
+    def _usable_around(self, view: Placement) -> list[tuple[int, int]]:
+        before = [(start, min(stop, self._front + view.offset)) for start, stop in self._usable]
+        after = [(max(start, self._front + self._length), stop) for start, stop in self._usable]
+        return [(start, stop) for start, stop in before + after if start < stop]
 
     def _view(self, name: str) -> torch.Tensor:
         shape, strides, offset = self._placements[name]
@@ -130,20 +141,25 @@ class Buffer:
                 yield max(0, start // page - 2) * page, min(count, (stop // page + 2) * page)
 
     def first_damage(self, device: torch.device) -> Damage | None:
-        """Where a canary was overwritten. A huge buffer's views are erased, so this is the last check."""
-        flat = bits(self._flat).to(device, copy=len(self._flat) <= _SCAN_ELEMENTS)
-        words = flat.shape[1:]  # an element of 16 bytes is two
-        for shape, strides, offset in self._placements.values():
-            steps = [stride * flat.stride(0) for stride in strides] + [1] * len(words)
-            view = flat.as_strided((*shape, *words), steps, (self._front + offset) * flat.stride(0))
-            without_overlap(view).fill_(self._canary)
-        for start, stop in self._usable:
+        """Where a canary was overwritten. A huge buffer's views may be erased, so this is the last check."""
+        flat = self._all_canaries(device) if self._all_over else bits(self._flat).to(device)
+        for start, stop in self._guarded:
             for first in range(start, stop, _SCAN_ELEMENTS):
                 part = flat[first : min(first + _SCAN_ELEMENTS, stop)]
                 if any(extreme != self._canary for extreme in torch.stack(part.aminmax()).tolist()):
                     damaged = part != self._canary
                     return self._describe(first + int(damaged.byte().argmax()) // flat.stride(0))
         return None
+
+    def _all_canaries(self, device: torch.device) -> torch.Tensor:
+        """Its bits, with canaries in place of the views too."""
+        flat = bits(self._flat).to(device, copy=len(self._flat) <= _SCAN_ELEMENTS)
+        words = flat.shape[1:]  # an element of 16 bytes is two
+        for shape, strides, offset in self._placements.values():
+            steps = [stride * flat.stride(0) for stride in strides] + [1] * len(words)
+            view = flat.as_strided((*shape, *words), steps, (self._front + offset) * flat.stride(0))
+            without_overlap(view).fill_(self._canary)
+        return flat
 
     def _describe(self, element: int) -> Damage:
         names, element = " and ".join(self._placements), element - self._front

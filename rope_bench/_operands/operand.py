@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Flag
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -77,5 +77,9 @@ def constant(
     follows: Follows = "",
 ) -> Operand:
     """A contiguous operand that is only read, and small enough to be kept whole."""
-    operand = Operand(name, Role.READ, dtype, dense(shape), lambda piece: whole()[piece.index], needed)
-    return replace(operand, follows=follows, shared=follows != "weights")
+
+    def values(piece: Piece) -> torch.Tensor:
+        return whole()[piece.index]
+
+    shared = follows != "weights"
+    return Operand(name, Role.READ, dtype, dense(shape), values, needed, follows=follows, shared=shared)

@@ -58,7 +58,7 @@ class Workspace:
                 self.fill(name)
 
     def guarded(self, *operands: Operand) -> list[torch.Tensor]:
-        """Their views of one new buffer."""
+        """Their views of one new buffer. They hold anything until they are filled."""
         views = {operand.label or operand.name: operand.placement for operand in operands}
         guarding = self._guarding._replace(zero_canaries=True) if operands[0].among_zeros else self._guarding
         self._buffers.append(Buffer(views, operands[0].dtype, self._device, guarding, len(self._buffers)))
@@ -84,7 +84,7 @@ class Workspace:
         return None
 
     def first_damage(self, device: torch.device) -> Damage | None:
-        """A huge buffer's views are erased, so this is the last check."""
+        """A huge buffer's views may be erased, so this is the last check."""
         return next(filter(None, (buffer.first_damage(device) for buffer in self._buffers)), None)
 
     def _parts(self, name: str) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -14,7 +14,7 @@ from rope_bench._results.records import Worst
 from rope_bench._stages.operation import Operation
 from rope_bench._stages.specs import ROTATION
 from rope_bench._stages.stage import Comparison, Contract, Evidence, dtype_name
-from rope_reference._bound import ulp
+from rope_reference._bound import FORMATS, binade
 
 
 @dataclass
@@ -44,10 +44,10 @@ def judge(
                 watch(piece, found)
             if case.data == "nonfinite":
                 found.error.masked_fill_(found.ratio == 0, 0.0)  # a NaN where one is due
-            error, size = found.error.nan_to_num_(math.inf, math.inf), found.expected.abs().nan_to_num_(0, 0)
-            ulps = error / ulp(torch, size, dtype_name(dtype))
-            sums = _sum_of_squares(error, scale), _sum_of_squares(size, scale)
-            figures = torch.stack([error.max(), ulps.max(), found.ratio.max(), *sums]).tolist()
+            figures = _figures(found, dtype, scale)
+            if not all(map(math.isfinite, figures)):
+                found.error.nan_to_num_(math.inf, math.inf)
+                figures = _figures(found._replace(expected=found.expected.nan_to_num(0, 0, 0)), dtype, scale)
             # A right scale or sum has a size of its own, which would drown the figures of q and k.
             if not result.maker or figures[2] > 1:
                 errors.max_abs_error = max(errors.max_abs_error, figures[0])
@@ -66,6 +66,14 @@ def judge(
     if (case.source, case.positions) == ("angles", "upper") and not any(s.casts_to for s in stages_of(case)):
         errors.precision_ratio = _precision_ratio(operation, evidence)
     return errors
+
+
+def _figures(found: Comparison, dtype: torch.dtype, scale: float) -> list[float]:
+    """The largest error, in ulps too, the largest ratio, and the two sums of nmse."""
+    sums = _sum_of_squares(found.error, scale), _sum_of_squares(found.expected, scale)
+    power = binade(torch, found.expected, dtype_name(dtype))
+    ulps = torch.div(found.error, power, out=power).amax() / (2 * FORMATS[dtype_name(dtype)].roundoff)
+    return torch.stack([found.error.amax(), ulps, found.ratio.amax(), *sums]).tolist()
 
 
 def _sum_of_squares(x: torch.Tensor, scale: float) -> torch.Tensor:

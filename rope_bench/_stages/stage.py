@@ -79,11 +79,13 @@ def rounded_once(due: Bounded, output: torch.Tensor) -> Comparison:
     allowed = bound.stored(torch, expected.abs(), carried, dtype_name(output.dtype))
     error = (got - expected).abs_()
     ratio = error / allowed
-    if not carried.all():
+    if carried.numel() and not carried.amin() > 0:
         # Only the same bits pass; one NaN is as good as another.
-        exact, same = carried == 0, (bits(got) == bits(expected)) | (got.isnan() & expected.isnan())
+        exact = carried == 0
         allowed.masked_fill_(exact, 0.0)
-        ratio.masked_fill_(exact, math.inf).masked_fill_(exact & same, 0.0)
+        ratio.masked_fill_(exact, 0.0)
+        if (differs := exact & (bits(got) != bits(expected))).any():
+            ratio.masked_fill_(differs & ~(got.isnan() & expected.isnan()), math.inf)
     return Comparison(got, expected, allowed, error, ratio)
 
 

@@ -192,7 +192,7 @@ def test_only_the_length_bound_catches_zeros_at_huge_positions(dtype, contract):
 
     def length_ratio(y):
         error = torch.hypot(*y.double()) - 1.37 * torch.hypot(*x.double())
-        return (error.abs() / rounding.length_bound(torch, *x.double())).max()
+        return (error.abs() / rounding.length_and_bound(torch, *x.double())[1]).max()
 
     factors = factors_of(positions.float() * cast(INV_FREQ, "float32"), 1.37)
     assert length_ratio(cast(kernel(x, factors, arithmetic), dtype)) <= 1

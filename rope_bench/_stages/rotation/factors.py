@@ -118,16 +118,21 @@ class FactorSource:
         frequencies = torch.tensor(self.inv_freq, device=self.device)
         return ((positions + _REWRITTEN * self.draw.tables) * frequencies).float()
 
-    def _at(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """cos and sin, rounded as the tables are, for positions that broadcast against the pairs."""
+    def _exact_at(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """cos and sin, for positions that broadcast against the pairs."""
         if self.case.table_of == "angles":
             angles = self._given_angles(positions).double()
         else:
             angles = reduced_angles(torch, positions + _REWRITTEN * self.draw.tables, *self._turns)
-        cos, sin = angles.cos() * self.magnitude, angles.sin() * self.magnitude
+        cos, sin = angles.cos(), angles.sin_()
+        return (cos, sin) if self.magnitude == 1 else (cos.mul_(self.magnitude), sin.mul_(self.magnitude))
+
+    def _at(self, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Those, rounded as the tables are."""
+        cos, sin = self._exact_at(positions)
         if self.makes_sines:
             return cos, sin
-        return cos.to(self.table_dtype).double(), sin.to(self.table_dtype).double()
+        return cos.copy_(cos.to(self.table_dtype)), sin.copy_(sin.to(self.table_dtype))
 
     def table_positions(self, piece: Piece) -> torch.Tensor:
         """The position that the table entry of each pair was made from."""
@@ -169,7 +174,7 @@ class FactorSource:
         return self._tables
 
     def _rounded_at(self, positions: torch.Tensor) -> list[torch.Tensor]:
-        return [table.to(self.table_dtype) for table in self._at(positions)]
+        return [table.to(self.table_dtype) for table in self._exact_at(positions)]
 
     @cached_property
     def _is_long(self) -> bool:

@@ -30,6 +30,7 @@ class Rotation(FactorSource, Stage):
 
     def redrawn(self, device: Device, draw: Draw) -> "Rotation":
         other = Rotation(self.case, device, draw)
+        other._turns = self._turns
         if self.case.source in ROW_TABLES and draw.tables == self.draw.tables:
             other._tables = self._tables  # a long one takes more time than all the rest of its case
         return other
@@ -42,8 +43,11 @@ class Rotation(FactorSource, Stage):
         (first, second), factors = ((..., channels) for channels in self.writes), self.factors(piece)
         u, v = (given.value[..., channels] for channels in self.reads)
         carried = None if given.error is None else [given.error[..., channels] for channels in self.reads]
-        value = given.value.clone()
-        error = torch.zeros_like(value) if given.error is None else given.error.clone()
+        if 2 * self.pairs == given.value.shape[-1]:  # no channel passes through
+            value, error = torch.empty_like(given.value), torch.empty_like(given.value)
+        else:
+            value = given.value.clone()
+            error = torch.zeros_like(value) if given.error is None else given.error.clone()
         value[first], value[second] = factors.turn(u, v)
         error[first], error[second] = self._rounding(contract).element_errors(
             u, v, factors, self._angle_error(piece, contract), carried
@@ -58,11 +62,11 @@ class Rotation(FactorSource, Stage):
         # A full table's halves hold different angles, so it keeps no pair's length.
         if self.makes_sines and contract.angles != "exact" and self.case.source != "full-table":
             # A loose angle would let any short vector pass, so the pair's length is held as well.
-            error = (torch.hypot(got[first], got[second]) - self.magnitude * torch.hypot(u, v)).abs()
-            carried = 0.0 if given.error is None else torch.hypot(*(given.error[..., c] for c in self.reads))
-            length_ratio = error / self._rounding(contract).length_bound(torch, u, v, carried)
-            for part in (first, second):
-                ratio[part] = torch.maximum(ratio[part], length_ratio)
+            carried = None if given.error is None else torch.hypot(*(given.error[..., c] for c in self.reads))
+            length, allowed = self._rounding(contract).length_and_bound(torch, u, v, carried)
+            length_ratio = torch.hypot(got[first], got[second]).sub_(length).abs_().div_(allowed)
+            for part in (ratio[first], ratio[second]):
+                torch.maximum(part, length_ratio, out=part)
         if self.case.data == "nonfinite":
             # A NaN or an infinity must show in its own pair; in which of the two outputs is left open.
             finite, vanished = u.isfinite() & v.isfinite(), got[first].isfinite() & got[second].isfinite()
