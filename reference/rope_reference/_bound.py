@@ -146,8 +146,9 @@ class Rounding:
         return length, error if carried is None else error + gain * carried
 
     def _of_inputs(self, inputs: Array, angle_error: Array) -> Array:
-        """The part of the error that grows with |u| + |v|."""
-        return inputs * (abs(self.magnitude) * angle_error + FORMATS[self.arithmetic].underflow)
+        """The part of the error that grows with |u| + |v|. It overwrites `inputs`."""
+        inputs *= abs(self.magnitude) * angle_error + FORMATS[self.arithmetic].underflow
+        return inputs
 
     def _error(self, products: Array, of_inputs: Array, factors: Array) -> Array:
         """It overwrites `products`."""

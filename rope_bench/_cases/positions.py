@@ -22,6 +22,8 @@ def make_positions(case: Case, draw: int = 0, steps_back: int = 0) -> _Positions
     shape = (axis_count(case), case.batch, case.seq)
     if 0 in shape:
         return np.zeros(shape, dtype=np.int64)
+    if case.positions == "sequence":
+        return np.tile(np.arange(case.seq), (*shape[:2], 1))
     if steps_back:
         own = _at_the_last_step(case, draw)
         back: _Positions = np.minimum(own.min(-1, keepdims=True), steps_back * case.seq)
@@ -70,8 +72,6 @@ def _around_an_image(axes: int, seq: int, random: np.random.RandomState) -> _Pos
 def _one_axis(case: Case, largest: int, random: np.random.RandomState) -> _Positions:
     tokens, index = case.batch * case.seq, np.arange(case.seq)
     match case.positions:
-        case "sequence":
-            return index
         case "offset":
             starts = _ladder(case.batch, largest - case.seq + 1, random)
             return starts[:, None] + index

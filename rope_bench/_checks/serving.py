@@ -115,9 +115,10 @@ class Serving:
 
     def on_a_stream(self) -> dict[Symptom, str]:
         subject = self._subject
+        if subject.runtime is not subject.device or subject.device.kind != "gpu":
+            return {}
         # By declining the busy stream, a kernel says that it does not follow the order of torch's streams.
-        ordered = subject.scope.supports(vary(self._case, context="busy-stream"))
-        if subject.runtime is not subject.device or subject.device.kind != "gpu" or not ordered:
+        if not subject.scope.supports(vary(self._case, context="busy-stream")):
             return {}
         if not self.session.rig.inputs["q"].numel() or not has_room_twice(self._operation):
             return {}

@@ -18,7 +18,7 @@ class _Region(NamedTuple):
 
 # A page that is new, or newly allowed, costs more than all the checks on its contents. So regions are used
 # again, and only the difference in size changes its access. Each list has those with room for 2^n bytes.
-_unused: dict[int, list[_Region]] = {1 << n: [] for n in range((_MOST_KEPT_BYTES // 4).bit_length())}
+_unused: dict[int, list[_Region]] = {1 << n: [] for n in range(12, (_MOST_KEPT_BYTES // 4).bit_length())}
 
 
 def fenced_pages(size: int) -> memoryview:

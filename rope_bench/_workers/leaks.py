@@ -26,7 +26,7 @@ class Gauge:
     """Watches one process from the time when its backend is open."""
 
     def __init__(self, pid: int) -> None:
-        self._pid = pid
+        self._pid, self._limits = pid, _fixed_limits()
         self._first = self._held()
         self._highest, self._rises, self._readings = dict(self._first), Counter[str](), 0
 
@@ -36,7 +36,7 @@ class Gauge:
         for what in held.keys() & self._first.keys():
             self._rises[what] += held[what] > self._highest[what]
             self._highest[what] = max(held[what], self._highest[what])
-        for what, left in _left(held).items():
+        for what, left in self._left(held).items():
             if (taken := held[what] - self._first.get(what, held[what])) > left:
                 in_bytes = what in (_MEMORY, _ADDRESSES)
                 amount = f"{taken / 2**30:.1f} GiB of {what}" if in_bytes else f"{taken:,} {what}"
@@ -44,6 +44,12 @@ class Gauge:
                 reason = f"it leaks: its calls so far have kept {amount}, and its process would soon run out"
                 return Shortage(reason, steady or not in_bytes)
         return None
+
+    def _left(self, held: dict[str, int]) -> dict[str, int]:
+        left = {what: limit - held[what] for what, limit in self._limits.items() if what in held}
+        if held.get(_MEMORY, 0) - self._first.get(_MEMORY, 0) > _KEPT_BY_MALLOC:
+            left[_MEMORY] = psutil.virtual_memory().available
+        return left
 
     def _held(self) -> dict[str, int]:
         held: dict[str, int] = {}
@@ -55,16 +61,9 @@ class Gauge:
         return held
 
 
-def _left(held: dict[str, int]) -> dict[str, int]:
-    limits = {
-        _FILES: resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-        _THREADS: 2 * _MOST_THREADS,
-        _MAPPINGS: int(_MOST_MAPPINGS.read_text()) if _MAPPINGS in held else resource.RLIM_INFINITY,
-        _MEMORY: held.get(_MEMORY, 0) + max(psutil.virtual_memory().available, _KEPT_BY_MALLOC),
-        _ADDRESSES: resource.getrlimit(resource.RLIMIT_AS)[0],
-    }
-    return {
-        what: limit - held[what]
-        for what, limit in limits.items()
-        if what in held and limit != resource.RLIM_INFINITY
-    }
+def _fixed_limits() -> dict[str, int]:
+    limits = {_FILES: resource.getrlimit(resource.RLIMIT_NOFILE)[0], _THREADS: 2 * _MOST_THREADS}
+    with contextlib.suppress(OSError):
+        limits[_MAPPINGS] = int(_MOST_MAPPINGS.read_text())
+    limits[_ADDRESSES] = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return {what: limit for what, limit in limits.items() if limit != resource.RLIM_INFINITY}

@@ -65,8 +65,8 @@ class Rotation(FactorSource, Stage):
             carried = None if given.error is None else torch.hypot(*(given.error[..., c] for c in self.reads))
             length, allowed = self._rounding(contract).length_and_bound(torch, u, v, carried)
             length_ratio = torch.hypot(got[first], got[second]).sub_(length).abs_().div_(allowed)
-            for part in (ratio[first], ratio[second]):
-                torch.maximum(part, length_ratio, out=part)
+            for half in (ratio[first], ratio[second]):
+                torch.maximum(half, length_ratio, out=half)
         if self.case.data == "nonfinite":
             # A NaN or an infinity must show in its own pair; in which of the two outputs is left open.
             finite, vanished = u.isfinite() & v.isfinite(), got[first].isfinite() & got[second].isfinite()
