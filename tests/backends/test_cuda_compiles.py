@@ -67,9 +67,9 @@ def test_the_lean_kernels_store_whole_vectors_and_ask_for_the_position_first(tmp
     ptx = compiled("lean.cu", tmp_path)
     assert_wait_before_any_load(ptx)
     kernels = re.findall(r"\.entry _ZN4rope4leanI\w+?Li(\d)E\w+?StagesE(\d)E(.*?)^}", ptx, re.S | re.M)
-    # Only the kernel for any stages can store fp8.
+    # Only the kernels for fp8, and for any stages, can store fp8.
     stores = {(int(count), int(stages), bytes_stored(body)) for count, stages, body in kernels}
-    assert stores == {(4, 0, 8), (4, 1, 8), (4, 2, 4), (8, 0, 16), (8, 1, 16)}
+    assert stores == {(4, 0, 8), (4, 1, 8), (4, 2, 4), (4, 3, 4), (8, 0, 16), (8, 1, 16)}
     assert {re.search(r"ld\.global\S*", body)[0] for *_, body in kernels} == {"ld.global.ca.s64"}
     assert {count for count, _, body in kernels if "evict_last" in body} == {"4"}
 

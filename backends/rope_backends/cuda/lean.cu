@@ -9,6 +9,7 @@ namespace {
 // From so many elements or tokens on, a common chain takes the kernels for many tokens.
 constexpr int64_t kManyElements = 3 << 19, kManyTokenCount = 512;
 constexpr int64_t kMostElementsOfAnyChain = 1 << 22;  // past that, the fused kernel is quicker
+constexpr int64_t kFewThreads = 1 << 13;  // up to so many, smaller blocks use more of the processors
 constexpr unsigned kLongestGrid = 65535, kDeepestBlock = 64;
 
 // Where v is wider than k and has no gaps, it is cut into heads as wide as k's, so that no lanes are idle.
@@ -51,15 +52,16 @@ Stages stages_needed(const Problem& p, int n) {
   for (int part : {kQ, kK, kV}) {
     if (!p.heads[part]) continue;
     const bool lacks_weight = p.norm == Norm::head && part != kV && !p.weights[part];
-    if (p.scales[part] || lacks_weight || moved_channels(p, part) != 2 * p.pairs) return Stages::any;
+    if (lacks_weight || moved_channels(p, part) != 2 * p.pairs) return Stages::any;
   }
+  if (p.scales[kQ] || p.scales[kK] || p.scales[kV]) return Stages::fp8;
   return p.slots ? Stages::store : Stages::rotation;
 }
 
 // For many tokens, a warp's rows are heads of one token, unless that would leave many rows idle.
 dim3 block_shape(const Problem& p, int n) {
   const unsigned width = block_width(p, n), rows = kLeanThreads / width;
-  if (n == kFewTokens) return {width, rows};
+  if (n == kFewTokens) return {width, head_count(p) * width <= kFewThreads ? ceil_div(rows, 2) : rows};
   const auto padded = [&](unsigned height) {
     int64_t heads = 0;
     for (int64_t own : p.heads) heads += ceil_div(own, height) * int64_t(height);
@@ -77,7 +79,7 @@ cudaError_t launch(const Problem& p, cudaStream_t stream) {
   dim3 grid(0, ceil_div(p.seq, block.z), p.batch);
   LeanFor<kStages> c;
   for (int i : {kQ, kK, kV}) {
-    c.parts[i] = {in_vectors(p.in[i], N), in_vectors(p.out[i], N), p.weights[i], grid.x,
+    c.parts[i] = {in_vectors(p.in[i], N), in_vectors(p.out[i], N), p.weights[i], p.scales[i], grid.x,
                   unsigned(p.heads[i])};
     grid.x += ceil_div(p.heads[i], block.y);
   }
@@ -94,6 +96,7 @@ cudaError_t launch(const Problem& p, cudaStream_t stream) {
   c.span = span_shape(p, N);
   c.sign = p.conjugate ? -1 : 1;
   c.eps = p.eps;
+  c.multiplies = p.multiplies;
   c.norm_offset = weight_offset(p);
   c.inverse_width = 1.0f / p.head_dim;
   c.slots = p.slots;
@@ -106,9 +109,8 @@ cudaError_t launch(const Problem& p, cudaStream_t stream) {
   c.ahead_s = tokens_ahead(p, sizeof(T)) % c.seq;
   if constexpr (kStages == Stages::any) {
     c.rotation = p;
-    c.multiplies = p.multiplies;
     c.float32_weights = p.float32_weights;
-    for (int i : {kQ, kK, kV}) c.scales[i] = p.scales[i], c.lanes[i] = lane_count(p, i, N);
+    for (int i : {kQ, kK, kV}) c.lanes[i] = lane_count(p, i, N);
   }
   const auto kernel =
       p.read_adjacent ? lean<T, N, Table, kNorm, kStages, true> : lean<T, N, Table, kNorm, kStages, false>;
@@ -124,6 +126,9 @@ std::optional<cudaError_t> for_stages(const Problem& p, cudaStream_t stream) {
       const Stages stages = stages_needed(p, N);
       if (stages == Stages::rotation) return launch<T, N, Table, kNorm, Stages::rotation>(p, stream);
       if (stages == Stages::store) return launch<T, N, Table, kNorm, Stages::store>(p, stream);
+      if constexpr (N == kFewTokens) {
+        if (stages == Stages::fp8) return launch<T, N, Table, kNorm, Stages::fp8>(p, stream);
+      }
     }
     if constexpr (N == kFewTokens)
       return launch<T, N, Table, kNorm, Stages::any>(p, stream);

@@ -19,13 +19,15 @@ namespace rope {
 constexpr int kFewTokens = 4, kManyTokens = 8;
 constexpr unsigned kLeanThreads = 128;
 
-// What a kernel has code for, besides a norm. The first two rotate whole heads by a table.
-enum class Stages { rotation, store, any };
+// What a kernel has code for, besides a norm. All but the last rotate whole heads by a table. With fp8, the
+// store may be left out.
+enum class Stages { rotation, store, fp8, any };
 
 // q, k or v.
 struct LeanPart {
   Heads in, out;
   const void* weight;
+  const float* scale;
   unsigned first_block, heads;
 };
 
@@ -38,6 +40,7 @@ struct Lean {
   SpanShape span;
   float sign;  // of the sines
   float eps, norm_offset, inverse_width;
+  bool multiplies;
   const int64_t* slots;
   Divisor page;
   unsigned capacity;
@@ -51,9 +54,8 @@ struct Lean {
 // The further arguments of Stages::any.
 struct AnyLean : Lean {
   Rotation rotation;
-  const float* scales[3];
   unsigned lanes[3];
-  bool multiplies, float32_weights;
+  bool float32_weights;
 };
 
 template <Stages kStages>
@@ -96,8 +98,8 @@ template <typename T, int N, typename Table, bool kNorm, Stages kStages, bool kA
 __global__ void __launch_bounds__(kLeanThreads, N == kManyTokens ? 8 : 1)
     lean(const __grid_constant__ LeanFor<kStages> c) {
   constexpr int run = kAdjacent ? N / 2 : N, vector_bytes = N * sizeof(T);
-  constexpr bool has_store = kStages != Stages::rotation, any = kStages == Stages::any,
-                 many = N == kManyTokens;
+  constexpr bool has_store = kStages >= Stages::store, has_fp8 = kStages >= Stages::fp8,
+                 any = kStages == Stages::any, many = N == kManyTokens;
   // For few tokens threadIdx.z is 0. If the compiler saw one position for the block, it would wait for it at
   // once.
   const unsigned b = blockIdx.z, s = blockIdx.y * (many ? blockDim.z : 1) + threadIdx.z, lane = threadIdx.x;
@@ -113,16 +115,15 @@ __global__ void __launch_bounds__(kLeanThreads, N == kManyTokens ? 8 : 1)
   if (many && row >= part.heads) return;
   const unsigned h = many ? row : min(row, part.heads - 1);
   uint2 vectors = {lane, c.span.half + lane};
-  bool live = true, rotates = !in_v, stored = has_store && !in_q, weighted = kNorm && !in_v;
-  const float* scale_at = nullptr;
+  bool live = true, rotates = !in_v, weighted = kNorm && !in_v;
+  const bool stored = has_store && !in_q && (!has_fp8 || c.slots);
+  const float* scale_at = has_fp8 ? part.scale : nullptr;
   bool float32_weights = false;
   if constexpr (any) {
     vectors = lane_vectors(lane, c.lanes[which], in_v ? SpanShape{} : c.span);
     live = lane < c.lanes[which];
     rotates &= lane < c.span.half;
-    stored &= c.slots != nullptr;
     weighted &= live && part.weight;
-    scale_at = c.scales[which];
     float32_weights = c.float32_weights;
   }
 
@@ -165,7 +166,7 @@ __global__ void __launch_bounds__(kLeanThreads, N == kManyTokens ? 8 : 1)
   if (row < part.heads && live && !(stored && slot >= c.capacity)) {
     if (!scale_at)
       Place(part.out.data, out, vectors, vector_bytes).store(piece);
-    else if constexpr (any)
+    else
       Place(part.out.data, out, vectors, N).store(quantised<N>(x, fp8_gain(scale, c.multiplies)));
   }
   if constexpr (!many && !std::is_void_v<Table>) {  // the rows of many tokens would crowd the cache
