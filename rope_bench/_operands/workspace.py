@@ -55,7 +55,8 @@ class Workspace:
             kept = operand is self.operands.get(name) and operand.role is Role.READ
             self.operands[name] = operand
             if name in self.tensors and not kept:
-                self.fill(name)
+                self.fill(name, wait=False)
+        self._device.finish()  # once, as each wait costs a turn on a GPU that workers share
 
     def guarded(self, *operands: Operand) -> list[torch.Tensor]:
         """Their views of one new buffer. They hold anything until they are filled."""
@@ -64,12 +65,13 @@ class Workspace:
         self._buffers.append(Buffer(views, operands[0].dtype, self._device, guarding, len(self._buffers)))
         return list(self._buffers[-1].views.values())
 
-    def fill(self, name: str) -> None:
+    def fill(self, name: str, wait: bool = True) -> None:
         if self.operands[name].values is None:
             self.poisoned(self.tensors[name])
         for part, values in self._parts(name):
             target = without_overlap(part)
-            target.copy_(values if target is part else values[tuple(map(slice, target.shape))])
+            values = values if target is part else values[tuple(map(slice, target.shape))]
+            target.copy_(values, non_blocking=values.is_cpu and not wait)
 
     def poisoned(self, tensor: torch.Tensor) -> torch.Tensor:
         bits(tensor).fill_(0 if self._guarding.zero_poison else poison_bits(tensor.dtype))
