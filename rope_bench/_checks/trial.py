@@ -4,6 +4,8 @@ import contextlib
 import math
 import threading
 import time
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,13 +23,15 @@ from rope_bench._checks.subject import Subject
 from rope_bench._devices.blame import EXHAUSTED
 from rope_bench._errors import Unsupported
 from rope_bench._operands.memory import Guarding
-from rope_bench._results.records import Symptom
+from rope_bench._results.records import MISUSES, Symptom
 from rope_bench._stages.judge import Errors, judge, tightest_met
 from rope_bench._stages.operation import Operation
 from rope_bench._stages.stage import Contract
 
+_NOW_AND_THEN = "is right on some runs of the same call and wrong on others"
 _THREAD_SECONDS = 0.02
 _TOLERANCE = 1e-2  # of allclose
+_RECURRENCES, _MISSES = 4, 2  # whichever comes first says if a kind of use is to blame
 CONFIGS_PER_CASE = 8
 
 
@@ -89,8 +93,19 @@ def _as_tuned(subject: Subject, case: Case, repeat: bool) -> Trial:
     if in_the_loop and not trial.symptoms:
         trial.symptoms[Symptom.STALE] = in_the_loop
     if repeat and not trial.symptoms:
-        trial.symptoms = _reused(subject, operation, checksums, trial)
+        reuse = partial(_reused, subject, operation, checksums, trial)
+        trial.symptoms = reuse()
+        if trial.symptoms.keys() & MISUSES and not _recurs(reuse):
+            trial.symptoms = {Symptom.FLAKY: _NOW_AND_THEN}
     return trial
+
+
+def _recurs(fails: Callable[[], object]) -> bool:
+    """A race can strike in any call, and must not be blamed on the stream or the graph that it struck in."""
+    outcomes = Counter[bool]()
+    while outcomes[True] < _RECURRENCES and outcomes[False] < _MISSES:
+        outcomes[bool(fails())] += 1
+    return outcomes[True] == _RECURRENCES
 
 
 def _fingerprint(subject: Subject, outcome: Outcome) -> list[int]:
@@ -190,7 +205,7 @@ def _repeated(subject: Subject, operation: Operation, checksums: list[int]) -> d
     if Symptom.RAISED in fenced.symptoms:
         return {Symptom.GUARD: f"reaches past the end of a buffer: {fenced.symptoms[Symptom.RAISED]}"}
     if fenced.symptoms:
-        return {Symptom.FLAKY: "is right on some runs of the same call and wrong on others"}
+        return {Symptom.FLAKY: _NOW_AND_THEN}
     return {}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from rope_bench._cases.case import AXES, COUNTED, MIXED_LAYOUTS, Case, stages_of
+from rope_bench._cases.case import AXES, COUNTED, MIXED_LAYOUTS, Case, element_count, stages_of
 from rope_bench._cases.resolve import vary
 from rope_bench._stages.spec import Changes
 from rope_bench._stages.specs import OPTIONAL
@@ -15,6 +15,7 @@ _PLAINEST_STAGES = {
     for name, axis in AXES.items()
     if axis.stage and name != axis.stage
 }
+_LARGEST_WIDENED = 2**19  # elements
 _POSITION_LADDER = (40, 300, 1500, 5000, 70_000, 2**20 + 1, 2**24 + 5)
 
 
@@ -85,6 +86,13 @@ def farther(case: Case) -> list[Case]:
     axis = "seq" if case.positions in COUNTED else "max_position"
     others = (vary(case, **{axis: far}) for far in _POSITION_LADDER[:3] if far > getattr(case, axis))
     return list(filter(None, others))
+
+
+def widened(case: Case) -> Case | None:
+    """With three more pairs, and with fewer tokens if it would be too large to search."""
+    axis = "seq" if case.seq >= case.batch else "batch"
+    length = max(1, getattr(case, axis) // (element_count(case) // _LARGEST_WIDENED + 1))
+    return vary(case, head_dim=case.head_dim + 6, rotary_dim=case.rotary_dim + 6, **{axis: length})
 
 
 def without_optional_stages(case: Case, variants: Iterable[str]) -> list[Case]:

@@ -288,3 +288,25 @@ def test_the_oracle_stays_on_the_cpu_for_a_device_without_float64():
 def test_an_exception_that_needs_a_large_size_is_not_taken_for_swapped_axes(run, name, heads, words):
     [finding] = run(name, f"batch=1 seq=2 heads={heads} head_dim=4 source=table").findings
     assert finding.summary.startswith(words) and finding.cause != "layout"
+
+
+def test_a_wrong_position_is_named_in_a_long_sequence_of_one_pair(tmp_path):
+    (tmp_path / "suite.toml").write_text("[[grid]]\nbatch = 1\nseq = 524281\nheads = 1\nhead_dim = 2\n")
+    rows = rope_bench.verify("fault:positions-in-short", suite=tmp_path / "suite.toml", isolate=False)
+    assert rows.cause.tolist() == ["position"]
+
+
+def test_a_fault_that_strikes_once_is_not_blamed_on_the_use_that_it_struck_in(tmp_path):
+    calls = []
+
+    def rope(x, cos, sin):
+        calls.append(None)
+        return turn(x, cos[:, None], sin[:, None]) + (len(calls) == strikes_at)
+
+    (tmp_path / "suite.toml").write_text("[[grid]]\nseq = 5\n")
+    strikes_at = 0
+    assert rope_bench.verify(rope, suite=tmp_path / "suite.toml", isolate=False).status.tolist() == ["pass"]
+    strikes_at = len(calls)  # the last call, which is on buffers that were used before
+    calls.clear()
+    [row] = rope_bench.verify(rope, suite=tmp_path / "suite.toml", isolate=False).itertuples()
+    assert row.status == "fail" and "same call" in row.reason and "a second time" not in row.reason

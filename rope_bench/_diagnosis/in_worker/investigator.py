@@ -110,9 +110,9 @@ class Investigator:
         rounds = bool(original and original.meets)
         only_rounds = rounds and self._passes_with(case, dtype="float32")
         # With under three pairs, a wrong position cannot be told from a wrong frequency.
-        narrow = case.rotary_dim < 6 and 2**14 < element_count(case) < 2**19
-        wider = vary(case, head_dim=case.head_dim + 6, rotary_dim=case.rotary_dim + 6) if narrow else None
-        largest, left = max(element_count(wider or case), 2**16), _SEARCHED_ELEMENTS
+        narrow = case.rotary_dim < 6 and element_count(case) > 2**14
+        wider = simplify.widened(case) if narrow else None
+        largest, left = max(element_count(case), element_count(wider or case), 2**16), _SEARCHED_ELEMENTS
 
         def fails(candidate: Case) -> bool:
             nonlocal left
