@@ -4,8 +4,10 @@ Needs the extension rotary_emb, built from a flash-attention of before August 20
 Prints an error of about 3e-07, where float64 would give under 1e-15.
 """
 
+import torch  # first, as the extension needs its libraries
+
+# isort: split
 import rotary_emb
-import torch
 
 u, v, angle, first, second = torch.randn(5, 4096, dtype=torch.float64, device="cuda")
 rotary_emb.apply_rotary(u, v, angle.cos(), angle.sin(), first, second, False)
