@@ -4,7 +4,6 @@ A figure is a link to its run, whose title says what to take from which rows:
     [12 of 12](results/run.jsonl.xz "passed backend=cuda dtype=float16;bfloat16")
 A table lies between two comments. Any other condition than COLUMN=VALUES is a query for pandas:
     <!-- table shares run.jsonl.xz bytes>1e7 --> ... <!-- end -->
-A table of a run by the earlier method of timing says so.
 The tables of parameters and options, and the count of planted faults, name a TOML file in place of a run.
 """
 
@@ -30,7 +29,6 @@ _FIGURE = re.compile(r'\[[^\]]*\](\(([\w./-]+\.(?:jsonl\.xz|csv|toml)) "(\w+)([^
 _TABLE = re.compile(r"(<!-- table (\w+) (\S+)(.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _WORKLOAD = ["grid", "batch", "seq", "heads", "k_heads", "head_dim"]
 _OURS = ("cuda", "triton", "opencl")
-_BACK_TO_BACK = "Timed back to back, by [the earlier method](../docs/timing.md#earlier-runs):\n\n"
 
 
 @cache
@@ -202,9 +200,9 @@ def regenerated(page: Path) -> str:
         return f"[{FIGURES[found[3]](_rows(page.parent / found[2], found[4]))}]{found[1]}"
 
     def table(found: re.Match[str]) -> str:
-        heading, *lines = TABLES[found[2]](rows := _rows(page.parent / found[3], found[4]))
+        heading, *lines = TABLES[found[2]](_rows(page.parent / found[3], found[4]))
         body = "".join(f"| {' | '.join(line)} |\n" for line in (heading, ["---"] * len(heading), *lines))
-        return f"{found[1]}\n{_BACK_TO_BACK if _is_earlier(rows) else ''}{body}\n{found[5]}"
+        return f"{found[1]}\n{body}\n{found[5]}"
 
     return _TABLE.sub(table, _FIGURE.sub(figure, page.read_text(encoding="utf-8")))
 
