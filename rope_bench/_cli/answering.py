@@ -1,19 +1,42 @@
 """How a command with a verdict ends: its brief as JSON, if that was asked for, and its exit status."""
 
+import argparse
 import contextlib
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 from rope_bench._errors import UsageError, writing_to
 from rope_bench._reports.brief import Brief
 from rope_bench._reports.saving import STANDARD_OUTPUT, NamedTwice, refuse_bad_place, saved
 
 OWN_FAULT = "rope-bench itself failed. This says nothing about the kernel."
+
+
+class AnsweringCommand(TyperCommand):
+    """A mistyped command line is answered like any other error."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, list(args))
+        except Exception as error:
+            # The class of these errors is click's, or that of typer's own copy of click.
+            if hasattr(error, "format_message") and any(option.name == "json" for option in self.params):
+                with contextlib.suppress(UsageError):
+                    _writer(_json_among(args))(_brief_of_error(UsageError(error.format_message())))
+            raise
+
+
+def _json_among(args: list[str]) -> Path | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--json", nargs="?", type=Path)
+    path: Path | None = parser.parse_known_args(args)[0].json
+    return path
 
 
 def answer(json: Path | None, work: Callable[[], Brief]) -> NoReturn:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from rope_bench._cli import inspecting, listing, reporting, running
-from rope_bench._cli.answering import OWN_FAULT
+from rope_bench._cli.answering import OWN_FAULT, AnsweringCommand
 from rope_bench._errors import HarnessFault, UsageError
 from rope_bench._reports.console import Terminal, say_line
 from rope_bench._version import __version__
@@ -36,7 +36,7 @@ for command in (
     listing.backends,
     listing.suites,
 ):
-    app.command()(command)
+    app.command(cls=AnsweringCommand)(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -69,6 +69,8 @@ def test_an_incomplete_run_is_not_timed(quick_start, kernels, lengths):
         (("--workload", "decode", "--workload", WORKLOAD), "not both"),
         (("--perf", "--out", "taken.jsonl"), "taken-perf.jsonl"),
         (("--csv", "a", "--html", "a"), "named twice"),
+        (("--sutie", "smoke"), "--sutie"),
+        (("--jobs", "many"), "--jobs"),
     ],
 )
 def test_an_error_takes_the_place_of_an_earlier_pass(cli, flags, message):
