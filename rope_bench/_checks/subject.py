@@ -17,6 +17,7 @@ from rope_bench._cases.case import (
     FEATURES,
     GIVEN_FREQUENCIES,
     Case,
+    stages_of,
 )
 from rope_bench._cases.scope import Scope
 from rope_bench._cases.spelling import axis_name, spelled_axes
@@ -26,7 +27,7 @@ from rope_bench._devices.choosing import device_named
 from rope_bench._devices.device import Device
 from rope_bench._devices.runtime import Runtime
 from rope_bench._errors import NotDeclared, Unavailable, UsageError
-from rope_bench._stages.specs import PRECISION, Terms, terms_of
+from rope_bench._stages.specs import Terms, terms_of
 from rope_bench._stages.stage import Contract, Draw
 from rope_reference._bound import Angles, Arithmetic
 
@@ -110,12 +111,12 @@ class Subject:
         live = CONSTANT_POSITIONS not in self.profile.assumes
         return Draw(data=1, positions=int(live and read and not self.has_scalar_positions), slots=int(live))
 
-    def declared_limits(self) -> list[str]:
-        """How it has narrowed its own test."""
+    def declared_limits(self, cases: Iterable[Case]) -> list[str]:
+        """How it has narrowed its own test on these cases."""
         profile = self.profile
         limits = [f"assumes {assumption}" for assumption in profile.assumes]
-        for term, value in terms_of(profile).items():
-            if term not in PRECISION and value != getattr(Terms, term):
+        for term in dict.fromkeys(term for case in cases for spec in stages_of(case) for term in spec.limits):
+            if (value := getattr(profile, term)) != getattr(Terms, term):
                 limits.append(f'{term}="{value}"')
         return [*limits, *(profile._function.declined if profile._function else ())]
 

@@ -48,6 +48,7 @@ class Spec:
     places: ClassVar[tuple[str, ...]] = ()  # those of its parameters that say where each token stands
     # The terms of a contract that it obeys, each from its tightest value to its loosest.
     precision: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    limits: ClassVar[tuple[str, ...]] = ()  # the terms by which a kernel has less of its work judged
     casts_to: ClassVar[str] = ""  # a format so coarse that reports keep its errors apart
     differentiable: ClassVar[bool] = False
     like_a_copy: ClassVar[bool] = True  # moving its bytes is its cost, so a copy's time is the least

@@ -132,7 +132,7 @@ class Service:
         lacking = [*not_tested(selection.grids, planned, scope), *never_served(subject)]
         for why, what in dict.fromkeys(lacking):
             gaps.setdefault(why, []).append(what)
-        if limits := subject.declared_limits():
+        if limits := subject.declared_limits(own.case for own in planned if not own.unsupported):
             gaps[ITS_OWN_CHOICE] = limits
         idle = all(case.unsupported for case in planned) and not selection.ids
         remedy = flags_to_run(selection.grids, planned, scope) if idle else ""

@@ -165,6 +165,21 @@ def test_live_keys_must_turn_unless_it_declares_otherwise(cli):
     assert ran.status == 1 and finding.cause == "cache" and "in the tensor k what it held" in finding.summary
 
 
+@pytest.mark.parametrize("store", ["none", "k"])
+def test_keys_that_go_to_the_cache_alone_are_a_gap_only_beside_a_store(cli, kernels, store):
+    source = """
+    @rope_bench.kernel(inplace=True, keys="cache")
+    def rope(q, k, cos, sin, k_cache=None, slots=None):
+        q.copy_(right(q, cos, sin))
+        k.copy_(right(k, cos, sin))
+        if k_cache is not None:
+            live, page = slots >= 0, k_cache.shape[1]
+            k_cache[slots[live] // page, slots[live] % page] = k.flatten(0, 1)[live]
+    """
+    ran = cli("verify", "-b", f"{kernels(source)}:rope", "--case", f"k_heads=2 store={store}")
+    assert ran.status == 0 and ('keys="cache"' in ran.out) == (store == "k")
+
+
 def test_a_backend_is_told_what_to_assume(cli):
     _, [finding] = findings(cli, "-b", "fault:positions-copied-in-prepare", "-s", "smoke")
     assert finding.declaration == 'rope_bench.Profile(..., assumes=["constant-positions"])'

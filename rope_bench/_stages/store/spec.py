@@ -54,6 +54,7 @@ class StoreSpec(Spec):
     axes = StoreAxes
     causes = ("cache",)
     parameters = (("v", "k_cache", "v_cache", "slots"),)
+    limits = ("keys",)
 
     def fit(self, axes: dict[str, Any]) -> None:
         if not axes["k_heads"]:
