@@ -8,17 +8,23 @@ from typing import Any, NamedTuple, TypeAlias
 import pandas as pd
 
 from rope_bench._cases.case import stages_of
+from rope_bench._reports.brief import Choice
 from rope_bench._reports.speed import is_ranked, leaders, mode_suffix, phase_of, timed, workload_lines
-from rope_bench._reports.text import listed
+from rope_bench._reports.table import Cell, Group, Table
+from rope_bench._reports.text import ABSENT, listed
 from rope_bench._reports.work import differences, extra_launch
+from rope_bench._results.reading import grouped_by
 from rope_bench._stages.specs import ROTATION
-from rope_bench._wording import counted
 
 Race: TypeAlias = dict[str, Any]  # one workload's rows, by kernel
 
 _LEVEL = 1.01  # a smaller lead decides nothing
 _DIFFERENCES_NAMED = 2
-_PLAIN = "rope"  # the chain with nothing fused
+_LEAD = (
+    "lead: how many times as fast as the next best, on the workloads that both ran. "
+    "Times too close to tell apart count as equal."
+)
+_CHAIN_WORDS = {ROTATION.name: "rope", "store": "cache store"}
 
 
 class _Lead(NamedTuple):
@@ -27,62 +33,71 @@ class _Lead(NamedTuple):
     races: list[Race]
 
 
-class Choice(NamedTuple):
-    sentences: str
-    winners: tuple[str, ...] = ()
-
-
-def choices(passed: Mapping[str, pd.DataFrame], place: str) -> Iterator[Choice]:
+def choices(passed: Mapping[str, pd.DataFrame], device: str) -> list[Choice]:
     """Among the kernels of one device that passed in full, each given with its rows."""
-    if len(passed) < 2:
-        for name in passed:
-            yield Choice(f"Which to take{place}: {name}, the only one that passed in full.", (name,))
-        return
-    by_mode = _races(pd.concat([own.assign(label=name) for name, own in passed.items()]))
-    if not by_mode:
-        yield Choice(
-            f"Which to take{place}: any that passed and is exact enough. "
-            "`rope-bench perf` ranks those that share a workload."
-        )
-    for mode, races in by_mode.items():
-        for winners, won in (decided := _winners(races)).items():
-            scope = _scope(won, races) if len(decided) > 1 else ""
-            why = _why(winners, won, mode if len(by_mode) == 1 else "")
-            scope += mode if len(by_mode) > 1 else ""
-            yield Choice(f"Which to take{place}{scope}: {' or '.join(winners)}. {why}", winners)
+    rows = pd.concat([own.assign(label=name) for name, own in passed.items()])
+    found = [choice for task, races in _races(rows).items() for choice in _choices_for(device, task, races)]
+    return found if any(choice.next_best or choice.take[1:] for choice in found) else []
+
+
+def choice_table(choices: Sequence[Choice]) -> Table:
+    by_device = grouped_by(choices, lambda choice: choice.device)
+    groups = [
+        Group(f"on {d}" if len(by_device) > 1 else "", [*map(_line, own)]) for d, own in by_device.items()
+    ]
+    captions = [_LEAD] if any(choice.next_best for choice in choices) else []
+    unlike: dict[str, dict[str, None]] = {}
+    for rival, work in (pair for choice in choices for pair in choice.other_work.items()):
+        unlike.setdefault(rival, {}).update(dict.fromkeys(work))
+    if unlike:
+        sentences = (f"{rival} {listed(list(work))}" for rival, work in unlike.items())
+        captions.append(f"* The work is not the same: {'; '.join(sentences)}.")
+    return Table("Which to take", ["for", "take", "next best", "lead"], "<<<>", groups, captions, "device")
+
+
+def _line(choice: Choice) -> list[Cell]:
+    return [
+        Cell(choice.task + (" *" if choice.other_work else "")),
+        Cell(" or ".join(choice.take), "good"),
+        Cell(choice.next_best or ABSENT),
+        Cell(ABSENT if choice.lead is None else f"{choice.lead:.2f}×"),
+    ]
 
 
 def _races(rows: pd.DataFrame) -> dict[str, list[Race]]:
-    """By the words for their mode. Kernels that ran other chains on a workload are no rivals."""
-    by_mode: dict[str, list[Race]] = {}
+    """By task. Kernels that ran other chains on a workload are no rivals."""
+    by_task: dict[str, list[Race]] = {}
     for _, line in workload_lines(timed(rows)):
-        by_task: dict[tuple[str, str], Race] = {}
-        for row in filter(is_ranked, line):
-            by_task.setdefault(_task(row), {})[row.label] = row
-        by_mode.setdefault(mode_suffix(line[0].cache, line[0].method), []).extend(by_task.values())
-    return {mode: races for mode, races in by_mode.items() if any(len(race) > 1 for race in races)}
+        for task, rivals in grouped_by(filter(is_ranked, line), _task).items():
+            by_task.setdefault(task, []).append({row.label: row for row in rivals})
+    return by_task
 
 
-def _task(row: Any) -> tuple[str, str]:
-    """The phase and the chain: what a user needs one kernel for."""
-    stages = [_PLAIN if spec is ROTATION else spec.name for spec in stages_of(row)]
-    return phase_of(row), " + ".join(stages)
+def _task(row: Any) -> str:
+    """The phase, the chain and the mode: what a user needs one kernel for."""
+    chain = " + ".join(_CHAIN_WORDS.get(spec.name, spec.name) for spec in stages_of(row))
+    return f"{phase_of(row)}: {chain}{mode_suffix(row.cache, row.method)}"
 
 
-def _task_of(race: Race) -> tuple[str, str]:
-    return _task(next(iter(race.values())))
-
-
-def _winners(races: Sequence[Race]) -> dict[tuple[str, ...], list[Race]]:
-    """Each task is decided by itself. What its winner does not take is decided among the others."""
-    won: dict[tuple[str, ...], list[Race]] = {}
-    for task in dict.fromkeys(map(_task_of, races)):
-        left = [race for race in races if _task_of(race) == task]
-        while left:
-            best = _best(left)
-            won.setdefault(best, []).extend(race for race in left if best[0] in race)
-            left = [race for race in left if best[0] not in race]
-    return won
+def _choices_for(device: str, task: str, races: Sequence[Race]) -> Iterator[Choice]:
+    """The workloads that the winner does not take are decided among the others."""
+    left = list(races)
+    while left:
+        winners = _best(left)
+        won = [race for race in left if winners[0] in race]
+        left = [race for race in left if winners[0] not in race]
+        share = f", in {len(won)} of {len(races)} workloads" if len(won) < len(races) else ""
+        leads = sorted(_leads(winners[0], won), key=lambda lead: lead.ratio)
+        closest = next((lead for lead in leads if lead.rival not in winners), None)
+        named = (lead for lead in leads if lead is closest or lead.rival in winners)
+        yield Choice(
+            device=device,
+            task=task + share,
+            take=list(winners),
+            next_best=closest.rival if closest else "",
+            lead=closest.ratio if closest else None,
+            other_work={lead.rival: work for lead in named if (work := _other_work(winners[0], lead))},
+        )
 
 
 def _best(races: Sequence[Race]) -> tuple[str, ...]:
@@ -104,43 +119,6 @@ def _leads(name: str, races: Sequence[Race]) -> Iterator[_Lead]:
 
 def _ratio(row: Any, rival: Any) -> float:
     return 1.0 if len(leaders([row, rival])) > 1 else float(rival.time_us / row.time_us)
-
-
-def _scope(won: Sequence[Race], races: Sequence[Race]) -> str:
-    own, every = Counter(map(_task_of, won)), Counter(map(_task_of, races))
-    phases = []
-    for phase in dict.fromkeys(phase for phase, _ in own):
-        tasks = [task for task in every if task[0] == phase]
-        chains = [
-            task[1] if own[task] == every[task] else f"{task[1]} in {own[task]} of {every[task]} workloads"
-            for task in tasks
-            if own[task]
-        ]
-        lost = [chain for _, chain in tasks if own[phase, chain] < every[phase, chain]]
-        if lost == [_PLAIN] and not own[phase, _PLAIN] and len(chains) > 1:
-            chains = ["every fused chain"]
-        phases.append(f"for {phase} ({'; '.join(chains)})" if lost else f"for {phase}")
-    return f" {listed(phases)}"
-
-
-def _why(winners: Sequence[str], races: Sequence[Race], mode: str) -> str:
-    leads = sorted(_leads(winners[0], races), key=lambda lead: lead.ratio)
-    if not leads:
-        return f"No other ran {'these workloads' if len(races) > 1 else 'this workload'}."
-    sentences, subject = (["They are level with each other."], winners[0]) if len(winners) > 1 else ([], "It")
-    named = [lead for lead in leads if lead.rival in winners]
-    if closest := next((lead for lead in leads if lead.rival not in winners), None):
-        place = "the fastest of the rest" if len(winners) > 1 else "its closest rival"
-        sentences.append(
-            f"{subject} is {closest.ratio:.2f} times as fast as {closest.rival}, {place}, "
-            f"on the {counted(len(closest.races), 'workload')} that both ran{mode}."
-        )
-        named.append(closest)
-    if unlike := [
-        f"{lead.rival} {listed(work)}" for lead in named if (work := _other_work(winners[0], lead))
-    ]:
-        sentences.append(f"The work is not the same: {'; '.join(unlike)}.")
-    return " ".join(sentences)
 
 
 def _other_work(name: str, lead: _Lead) -> list[str]:

@@ -70,6 +70,17 @@ class Kernel(msgspec.Struct, kw_only=True):
     ropes: list[Rope] = []
 
 
+class Choice(msgspec.Struct, kw_only=True):
+    """Which kernel to take for one task on one device."""
+
+    device: str
+    task: str
+    take: list[str]  # several where they are level
+    next_best: str
+    lead: float | None
+    other_work: dict[str, list[str]]  # by rival
+
+
 class Change(msgspec.Struct, kw_only=True):
     """Between two runs: one timing, or the cases of a kernel that changed in one way."""
 
@@ -100,6 +111,7 @@ class Brief(msgspec.Struct, kw_only=True):
     problems: list[str] = []
     notes: list[str] = []
     hardware: list[str] = []
+    choices: list[Choice] = []
     advice: list[str] = []
     kernels: list[Kernel] = []
     changes: list[Change] = []

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
+from rope_bench._reports.advice import choice_table
 from rope_bench._reports.brief import Brief, Finding, Gap, Kernel, Time
 from rope_bench._reports.briefing import KEPT_DEFAULTS
 from rope_bench._reports.console import STYLES, heading, print_table, say, say_item, say_line, say_unwrapped
@@ -53,21 +54,22 @@ def print_brief(console: Console, brief: Brief) -> None:
             heading(console, f"On {one_line(device)}" if device else "On no device")
         for kernel in own:
             _print_standing(console, kernel, len(kernels))
-    if devices[1:] and brief.advice:
-        console.print()
-    for line in brief.advice:
-        say_item(console, line)
     caption = f"On {one_line(devices[0])}." if len(devices) == 1 else ""
     if any(kernel.status in ("passed", "incomplete") for kernel in kernels):
         caption = joined(caption, _COPY if any(kernel.times for kernel in kernels) else _BOUND, by=" ")
     if caption:
         say(console, caption, "dim", indent=2)
+    print_table(console, choice_table(brief.choices))
+    if devices[1:] and brief.advice and not brief.choices:
+        console.print()
+    for line in brief.advice:
+        say_item(console, line)
     for title, kernel in titled:
         print_findings(console, title, kernel.findings)
     print_table(console, _time_table(titled))
-    owners = grouped_by(((t, n) for t, k in titled for n in (*k.notes, *_doubts(k))), lambda pair: pair[1])
+    owners = grouped_by(((t, n) for t, k in titled for n in k.notes), lambda pair: pair[1])
     notes = [_owned(note, [title for title, _ in own], titled) for note, own in owners.items()]
-    print_notes(console, [*notes, *brief.notes])
+    print_notes(console, [*notes, *_doubts(titled), *brief.notes])
     _print_gaps(console, [(title, kernel) for title, kernel in titled if kernel.status != "not run"])
 
 
@@ -125,9 +127,19 @@ def print_findings(console: Console, owner: str, findings: Sequence[Finding]) ->
         say_item(console, ", ".join(map(finding_kind, unnamed)))
 
 
-def _doubts(kernel: Kernel) -> list[str]:
-    doubts = Counter(doubt for time in kernel.times for doubt in time.doubts)
-    return [f"{count} of {counted(len(kernel.times), 'time')} {_DOUBTS[d]}" for d, count in doubts.items()]
+def _doubts(kernels: Sequence[tuple[str, Kernel]]) -> Iterator[str]:
+    """One line for each kind. The tables of `--details` mark each time."""
+    times = [(title, time) for title, kernel in kernels for time in kernel.times]
+    for doubt, words in _DOUBTS.items():
+        if owners := [title for title, time in times if doubt in time.doubts]:
+            named = list(dict.fromkeys(owners))
+            total = counted(sum(title in named for title, _ in times), "time")
+            line = f"{len(owners)} of {total} {words}"
+            yield (
+                _owned(line, named, kernels)
+                if len(named) <= _FEW_KERNELS
+                else f"{len(named)} kernels: {line}"
+            )
 
 
 def _time_table(kernels: Sequence[tuple[str, Kernel]]) -> Table | None:

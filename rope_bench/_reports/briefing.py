@@ -33,7 +33,7 @@ def brief_of(merged: Merged, files: Sequence[Path] = ()) -> brief.Brief:
         whole.kernels = list(map(_recording, merged.files))
         return whole
     summary = summary_of(merged)
-    whole.hardware, whole.advice = summary.hardware, summary.advice
+    whole.hardware, whole.choices, whole.advice = summary.hardware, summary.choices, summary.advice
     whole.notes = list(dict.fromkeys(_run_notes(merged)))
     whole.kernels = [_kernel(merged, *pair) for pair in zip(merged.kernels, summary.standings, strict=True)]
     return whole

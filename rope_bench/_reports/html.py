@@ -5,6 +5,7 @@ import pandas as pd
 
 from rope_bench._cases.case import AXES, Case
 from rope_bench._reports import accuracy, overview, plots, text
+from rope_bench._reports.advice import choice_table
 from rope_bench._reports.failing_cases import cases_data, failing_rows
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed_tables import hardware_table, throughput_tables
@@ -32,11 +33,12 @@ def html_page(merged: Merged) -> str:
         page = templates.get_template("inspection.html")
         return page.render(merged=merged, answers=answers, environments=_environments(merged))
     verified, perf = merged.rows_of("verify"), merged.rows_of("perf")
-    failing = failing_rows(merged.rows)
+    summary, failing = summary_of(merged), failing_rows(merged.rows)
     return templates.get_template("report.html").render(
         merged=merged,
         overview=overview,
-        summary=summary_of(merged),
+        summary=summary,
+        choices=choice_table(summary.choices),
         not_tested=overview.not_tested_table(merged),
         words=text.STATUS_WORDS,
         suites=list(dict.fromkeys(suite for run in merged.files for suite in run.header.suites)),

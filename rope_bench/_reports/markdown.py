@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rope_bench._reports import accuracy, overview
+from rope_bench._reports.advice import choice_table
 from rope_bench._reports.answers import Answer
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed_tables import hardware_table, throughput_tables
@@ -23,7 +24,7 @@ def markdown_summary(merged: Merged) -> str:
     blocks = [f"## rope-bench {_escaped(merged.verdict.headline)}", _bullets(merged.verdict.problems)]
     summary = summary_of(merged)
     lines = [f"{name} {outcome} {text}" for name, outcome, _, text in summary.standings]
-    blocks += [*map(_escaped, summary.hardware), _bullets(lines)]
+    blocks += [*map(_escaped, summary.hardware), _bullets(lines), *_table(choice_table(summary.choices))]
     blocks += map(_escaped, [*summary.advice, *summary.captions])
     if merged.findings:
         blocks += ["### Findings", *(block for finding in merged.findings for block in _finding(finding))]

@@ -1,4 +1,4 @@
-"""One plain line for each kernel, and one on which to take."""
+"""One plain line for each kernel, and which to take."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from rope_bench._reports.accuracy import exactness, that_ran
-from rope_bench._reports.advice import Choice, choices
+from rope_bench._reports.advice import choices
+from rope_bench._reports.brief import Choice
 from rope_bench._reports.hardware import hardware_sentences
 from rope_bench._reports.merged import Merged
 from rope_bench._reports.speed import copy_share, is_near_floor, mode_suffix, timed
@@ -26,6 +27,7 @@ _DEVICES = (
     "Devices are ranked by the time of the fastest kernel on each. Shares of a copy's speed do not rank "
     "them, as a faster device also copies faster."
 )
+_ANY = "any that passed and is exact enough. `rope-bench perf` ranks those that share a workload."
 _OURS = "rope-bench "  # how our kernels' `library` starts
 _LONGEST_REASON = 200
 
@@ -41,6 +43,7 @@ class Standing(NamedTuple):
 
 class Summary(NamedTuple):
     standings: list[Standing]
+    choices: list[Choice]
     advice: list[str]
     captions: list[str]
     hardware: list[str]  # which device is faster, where several were timed
@@ -55,11 +58,20 @@ def summary_of(merged: Merged) -> Summary:
         standings.append(Standing(name + place, *_result(merged, records, rows)))
         if len(that_ran(rows)) and not any(record.baseline for record in records):
             on_device.setdefault(place, []).append((name, standings[-1], rows))
-    advice, winners = list[str](), list[tuple[str, pd.DataFrame]]()
+    chosen, advice, winners = list[Choice](), list[str](), list[tuple[str, pd.DataFrame]]()
     for place, rivals in on_device.items():
-        for choice in _advice(merged, rivals, place) if len(rivals) > 1 else ():
-            advice.append(choice.sentences)
-            winners += ((name, rows) for name, _, rows in rivals if name in choice.winners)
+        if len(rivals) < 2:
+            continue
+        passed, left_out = _candidates(merged, rivals, place)
+        own_choices = choices(passed, rivals[0][2]["device"].iloc[0]) if len(passed) > 1 else []
+        if len(passed) == 1:
+            advice += (f"Which to take{place}: {name}, the only one that passed in full." for name in passed)
+            winners += passed.items()
+        elif passed and not own_choices:
+            advice.append(f"Which to take{place}: {_ANY}")
+        chosen += own_choices
+        advice += left_out
+        winners += ((name, passed[name]) for choice in own_choices for name in choice.take)
     advice += _cautions(winners)
     captions = [_BOUND] if on_device else []
     hardware = hardware_sentences(merged.rows_of("perf"))
@@ -67,11 +79,13 @@ def summary_of(merged: Merged) -> Summary:
         captions.append(_COPY)
     if hardware:
         captions.append(_DEVICES)
-    return Summary(standings, advice, captions, hardware)
+    return Summary(standings, chosen, advice, captions, hardware)
 
 
-def _advice(merged: Merged, rivals: list[tuple[str, Standing, pd.DataFrame]], place: str) -> Iterator[Choice]:
-    """One that failed anywhere is no candidate, however fast."""
+def _candidates(
+    merged: Merged, rivals: list[tuple[str, Standing, pd.DataFrame]], place: str
+) -> tuple[dict[str, pd.DataFrame], list[str]]:
+    """With a sentence on each that passed here but failed elsewhere. It is left out, however fast."""
     passed, left_out = {}, []
     for name, standing, rows in rivals:
         if standing.tone == "good":
@@ -82,7 +96,7 @@ def _advice(merged: Merged, rivals: list[tuple[str, Standing, pd.DataFrame]], pl
                 left_out.append(f"{name} is not recommended{place}, as it has known failures.")
             else:
                 passed[name] = rows
-    yield from (*choices(passed, place), *map(Choice, left_out))
+    return passed, left_out
 
 
 def _cautions(winners: list[tuple[str, pd.DataFrame]]) -> Iterator[str]:

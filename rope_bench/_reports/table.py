@@ -9,7 +9,7 @@ Tone: TypeAlias = Literal["plain", "good", "bad", "warn", "muted"]
 
 # The code that our own sentences quote. Any other backtick is a user's, and stays as it is.
 _OUR_CODE = re.compile(
-    r"`((?:when|out|(?:rope-bench |verify |assumes |keys=|backward=|--?[a-z])[\w =\".-]*)(?=`)"
+    r"`((?:when|out|rope_backends|(?:rope-bench |verify |assumes |keys=|backward=|--?[a-z])[\w =\".-]*)(?=`)"
     r"|(?<=, in `)[^`|\n]+)`"
 )
 

@@ -3,6 +3,7 @@
 from rich.console import Console
 
 from rope_bench._reports import accuracy, overview
+from rope_bench._reports.advice import choice_table
 from rope_bench._reports.brief_terminal import print_notes
 from rope_bench._reports.console import STYLES, heading, print_table, say, say_item, say_line, say_unwrapped
 from rope_bench._reports.merged import Merged
@@ -58,6 +59,7 @@ def _print_standings(console: Console, title: str, summary: Summary) -> None:
         say_item(console, line)
     for name, outcome, tone, text in summary.standings:
         say_item(console, text, f"{name} {outcome} ", f"bold {STYLES[tone]}")
+    print_table(console, choice_table(summary.choices))
     for line in summary.advice:
         say_item(console, line)
 

@@ -17,6 +17,7 @@ _DOES: dict[str, dict[object, str]] = {
         "position-table": "looks cos and sin up by position",
         None: "is handed each token's cos and sin",
     },
+    "table_of": {"angles": "reads a table of angles", "factors": "reads tables of cos and sin"},
     "rotary_dim": {None: "rotates {} channels of each head"},
     "inplace": {True: "works in place", False: "writes to new tensors"},
     "pairing": {"adjacent": "pairs neighbouring channels", "half": "pairs the halves of a head"},

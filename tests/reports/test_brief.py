@@ -47,6 +47,14 @@ def test_what_narrows_a_pass_is_never_cut(said, results):
     assert "reason 8" not in text
 
 
+def test_doubts_about_times_take_one_line_however_many_kernels_have_them(said, results):
+    run = results("perf").timing(100, "steady").timing(200, "a", noisy=True).timing(200, "a", seq=3)
+    assert "a: 1 of 2 times did not settle" in said(run.read())
+    for name in "bcd":
+        run.timing(300, name, noisy=True)
+    assert (text := said(run.read())).count("did not settle") == 1 and "4 kernels: 4 of 5 times" in text
+
+
 def test_every_finding_is_named_and_the_first_can_be_reproduced(said, results):
     run, command = results().row("fail"), "rope-bench verify --case '" + "heads=3 " * 30 + "'"
     for number in range(7):

@@ -57,7 +57,9 @@ def reports(results_in, tmp_path_factory):
         gpu.timing(123, "a_kernel.py:rope", copy_us=61, noisy=True, seq=seq)
     timed = [run.timing(time, "a_kernel.py:rope", seq=1).read() for run, time in ((cpu, 2), (gpu, 3))]
     unshared = [timed[0], results("perf", GPU).timing(5, seq=99).read()]
-    for name, runs in (("verify", [verify.read()]), ("perf", timed), ("unshared", unshared)):
+    rivals = [read_run(STORED.parents[1] / "h100-perf-fused.jsonl.xz")]
+    pages = {"verify": [verify.read()], "perf": timed, "unshared": unshared, "rivals": rivals}
+    for name, runs in pages.items():
         (folder / f"{name}.html").write_text(html_page(Merged(runs)), encoding="utf-8")
     write_exports(Merged([read_run(STORED)]), html=folder / "stored.html", csv=folder / "stored.csv")
     return folder
@@ -121,6 +123,16 @@ def tab_to(page, target):
     expect(target).to_be_focused()
     expect(target).to_be_in_viewport()
     expect(target).to_have_css("outline-style", "solid")
+
+
+@on_both_screens
+def test_the_choice_among_real_rivals_is_a_table_that_fits(visit, screen):
+    page = visit("rivals", screen)
+    row = (
+        page.get_by_role("region", name="Which to take").get_by_role("row", name="decoding: rope + fp8").first
+    )
+    assert row.get_by_role("cell").all_inner_texts()[1:3] == ["cuda", "triton"]
+    assert "`" not in page.locator("main").inner_text() and cut_off(page) == []
 
 
 @on_both_screens

@@ -1,4 +1,4 @@
-"""The line for each kernel, and the one on which to take."""
+"""The line for each kernel, and the table of which to take."""
 
 import pytest
 
@@ -13,6 +13,15 @@ def lines(*runs):
 
 def advice(*runs):
     return [line for line in summary_of(Merged(runs)).advice if not line.startswith("Only the timed")]
+
+
+def choices(*runs):
+    found = summary_of(Merged(runs)).choices
+    return [(c.task, " or ".join(c.take), c.next_best, c.lead and round(c.lead, 2)) for c in found]
+
+
+def winners(run):
+    return {task: winner for task, winner, *_ in choices(run.read())}
 
 
 def test_the_summary_comes_first_and_again_where_a_terminal_has_scrolled(results, summary):
@@ -52,60 +61,63 @@ def test_only_the_kernels_that_were_cut_short_are_called_incomplete(results):
 def test_a_kernel_that_failed_anywhere_is_not_recommended(results):
     perf = results("perf").timing(100, "wrong").timing(200, "good").timing(300, "slow")
     verified = results().row("fail", "wrong").row("pass", "good")
-    assert summary_of(Merged([verified.read(), perf.read()])).advice == [
-        "Which to take: good. It is 1.50 times as fast as slow, its closest rival, "
-        "on the 1 workload that both ran."
+    assert choices(verified.read(), perf.read()) == [("prefill: rope", "good", "slow", 1.5)]
+
+
+def test_advice_says_whose_work_differed(results, summary):
+    text = " ".join(
+        summary(results("perf").timing(100, "a").timing(200, "b", source="angles").read()).split()
+    )
+    assert "prefill: rope * a b 2.00×" in text
+    assert "* The work is not the same: b computes cos and sin itself." in text
+
+
+def test_a_large_lead_on_one_task_does_not_hide_a_small_one_on_another(results):
+    run = results("perf").timing(100, "a").timing(110, "close")
+    for name, time in {"a": 100, "close": 900, "far": 200}.items():
+        run.timing(time, name, grid="normed", norm="head")
+    assert choices(run.read()) == [
+        ("prefill: rope", "a", "close", 1.1),
+        ("prefill: norm + rope", "a", "far", 2),
     ]
-
-
-def test_advice_says_whose_work_differed(results):
-    [line] = advice(results("perf").timing(100, "a").timing(200, "b", source="angles").read())
-    assert line.endswith("The work is not the same: b computes cos and sin itself.")
 
 
 def test_advice_says_once_what_it_rests_on_and_which_winners_are_ours(results):
     a = results("perf", "A").backend("a", library="rope-bench 1.0").timing(100, "a").timing(200, "b")
     b = results("perf", "B").backend("a", library="rope-bench 1.0").timing(200, "a").timing(100, "b")
-    assert summary_of(Merged([a.read(), b.read()])).advice[2:] == [
+    assert summary_of(Merged([a.read(), b.read()])).advice == [
         "Only the timed cases of a and b were checked. Run `rope-bench verify` first.",
         "a is rope-bench's own. The package `rope_backends` has the functions to call.",
     ]
-
-
-def choices(run):
-    return [line.partition(". ")[0].removeprefix("Which to take") for line in advice(run.read())]
 
 
 def test_one_large_lead_outweighs_many_small_ones(results):
     run = results("perf").timing(300, "often", seq=2).timing(100, "much", seq=2)
     for seq in (3, 4, 5):
         run.timing(97, "often", seq=seq).timing(100, "much", seq=seq)
-    assert choices(run) == [": much"]
+    assert winners(run) == {"prefill: rope": "much"}
 
 
 def test_a_kernel_gains_nothing_from_workloads_that_its_rival_does_not_take(results):
     run = results("perf").timing(100, "narrow", seq=2)
     for seq in (2, 3, 4):
         run.timing(150, "broad", seq=seq).timing(900, "slow", seq=seq)
-    assert choices(run) == [
-        " for prefill (rope in 1 of 3 workloads): narrow",
-        " for prefill (rope in 2 of 3 workloads): broad",
-    ]
+    assert winners(run) == {
+        "prefill: rope, in 1 of 3 workloads": "narrow",
+        "prefill: rope, in 2 of 3 workloads": "broad",
+    }
 
 
 def test_each_phase_and_chain_has_its_own_winner(results):
     run = results("perf").timing(1, "a", seq=1).timing(2, "b", seq=1).timing(9, "a").timing(8, "b")
     run.timing(20, "a", grid="normed", norm="head").timing(5, "b", grid="normed")
-    assert choices(run) == [
-        " for decoding and for prefill (norm + rope): a",
-        " for prefill (rope): b",
-    ]
+    assert winners(run) == {"decoding: rope": "a", "prefill: norm + rope": "a", "prefill: rope": "b"}
 
 
 def test_a_kernel_that_no_user_can_call_is_never_named(results):
     run = results("perf").backend("inside", baseline=True).timing(10, "inside").timing(100, "a")
-    assert advice(run.read()) == []
-    assert choices(run.timing(200, "b")) == [": a"]
+    assert advice(run.read()) == choices(run.read()) == []
+    assert winners(run.timing(200, "b")) == {"prefill: rope": "a"}
 
 
 def test_few_tokens_are_set_against_the_floor_and_not_against_the_copy(results, summary):
@@ -125,16 +137,17 @@ def test_times_by_the_earlier_method_are_never_ranked_with_todays(results, summa
 
 
 @pytest.mark.parametrize(
-    ("times", "start"),
-    [((100,), None), ((100, 100), "Which to take: 0 or 1."), ((0, 0), "Which to take: any")],
+    ("times", "taken", "any_will_do"),
+    [((100,), [], False), ((100, 100), ["0 or 1"], False), ((0, 0), [], True)],
 )
-def test_no_winner_is_made_up(results, times, start):
+def test_no_winner_is_made_up(results, times, taken, any_will_do):
     run = results("perf")
     for name, time in enumerate(times):
         run.timing(time, str(name), time_low_us=time, time_high_us=time) if time else run.row(
             "pass", str(name)
         )
-    assert [line.startswith(start) for line in advice(run.read())] == [True] * bool(start)
+    assert list(winners(run).values()) == taken
+    assert any(line.startswith("Which to take: any") for line in advice(run.read())) == any_will_do
 
 
 def test_cache_modes_and_devices_are_kept_apart(results, summary):
@@ -145,8 +158,10 @@ def test_cache_modes_and_devices_are_kept_apart(results, summary):
         "90% of a copy's speed. It runs at 10% of a copy's speed with --cache cold."
     )
     assert [line.partition(" passed")[0] for line in lines(model, other)] == ["a on A", "b on A", "a on B"]
-    first, second = advice(model, cold)
-    assert first.startswith("Which to take: a.") and second.startswith("Which to take with --cache cold: b.")
+    assert choices(model, cold) == [
+        ("prefill: rope", "a", "b", 1.8),
+        ("prefill: rope with --cache cold", "b", "a", 3),
+    ]
     text = " ".join(summary(model, cold).split())
     assert "of 32 a 100" in text and "cold a 900" in text
 
@@ -164,7 +179,7 @@ def test_a_kernel_that_is_wrong_somewhere_is_not_recommended(results, status, wh
 
 def test_a_kernel_is_not_blamed_for_another_in_its_file(results):
     run = results("perf").backend("a", source="one file").backend("b", source="one file")
-    assert choices(run.timing(100, "a").row("fail", "b").timing(200, "c")) == [": a"]
+    assert winners(run.timing(100, "a").row("fail", "b").timing(200, "c")) == {"prefill: rope": "a"}
 
 
 def test_runs_on_one_device_make_one_kernel_unless_two_versions_meet(results):
@@ -190,7 +205,4 @@ def test_a_lead_counts_the_workloads_of_every_run_and_a_repeat_once(results):
         both = results("perf").backend("a", source="a").backend("b", source="b")
         return both.timing(time, "a", seq=seq).timing(200, "b", seq=seq).read()
 
-    (line,) = advice(run(2, 100), run(3, 10), run(3, 100), run(3, 150))
-    assert line.startswith(
-        "Which to take: a. It is 2.00 times as fast as b, its closest rival, on the 2 work"
-    )
+    assert choices(run(2, 100), run(3, 10), run(3, 100), run(3, 150)) == [("prefill: rope", "a", "b", 2)]
