@@ -36,6 +36,9 @@ class Attention(nn.Module):
         pass
         return [turn(q, cos, sin)]
 """
+INNER = """def rotate(x, cos, sin{}):
+            return turn(x, cos, sin){}
+        """
 
 
 def attention(old="pass", new="pass"):
@@ -78,6 +81,7 @@ def assert_same(model, own, given):
         ("x.square().mean(-1,", "x.square().mean((-2, -1),", False),
         ("keepdim=True) + self.eps)", "keepdim=True).clamp(min=self.eps))", False),
         ("torch.cat([-v, u], -1)", "torch.cat([v, -u], -1)", True),
+        ("return [turn(", INNER.format("", "") + "return [rotate(", True),
     ],
 )
 def test_every_branch_keeps_its_result(old, new, fuses):
@@ -96,6 +100,19 @@ def test_every_branch_keeps_its_result(old, new, fuses):
         ("[-v, u]", "[v, u]", "no rotation"),
         ("turn(q, cos, sin)]", "q * cos[:, None]]", "no layer calls"),
         ("turn(q, cos, sin)]", "turn(q, cos + torch.arange(8), sin)]", "different angles"),
+        ("return [turn(", INNER.format(", g=self.norm.weight", " * g") + "return [rotate(", "more than its"),
+        ("return [turn(", INNER.format(", g=1 + rare", " * g") + "return [rotate(", "more than its"),
+        ("return [turn(", INNER.format("", " * (1 + rare)") + "return [rotate(", "more than its"),
+        (
+            "return [turn(",
+            INNER.format("", "") + "return [(torch.add if rare else rotate)(",
+            "another function",
+        ),
+        (
+            "return [turn(",
+            INNER.format("", "") + "if rare: rotate = None\n        return [rotate(",
+            "another func",
+        ),
         ("pass", "raw.data.mul_(2)", "overwritten"),
         ("pass", "q = q.no_such_method()", "fails on our input"),
     ],
@@ -106,6 +123,14 @@ def test_what_would_differ_is_refused(old, new, reason):
     with pytest.raises(ValueError, match=reason):
         patch(model, given, kernel="torch")
     assert type(model) is kind and not model._forward_hooks
+
+
+def test_a_function_that_holds_a_weight_is_refused_even_while_that_is_one():
+    model, given = attention("[turn(", "[self.turn(")
+    turn = model.forward.__globals__["turn"]
+    model.turn = lambda x, cos, sin: turn(x, cos, sin) * model.norm.weight
+    with pytest.raises(ValueError, match="more than its arguments"):
+        patch(model, given, kernel="torch")
 
 
 def test_a_source_that_has_changed_since_its_import_is_not_used():

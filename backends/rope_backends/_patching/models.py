@@ -104,8 +104,8 @@ def _with_classes(classes: Mapping[nn.Module, type]) -> Iterator[None]:
 class _Watcher:
     """The calls in one module's method that may be rotations and norms."""
 
-    def __init__(self, owned: set[nn.Module]) -> None:
-        self._owned = owned
+    def __init__(self, owned: set[nn.Module], is_inner: Mapping[Place, bool]) -> None:
+        self._owned, self._is_inner = owned, is_inner
         self.rotations: dict[Place, list[Call]] = defaultdict(list)
         self.norms: dict[Place, list[tuple[nn.Module, torch.Size, torch.device]]] = defaultdict(list)
 
@@ -124,7 +124,7 @@ class _Watcher:
         hooks: dict[Place, Norm | Rotation] = {}
         for place, calls in self.rotations.items():
             try:
-                hooks[place] = recogniser.rotation(calls)
+                hooks[place] = recogniser.rotation(calls, self._is_inner[place])
             except NotRecognised as reason:
                 reasons.append(str(reason))
         for place, (first, *others) in self.norms.items() if hooks else ():
@@ -146,15 +146,17 @@ def _watched(
         return result
 
     @cache
-    def watching(kind: type) -> type | None:
-        places = calls_in(getattr(kind, method_name(kind)))
-        return subclass(kind, {place: partial(call, place) for place in places}) if places else None
+    def watching(kind: type) -> tuple[type, dict[Place, bool]] | None:
+        if not (places := calls_in(getattr(kind, method_name(kind)))):
+            return None
+        return subclass(kind, {place: partial(call, place) for place in places}), places
 
     classes = {}
     with contextlib.ExitStack() as stack:
         for module in filter(_may_attend, model.modules()):
-            if kind := watching(own_class(worker_of(module))):
-                classes[module], watchers[module] = kind, _Watcher(owned)
+            if found := watching(own_class(worker_of(module))):
+                classes[module], places = found
+                watchers[module] = _Watcher(owned, places)
                 stack.enter_context(
                     module.register_forward_pre_hook(lambda m, _: running.append(watchers[m]))
                 )
@@ -200,5 +202,8 @@ def _tried(
         if trials[plan].used
     }
     if not kept:
-        raise NotRecognised("our kernels do not take the dtypes, shapes or devices of its q, k and tables")
+        raise NotRecognised(
+            "our kernels do not take the dtypes, shapes or devices of its q, k and tables, "
+            "or it calls another function each time"
+        )
     return kept

@@ -1,9 +1,11 @@
 """Finds out whether a call is a rotation or a norm, and which, by trying its function on random input."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from types import CellType
 from typing import Any
 
 import torch
@@ -71,20 +73,19 @@ class Recogniser:
     def __init__(self, kernel: str | None) -> None:
         self._kernel, self._known = kernel, dict[object, list[Rotation]]()
 
-    def rotation(self, calls: Sequence[Call]) -> Rotation:
-        """What each of these calls computes, with the tables that the model gave it."""
+    def rotation(self, calls: Sequence[Call], is_inner: bool) -> Rotation:
+        """What each of these calls computes, with the tables that the model gave it.
+
+        A function that `is_inner` is a new object in each forward pass, but always has the same code.
+        """
         call, leaves = calls[0], calls[0].leaves
-        # A local function is a new object each time. With no free variables, it does the same.
-        is_local = "<locals>" in getattr(call.function, "__qualname__", "") and not call.function.__closure__
+        name, held = getattr(call.function, "__name__", "its function"), _held_by(call.function)
+        if (is_inner and held) or _has_state(call.function, set()):
+            raise NotRecognised(f"{name} depends on more than its arguments")
         shapes = tuple(x.shape for x in leaves if isinstance(x, Tensor))
-        key = (
-            getattr(call.function, "__code__", None) if is_local else call.function,
-            form_of(leaves, call.kwargs),
-            shapes,
-        )
+        key = (call.function.__code__ if is_inner else call.function, form_of(leaves, call.kwargs), shapes)
         if key not in self._known:
-            self._known[key] = list(_rotations(call, None if is_local else call.function))
-        name = getattr(call.function, "__name__", "its function")
+            self._known[key] = list(_rotations(call, None if is_inner else call.function))
         if not self._known[key]:
             raise NotRecognised(f"{name} is no rotation that our kernels compute")
         for rotation in self._known[key]:
@@ -116,6 +117,24 @@ class Recogniser:
             if _agree(theirs, ours, [x, *given.values()], gradients=True):
                 return Norm(type(module), width, name, next(iter(weights), None), offset, self._kernel)
         return None
+
+
+def _held_by(function: Any) -> list[Any]:
+    """Its defaults and free variables."""
+    if not inspect.isfunction(function):
+        return []
+    free = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *free]
+
+
+def _has_state(value: Any, seen: set[int]) -> bool:
+    """Whether it reaches a tensor. One that changes nothing today may be trained or loaded later."""
+    if id(value) in seen:
+        return False
+    seen.add(id(value))
+    if isinstance(value, nn.Module):
+        return any(True for _ in itertools.chain(value.parameters(), value.buffers()))
+    return isinstance(value, Tensor) or any(_has_state(held, seen) for held in _held_by(value))
 
 
 def _rotations(call: Call, function: Any) -> Iterator[Rotation]:

@@ -4,6 +4,7 @@ import ast
 import copy
 import inspect
 import linecache
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, lru_cache
 from types import CellType, CodeType, FunctionType
@@ -21,19 +22,39 @@ def _place(node: ast.expr) -> Place:
     return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
-def calls_in(method: Any) -> list[Place]:
-    """Those that could be a rotation or a norm. There are none if we cannot rewrite the method."""
+def calls_in(method: Any) -> dict[Place, bool]:
+    """Those that could be a rotation or a norm, and whether each can only call one `def` within the method.
+
+    There are none if we cannot rewrite the method.
+    """
     if not _can_be_rewrapped(method) or (source := _source(inspect.unwrap(method).__code__)) is None:
-        return []
-    return [place for line in source[0].body for place in _own_calls(line)]
+        return {}
+    inner = _inner_functions(source[0])
+    calls = (call for line in source[0].body for call in _own_calls(line))
+    return {_place(call): isinstance(call.func, ast.Name) and call.func.id in inner for call in calls}
 
 
-def _own_calls(node: ast.AST) -> Iterator[Place]:
+def _inner_functions(definition: ast.FunctionDef) -> set[str]:
+    """The names that nothing binds but one `def` with no decorator."""
+    bound = Counter(argument.arg for argument in ast.walk(definition.args) if isinstance(argument, ast.arg))
+    plain = set()
+    for node in (node for line in definition.body for node in ast.walk(line)):
+        match node:
+            case ast.FunctionDef(name=name):
+                bound[name] += 1
+                if not node.decorator_list:
+                    plain.add(name)
+            case ast.Name(id=name, ctx=ast.Store()) | ast.alias(asname=str(name)) | ast.alias(name=name):
+                bound[name] += 1
+    return {name for name in plain if bound[name] == 1}
+
+
+def _own_calls(node: ast.AST) -> Iterator[ast.Call]:
     """Those with arguments, outside any inner function. super() looks into its caller's frame."""
     if isinstance(node, ast.FunctionDef | ast.Lambda | ast.ClassDef):
         return
     if isinstance(node, ast.Call) and node.args and getattr(node.func, "id", "") != "super":
-        yield _place(node)
+        yield node
     for child in ast.iter_child_nodes(node):
         yield from _own_calls(child)
 
