@@ -1,5 +1,6 @@
 """`rotate` and `rotate_fused` on any device, each by the best kernel that runs there."""
 
+import contextlib
 import importlib
 import importlib.util
 from functools import cache
@@ -118,31 +119,35 @@ vars(_chosen)["_dynamo_marked_constant"] = True
 @cache
 def _first_that_runs(device: torch.device, wanted: str | None) -> str:
     on_a_gpu = ("cuda", "triton") if device.type == "cuda" else ()
-    return next((name for name in ([wanted] if wanted else on_a_gpu) if _loads(name, device)), "")
+    for name in [wanted] if wanted else on_a_gpu:
+        with contextlib.suppress(Unavailable):
+            load(name, device)
+            return name
+    return ""
 
 
-def _loads(name: str, device: torch.device) -> bool:
+def load(name: str, device: torch.device) -> None:
+    """Raises Unavailable with the reason, if that kernel does not run there."""
     if name == "torch":
-        return True
-    if not (_cuda_builds(device) if name == "cuda" else _triton_runs(device)):
-        return False
+        return
+    if name == "cuda":
+        _build_cuda(device)
+    else:
+        _require_triton(device)
     _loaded[name] = importlib.import_module(f"rope_backends.{name}")
-    return True
 
 
-def _cuda_builds(device: torch.device) -> bool:
+def _build_cuda(device: torch.device) -> None:
     if device.type != "cuda":
-        return False
-    try:
-        importlib.import_module("rope_backends.cuda._build").extension()
-    except Unavailable:
-        return False
-    return True
+        raise Unavailable("it needs an NVIDIA GPU")
+    importlib.import_module("rope_backends.cuda._build").extension()
 
 
-def _triton_runs(device: torch.device) -> bool:
+def _require_triton(device: torch.device) -> None:
     if not importlib.util.find_spec("triton"):
-        return False
+        raise Unavailable("Triton is not installed")
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= _OLDEST_FOR_TRITON
-    return device.type == "cpu" and bool(importlib.import_module("triton").knobs.runtime.interpret)
+        if torch.cuda.get_device_capability(device) < _OLDEST_FOR_TRITON:
+            raise Unavailable("it needs compute capability {}.{} or later".format(*_OLDEST_FOR_TRITON))
+    elif device.type != "cpu" or not importlib.import_module("triton").knobs.runtime.interpret:
+        raise Unavailable("it needs a GPU, or TRITON_INTERPRET=1 on a CPU")

@@ -314,7 +314,7 @@ def test_bad_arguments_are_named():
         patch(nn.Linear(2, 2))
     with pytest.raises(ValueError, match="kernel must be"):
         patch(nn.Linear(2, 2), kernel="opencl")
-    with pytest.raises(ValueError, match="does not run on cpu"):
+    with pytest.raises(ValueError, match="does not run on cpu here: it needs an NVIDIA GPU"):
         patch(nn.Linear(2, 2), kernel="cuda")
 
 

@@ -24,7 +24,8 @@ from rope_backends._patching.recognition import Call, NotRecognised, Recogniser
 from rope_backends._patching.rewriting import Place, calls_in
 from rope_backends._patching.rotation import Rotation
 from rope_backends._patching.trial import Differs, Trial, check_outputs
-from rope_backends._portable import KERNELS, kernel_for
+from rope_backends._portable import KERNELS, load
+from rope_bench import Unavailable
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Passes: TypeAlias = Sequence[Callable[[], list[Tensor]]]
@@ -45,8 +46,11 @@ def patch(model: _Model, example: Mapping[str, Any] | None = None, *, kernel: st
     device = next((x.device for x in model.parameters() if not x.is_meta), torch.device("cpu"))
     if kernel is not None and kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {', '.join(KERNELS)}, or None for the best")
-    if kernel is not None and kernel_for(device, kernel) is None:
-        raise ValueError(f"the {kernel} kernel does not run on {device} here")
+    if kernel is not None:
+        try:
+            load(kernel, device)
+        except Unavailable as reason:
+            raise ValueError(f"the {kernel} kernel does not run on {device} here: {reason}") from None
     try:
         with torch.inference_mode(False), own_random_numbers(model):
             passes = forward_passes(model, example)
