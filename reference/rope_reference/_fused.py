@@ -95,7 +95,7 @@ def quantize_fp8_groups(
 
 def _nearest_fp8(values: NDArray[np.float64]) -> NDArray[np.float64]:
     scaled = np.clip(values, -FP8_LARGEST, FP8_LARGEST)
-    step = ulp(np, abs(scaled), FP8)
+    step = ulp(np, np.atleast_1d(abs(scaled)), FP8).reshape(scaled.shape)
     return np.asarray(np.round(scaled / step) * step)  # ties go to even
 
 

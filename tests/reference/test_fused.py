@@ -24,6 +24,7 @@ def test_fp8_is_torchs_on_every_code_and_tie_and_saturates():
     values = np.concatenate([FINITE, TIES, TIES * 1.001, TIES * 0.999])
     theirs = torch.from_numpy(values).float().to(torch.float8_e4m3fn).double().numpy()
     np.testing.assert_array_equal(quantize_fp8(values * 4, 4.0), theirs)
+    assert quantize_fp8(1.3, 1.0).tolist() == 1.25
     np.testing.assert_array_equal(
         quantize_fp8([470, -np.inf, np.nan], 1.0, multiply=True), [448, -448, np.nan]
     )
