@@ -95,7 +95,7 @@ def _as_tuned(subject: Subject, case: Case, repeat: bool) -> Trial:
     if repeat and not trial.symptoms:
         reuse = partial(_reused, subject, operation, checksums, trial)
         trial.symptoms = reuse()
-        if trial.symptoms.keys() & MISUSES and not _recurs(reuse):
+        if trial.symptoms.keys() & MISUSES and not _recurs(lambda: reuse().keys() & MISUSES):
             trial.symptoms = {Symptom.FLAKY: _NOW_AND_THEN}
     return trial
 
