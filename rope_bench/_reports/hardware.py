@@ -94,12 +94,12 @@ def _lead(pairs: list[tuple[Any, Any]], baseline: str, device: str, mode: str) -
         faster, slower, ratios = baseline, device, [1 / ratio for ratio in ratios]
     mean = geometric_mean(ratios)
     answer = f"{faster} is {measure(mean)} times as fast as {slower}."
+    if mean < _LEVEL:
+        answer = f"{faster} and {slower} are level, within {_LEVEL - 1:.0%}."
     if (lost := sum(ratio < 1 / _LEVEL for ratio in ratios)) > _MOST_LOST * len(ratios):
         won = sum(ratio > _LEVEL for ratio in ratios)
         wins = f"{faster} leads in {counted(won, 'workload')}, and {slower} in {lost:,}."
-        answer = f"neither device is clearly faster. {wins} On average, {answer}"
-    elif mean < _LEVEL:
-        answer = f"{faster} and {slower} are level, within {_LEVEL - 1:.0%}."
+        answer = f"the faster device depends on the workload. {wins} On average, {answer}"
     basis = f"That is on 1 workload{mode}."
     if len(ratios) > 1:
         span = f"from {measure(min(ratios))} to {measure(max(ratios))} times"

@@ -125,11 +125,19 @@ def test_an_engines_second_launch_shows_where_it_stores():
     assert notes == {(True, True), (False, False)}
 
 
-def test_a_device_that_loses_many_workloads_is_not_called_faster(results):
+@pytest.mark.parametrize(
+    ("times", "wins", "average"),
+    [
+        ((80, 80, 100, 110), "2 workloads", "B is 1.09 times as fast as A."),
+        ((25, 25, 25, 110), "3 workloads", "B is 2.76 times as fast as A."),
+        ((90, 100, 100, 110), "1 workload", "B and A are level, within 3%."),
+    ],
+)
+def test_a_device_that_loses_many_workloads_is_not_called_faster(results, times, wins, average):
     a, b = results("perf", "A"), results("perf", "B")
-    for batch, time in enumerate((80, 80, 100, 110), 1):
+    for batch, time in enumerate(times, 1):
         a.timing(100, seq=1, batch=batch), b.timing(time, seq=1, batch=batch)
     assert sentences(a, b)[0].startswith(
-        "For decoding, neither device is clearly faster. B leads in 2 workloads, and A in 1. "
-        "On average, B is 1.09 times as fast as A."
+        f"For decoding, the faster device depends on the workload. B leads in {wins}, and A in 1. "
+        f"On average, {average}"
     )
