@@ -7,7 +7,7 @@ import torch
 from rope_backends._operands import Operands
 from rope_backends._vectors import pair_count
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ADJACENT = {
     (read, written): (read == "adjacent", (written or read) == "adjacent")
     for read in ("half", "adjacent")
@@ -48,7 +48,7 @@ def check_operands(o: Operands) -> None:
         or (q.shape[:2], q.shape[3], q.dtype) != (k.shape[:2], k.shape[3], k.dtype)
     ):
         raise ValueError("q and k must be [batch, seq, heads, head_dim], and differ in heads alone")
-    if q.dtype not in _FLOATS:
+    if q.dtype not in FLOATS:
         raise ValueError("tensors must be float16, bfloat16, float32 or float64")
     check_devices(q, tensors.values())
     if (o.cos is None) != (o.sin is None) or (o.cos is None) == (o.frequencies is None):

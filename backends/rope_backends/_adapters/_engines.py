@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
+from rope_backends._adapters._preconditions import why_not_rows_of_tokens
 from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements
 from rope_backends._building import nvidia_gpu
 from rope_bench import Case, Job, Profile
@@ -57,8 +58,8 @@ class EngineKernel:
     def _lacks(self, case: Case) -> Iterator[str]:
         if case.output_pairing != case.pairing:
             yield "writes pairs as it reads them"
-        if case.layout == "strided" or not merges(case, BATCH, SEQ):
-            yield "needs a channel stride of 1, and one stride between tokens"
+        if reason := why_not_rows_of_tokens(case):
+            yield reason
         if case.cache_layout == "strided":
             yield "needs a cache with a channel stride of 1"
 

@@ -31,8 +31,10 @@ def find_device(ggml: Ggml, requested: str | None) -> Device:
     if not devices:
         raise Unavailable("this build of ggml has no backend that loads here")
     gpus = [device for device in devices if device.type in _GPUS]
-    if word in ("", "gpu", "cpu"):
-        chosen = gpus * (word != "cpu") + [device for device in devices if device.is_cpu] * (word != "gpu")
+    cpus = [device for device in devices if device.is_cpu]
+    by_kind = {"": gpus + cpus, "gpu": gpus, "cpu": cpus}
+    if word in by_kind:
+        chosen = by_kind[word]
     else:
         # torch's cuda:1 is ggml's CUDA1.
         chosen = [device for device in devices if device.name.lower() == word.replace(":", "")]

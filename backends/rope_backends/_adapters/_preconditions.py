@@ -1,5 +1,6 @@
 """Preconditions that several libraries share."""
 
+from rope_backends._adapters._tensors import BATCH, SEQ, merges
 from rope_bench import Case
 
 # The axes that libraries restrict alike, where they append or attend.
@@ -19,6 +20,13 @@ def why_not_plain_span(case: Case) -> str | None:
     if case.output_pairing != case.pairing:
         return "writes pairs as it reads them"
     return "rotates a leading span only" if case.rotary_start else None
+
+
+def why_not_rows_of_tokens(case: Case) -> str | None:
+    """Serving libraries take q and k as [tokens, heads, head_dim]."""
+    if case.layout == "strided" or not merges(case, BATCH, SEQ):
+        return "needs a channel stride of 1, and one stride between tokens"
+    return None
 
 
 def why_not_one_position(case: Case) -> str | None:

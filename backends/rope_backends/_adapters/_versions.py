@@ -21,7 +21,8 @@ class Tested(NamedTuple):
             raise Unavailable(f"{self.library} gives its version as {version!r}; {self._range}") from None
         if found < Version(self.oldest):
             raise Unavailable(f"{self.library} {version} is too old; {self._range}")
-        return f"{self.library} {version}" + f" (tested up to {self.newest})" * (found > Version(self.newest))
+        untested = f" (tested up to {self.newest})" if found > Version(self.newest) else ""
+        return f"{self.library} {version}{untested}"
 
     @property
     def _range(self) -> str:

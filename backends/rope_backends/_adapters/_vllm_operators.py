@@ -112,7 +112,8 @@ def _declared(sources: Path, name: str) -> list[Parameter]:
 def _bound(sources: Path, unit: str, file: str, head_dim: int) -> str:
     """The file, with its operators registered under the name of the unit."""
     lines = [f'#include "{file}"', "#include <torch/csrc/stable/library.h>"]
-    lines += [f"VLLM_MUSE_SPARK_ENTRY(, {head_dim});"] * bool(head_dim)
+    if head_dim:
+        lines.append(f"VLLM_MUSE_SPARK_ENTRY(, {head_dim});")
     schemas, functions = "", ""
     for name, operator in _OPERATORS.items():
         if operator.file == file:

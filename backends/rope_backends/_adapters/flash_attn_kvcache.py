@@ -5,6 +5,7 @@ from functools import partial
 from rope_backends._adapters._importing import require
 from rope_backends._adapters._preconditions import WITH_A_CACHE, why_not_plain_span
 from rope_backends._adapters._signatures import callable_with
+from rope_backends._adapters.flash_attn import TESTED
 from rope_backends._building import nvidia_gpu
 from rope_bench import Case, Job, Launch, Profile
 
@@ -25,6 +26,7 @@ _WIDEST_HEAD, _PAGE_STEP = 256, 256
 class FlashAttnKvCacheBackend:
     def open(self, device: str | None) -> Profile:
         tensors, library = nvidia_gpu(device), require("flash_attn", "pip install flash-attn")
+        version = TESTED.admit(library.__version__)
         self._attend = callable_with(library, "flash_attn_with_kvcache", 3, *_KEYWORDS)
         return Profile(
             tensors=tensors,
@@ -43,7 +45,7 @@ class FlashAttnKvCacheBackend:
                 "cache_layout": ("dense", "heads-first", "k-then-v", "v-then-k", "padded"),
             },
             assumes=("dense-tables",),
-            library=f"flash-attn {library.__version__} (the adapter has met only a stand-in)",
+            library=f"{version} (the adapter is tested only against a mock)",
         )
 
     def why_unsupported(self, case: Case) -> str | None:

@@ -9,9 +9,9 @@ from packaging.version import Version
 
 from rope_backends._adapters._engines import PACKED_AND_FLAT, packed_table
 from rope_backends._adapters._importing import require
-from rope_backends._adapters._preconditions import why_not_plain_span
+from rope_backends._adapters._preconditions import why_not_plain_span, why_not_rows_of_tokens
 from rope_backends._adapters._signatures import callable_with
-from rope_backends._adapters._tensors import BATCH, CHANNELS, HEADS, SEQ, merges, placements, tokens
+from rope_backends._adapters._tensors import CHANNELS, HEADS, merges, placements, tokens
 from rope_backends._adapters._versions import Tested
 from rope_backends._building import nvidia_gpu
 from rope_bench import Case, Job, Launch, Profile, rope_config
@@ -62,11 +62,7 @@ class _FlashInfer:
         return getattr(self._library, f"{name}_inplace" if case.inplace else name)
 
     def why_unsupported(self, case: Case) -> str | None:
-        if reason := why_not_plain_span(case):
-            return reason
-        if case.layout == "strided" or not merges(case, BATCH, SEQ):
-            return "needs a channel stride of 1, and one stride between tokens"
-        return self._why_unaligned(case)
+        return why_not_plain_span(case) or why_not_rows_of_tokens(case) or self._why_unaligned(case)
 
     def _why_unaligned(self, case: Case) -> str | None:
         if case.head_dim % _VECTOR or any(view.storage_offset() % _VECTOR for view in placements(case)):

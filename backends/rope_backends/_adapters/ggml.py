@@ -31,7 +31,9 @@ class GgmlLibraryBackend:
         library = f"{TESTED.admit(version)}, commit {ggml.commit().decode()}"
         self._device = find_device(ggml, device)
         self._runtime = GgmlRuntime(ggml, self._device)
-        offered = ("float32", "float16", *["bfloat16"] * (Version(version) >= _FIRST_WITH_BFLOAT16))
+        offered = ["float32", "float16"]
+        if Version(version) >= _FIRST_WITH_BFLOAT16:
+            offered.append("bfloat16")
         if not (dtypes := tuple(filter(self._takes, offered))):
             raise Unavailable(f"ggml's {self._device.name} backend has no rope operator")
         threads = f", threads: {torch.get_num_threads()}" if self._device.is_cpu else ""

@@ -33,7 +33,7 @@ class OnnxRuntimeBackend:
             assumes=("dense-tables", "dense-positions"),  # an ONNX tensor has no strides
             axes={
                 "dtype": ("float32", "float16"),
-                "source": ("table", "position-table", *["batch-table"] * standard),
+                "source": ("table", "position-table", *(["batch-table"] if standard else [])),
                 "layout": ("contiguous", "heads-first", "misaligned"),
                 "table_dtype": ("same",),
                 "conjugate": (False,),

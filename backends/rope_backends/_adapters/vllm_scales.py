@@ -22,8 +22,8 @@ from rope_backends._adapters._importing import (
     installed_file,
     require,
 )
+from rope_backends._adapters._preconditions import why_not_rows_of_tokens
 from rope_backends._adapters._signatures import callable_with
-from rope_backends._adapters._tensors import BATCH, SEQ, merges
 from rope_bench import Case, Job, Launch, Profile, Unavailable, torch_device
 
 _FP8_LARGEST = 448.0
@@ -71,9 +71,7 @@ class _ScalingKernel:
         raise NotImplementedError
 
     def why_unsupported(self, case: Case) -> str | None:
-        if case.layout == "strided" or not merges(case, BATCH, SEQ):
-            return "needs a channel stride of 1, and one stride between tokens"
-        return None
+        return why_not_rows_of_tokens(case)
 
 
 class VllmInverse(_ScalingKernel):

@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 from rope_backends._adapters._importing import existing_file, file_version, import_file, require
-from rope_backends._adapters._preconditions import WITH_A_CACHE, why_not_plain_span
-from rope_backends._adapters._tensors import BATCH, SEQ, merges, tokens
+from rope_backends._adapters._preconditions import WITH_A_CACHE, why_not_plain_span, why_not_rows_of_tokens
+from rope_backends._adapters._tensors import tokens
 from rope_backends._adapters._versions import Tested
 from rope_bench import Case, Job, Launch, Profile, Unavailable, UsageError, rope_config, torch_device
 
@@ -56,8 +56,8 @@ class XformersBackend:
     def why_unsupported(self, case: Case) -> str | None:
         if case.partial:
             return "rotates the whole head only"
-        if case.layout == "strided" or not merges(case, BATCH, SEQ):
-            return "needs a channel stride of 1, and one stride between tokens"
+        if reason := why_not_rows_of_tokens(case):
+            return reason
         if case.cache_layout == "sparse" and (case.k_heads * case.head_dim).bit_count() > 1:
             return "needs one stride between all places of a cache"
         return why_not_plain_span(case)

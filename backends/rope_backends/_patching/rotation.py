@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rope_backends._arguments import FLOATS
 from rope_backends._patching.pending import Joined, NormedView, Pending, settled
 from rope_backends._portable import kernel_for, run
-
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 def flattened(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -150,7 +149,7 @@ class Rotation:
             and sin.shape == of_table
             and q.device == k.device == cos.device == sin.device
             and q.dtype == k.dtype
-            and q.dtype in _FLOATS
+            and q.dtype in FLOATS
             and cos.dtype == sin.dtype
             and (cos.dtype == q.dtype or self.keeps_dtype or _is_autocast(q))
         )

@@ -83,7 +83,8 @@ class OpenCLBackend:
     def _program(self, o: Operands, chosen: Plan) -> cl.Program:
         tables = o.q if o.cos is None else o.cos
         options = ["-cl-std=CL1.2", f"-DDATA={_TYPES[o.q.dtype]}", f"-DTABLE={_TYPES[tables.dtype]}"]
-        options += ["-DDOUBLE"] * (o.q.dtype == torch.float64)
+        if o.q.dtype == torch.float64:
+            options.append("-DDOUBLE")
         options += [f"-D{name}={value:d}" for name, value in chosen.macros.items()]
         return self._device.build(_source("types.cl", "rope.cl", *chosen.sources), " ".join(options))
 

@@ -86,7 +86,8 @@ def _read_folder(folder: Path) -> Reading:
     ggufs = sorted({first_shard(path) for path in folder.iterdir() if path.suffix.lower() == ".gguf"})
     if reading := read_repository(_files_in(folder)):
         others = [path.name for path in ggufs]
-        others += ["params.json"] * (reading.kind != "params.json" and (folder / "params.json").exists())
+        if reading.kind != "params.json" and (folder / "params.json").exists():
+            others.append("params.json")
         # The same model's weights are ordered for another pairing in another format.
         notes = (f"{name} was not read, and may pair channels differently: give its path." for name in others)
         return replace(reading, notes=(*reading.notes, *notes))
