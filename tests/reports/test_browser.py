@@ -289,6 +289,7 @@ def test_back_keeps_the_filter_and_the_order(visit, reports):
     page.get_by_label("dtype").first.select_option("float16")
     page.get_by_role("button", name="error ÷ bound").click()
     page.get_by_role("link", name="Findings").click()
+    page.wait_for_function("() => location.hash && history.state")  # the new entry gets it a moment later
     page.goto((reports / "perf.html").as_uri())
     page.go_back()
     expect(page.get_by_role("searchbox")).to_have_value("dtype=float16")
