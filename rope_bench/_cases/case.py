@@ -23,6 +23,7 @@ MIXED_LAYOUTS = {
     "q-heads-first": ("heads-first", "contiguous"),
     "k-heads-first": ("contiguous", "heads-first"),
 }
+FREEZING = ("frozen-weights", "one-gradient")  # the contexts in which only some inputs require grad
 PROMPTS = ("image", "left-padded", "tree")
 RAGGED = ("ragged", "ragged-offset")
 COUNTED = ("sequence", "packed", "image", "left-padded", "ragged")  # the positions that stay below seq

@@ -243,6 +243,23 @@ def test_a_threshold_is_measured_not_read_off_the_suite():
     assert words == "only when seq is 2,049 or more"
 
 
+def test_a_size_that_passes_by_luck_does_not_raise_a_threshold():
+    failing, passing = [Case(seq=5000)], [Case(seq=seq) for seq in range(1, 40)]
+    words = condition(failing, passing, failing[0], lambda case: case.seq > 2050)
+    assert words == "only when seq is 2,049 or more"
+
+
+def test_a_threshold_of_elements_is_not_taken_for_one_of_tokens():
+    def fails(case):
+        return case.batch * case.seq * case.heads * case.head_dim > 2**16
+
+    cases = [Case(seq=seq, head_dim=d, rotary_dim=d) for seq in (9, 70, 300, 900) for d in (16, 32, 64, 256)]
+    failing, passing = [*filter(fails, cases)], [case for case in cases if not fails(case)]
+    assert "batch × seq × heads × head_dim is 65,537 or more" in condition(
+        failing, passing, failing[0], fails
+    )
+
+
 def test_what_the_failures_share_by_accident_is_not_a_condition():
     failing = [Case(heads=3, conjugate=True, seq=seq) for seq in range(1, 30)]
     passing = [vary(case, heads=4, conjugate=False) for case in failing]

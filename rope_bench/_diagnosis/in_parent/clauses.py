@@ -5,12 +5,13 @@ from operator import attrgetter, contains, eq, ge, le, ne
 from typing import Any, NamedTuple
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import AXES, Case, element_count
+from rope_bench._cases.case import AXES, FREEZING, Case, element_count
 from rope_bench._operands.layouts import place
 
 NAMED_AXES = [name for name, axis in AXES.items() if axis.choices and isinstance(axis.default, str)]
 WORDED_AXES = {name: axis for name, axis in AXES.items() if axis.words}
 SIZES = ("heads", "k_heads", "seq", "batch", "rotary_dim", "head_dim")
+_NEAR_AN_EDGE = 1.01
 _Measure = Callable[[Case], Any]
 
 
@@ -39,6 +40,7 @@ _TRAITS = (
     Clause("it works out of place", lambda case: not case.inplace),
     Clause("conjugate is true", lambda case: case.conjugate),
     Clause("grad is off", lambda case: case.context in ("no-grad", "inference")),
+    Clause("some inputs are frozen", lambda case: case.context in FREEZING),
     Clause("it runs backward", lambda case: case.backward),
     Clause("there are several position axes", lambda case: case.sections != "none"),
     Clause("there are two position axes", lambda case: scaling.axis_count(case) == 2),
@@ -65,6 +67,10 @@ _AMOUNTS: dict[str, tuple[_Measure, str]] = {
     **{axis: (attrgetter(axis), axis) for axis in SIZES},
     "batch × seq": (lambda case: case.batch * case.seq, "seq"),
     "batch × seq × heads": (lambda case: case.batch * case.seq * case.heads, "seq"),
+    "batch × seq × heads × head_dim": (
+        lambda case: case.batch * case.seq * case.heads * case.head_dim,
+        "seq",
+    ),
     "the largest position": (lambda case: scaling.context_length(case) - 1, ""),
 }
 
@@ -105,6 +111,13 @@ def _by_size(cases: Sequence[Case]) -> Iterator[Clause]:
         low, high = min(map(measure, cases)), max(map(measure, cases))
         if low == high:
             yield _clause(f"{name} is {low:,}", measure, eq, low)
-        yield _clause(f"{name} is {low:,} or more", measure, ge, low)._replace(amount=measure, axis=axis)
+        least = _down_to_an_edge(low)
+        yield _clause(f"{name} is {least:,} or more", measure, ge, least)._replace(amount=measure, axis=axis)
         if high <= 2:
             yield _clause(f"{name} is {high} or less", measure, le, high)
+
+
+def _down_to_an_edge(least: int) -> int:
+    """Just past a power of two, the sizes between may have passed by luck, or not have been possible."""
+    edge = 2 ** max(least.bit_length() - 1, 0) + 1
+    return edge if edge < least <= edge * _NEAR_AN_EDGE else least
