@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
 from rope_bench._bindings import tables
 from rope_bench._bindings.arrays import ARRAYS
 from rope_bench._bindings.configs import ALL_SPELLINGS
 from rope_bench._bindings.construction import ConfigMaker
 from rope_bench._bindings.declaration import Declaration, declaration_of, innermost
+from rope_bench._bindings.gradients import INPUTS, Graph, trained_together
 from rope_bench._bindings.job import Job, Rig, rig_of
 from rope_bench._bindings.names import Named
 from rope_bench._bindings.orders import ordered, restored, shape_in
@@ -28,7 +28,7 @@ from rope_bench._cases.grid import Axes
 from rope_bench._cases.scaling import context_length, longest_context, rope_config
 from rope_bench._devices.blame import own_code
 from rope_bench._devices.runtime import Launch
-from rope_bench._errors import NoGradient, NoOwnBackward, NotDeclared, UsageError, WrongShape
+from rope_bench._errors import NoOwnBackward, NotDeclared, UsageError, WrongShape
 from rope_bench._interpreter import holds_interpreted_kernel
 from rope_bench._stages.specs import terms_of
 
@@ -59,7 +59,7 @@ class FunctionBackend:
         if not self._names & FACTORS:
             self._setting = replace(self._setting, fixed=True)
             self.fixed = _only_rope(self._named.label, stated)
-        self.kinds = {"modules"} if self.is_module else set()
+        self.kinds = {"functions", "modules"} if self.is_module else {"functions"}
         self.kinds |= {"configs"} if "config" in self._names else set()
         self.arrays = ARRAYS[self._written.arrays]()
         forms, spellings = self.possible_forms()
@@ -308,36 +308,32 @@ class _Caller:
         """The forward pass is preparation; the launch is autograd's backward pass."""
         job = call.job
         weights = [name.removesuffix("_grad") for name in rig_of(job).operation.returned[2:]]
-        leaves = {
-            name: getattr(job, name).detach().requires_grad_() for name in ("q_input", "k_input", *weights)
-        }
-        inputs, gradients = [leaves["q_input"], leaves["k_input"]], [job.q, job.k]
-        if self.declared.inplace:
-            # A leaf cannot be overwritten, and such a kernel may overwrite the gradient too.
-            inputs, gradients = [leaf.clone() for leaf in inputs], job.spare_inputs()
-        outs = [torch.empty_like(x) for x in inputs] if "out" in self._names else None
-        forward = self._forward(call, inputs, outs, **{name: leaves[name] for name in weights})
-        results = self._restored(inputs, outs, forward()) or inputs
-        if self.declared.backward is None and not _holds_own_backward(results, self._backend.source):
+        values = {name: getattr(job, name) for name in (*INPUTS, *weights)}
+        # A kernel that works in place may overwrite the gradient too.
+        incoming = job.spare_inputs() if self.declared.inplace else [job.q, job.k]
+        graphs = [self._graph(call, values, names) for names in trained_together(job.case.context, weights)]
+        source = self._backend.source
+        if self.declared.backward is None and not any(graph.holds_own_backward(source) for graph in graphs):
             raise NoOwnBackward("its result's graph holds no hand-written backward pass on this case")
-        used = [number for number in range(2) if gradients[number].numel()]
+        needs_copies = self.declared.inplace and len(graphs) > 1
 
         def backward() -> _Tensors:
-            if not all(results[number].requires_grad for number in used):
-                raise NoGradient
-            found: Sequence[torch.Tensor | None] = [None] * len(leaves)
-            if used:
-                outputs, given = ([tensors[number] for number in used] for tensors in (results, gradients))
-                found = torch.autograd.grad(
-                    outputs, [*leaves.values()], given, retain_graph=True, allow_unused=True
-                )
-            if any(found[number] is None for number in used):
-                raise NoGradient
-            return [
-                torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves.values(), strict=True)
-            ]
+            found: dict[str, torch.Tensor | None] = {}
+            for graph in graphs:
+                found |= graph.gradients([x.clone() for x in incoming] if needs_copies else incoming)
+            return [torch.zeros_like(x) if (g := found[name]) is None else g for name, x in values.items()]
 
         return backward
+
+    def _graph(self, call: Call, values: dict[str, torch.Tensor], trained: Sequence[str]) -> Graph:
+        leaves = {name: x.detach().requires_grad_(name in trained) for name, x in values.items()}
+        # A leaf cannot be overwritten.
+        inputs = [leaves[name].clone() if self.declared.inplace else leaves[name] for name in INPUTS]
+        outs = [torch.empty_like(x) for x in inputs] if "out" in self._names else None
+        forward = self._forward(call, inputs, outs, **{n: x for n, x in leaves.items() if n not in INPUTS})
+        return Graph(
+            {name: leaves[name] for name in trained}, self._restored(inputs, outs, forward()) or inputs
+        )
 
 
 def _as_made_in_inference(x: torch.Tensor) -> torch.Tensor:
@@ -349,19 +345,3 @@ def _as_made_in_inference(x: torch.Tensor) -> torch.Tensor:
 def _requiring_grad(x: torch.Tensor, overwritten: bool) -> torch.Tensor:
     """The same memory. Autograd lets no leaf be overwritten, so then it is made the result of a copy."""
     return x.detach().copy_(x.clone().requires_grad_()) if overwritten else x.detach().requires_grad_()
-
-
-def _holds_own_backward(results: object, source: Source) -> bool:
-    """Whether their graph has a step of an autograd.Function or a custom op, in Python or in C++."""
-    tensors = results if isinstance(results, tuple | list) else [results]
-    waiting, seen = [getattr(tensor, "grad_fn", None) for tensor in tensors], set()
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        written = isinstance(node, BackwardCFunction) or "CppNode" in node.name()
-        # torch.compile derives its own, from any that the source has.
-        if written and (node.name() != "CompiledFunctionBackward" or source.has_backward):
-            return True
-        waiting += [earlier for earlier, _ in node.next_functions]
-    return False

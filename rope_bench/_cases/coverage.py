@@ -82,8 +82,11 @@ def not_tested(grids: Sequence[Grid], plan: Sequence[Planned], scope: Scope) -> 
         if not any(map(trait.holds, cases)):
             others = (vary(case, **way) for case in tried for way in trait.ways)
             refusals = [scope.why_unsupported(case) for case in others if case and trait.holds(case)]
+            # No case may have it at all: none without k has key heads, and none with a store runs backward.
+            offered = all(scope.narrowed({axis: (value,)})[axis] for axis, value in trait.ways[0].items())
             keyless = trait.name == _WITH_K and not scope.takes_k
-            yield NOT_DECLARED if keyless else _why(refusals) or LEFT_OUT, trait.name
+            lacking = keyless or not (refusals or offered)
+            yield NOT_DECLARED if lacking else _why(refusals) or LEFT_OUT, trait.name
     covered = {planned.grid for planned in plan if not planned.unsupported}
     for grid in (grid for grid in grids if grid.name not in covered and not grid.steer):
         if grid.device == "gpu" != scope.device_kind or (grid.compiled and scope.interpreted):

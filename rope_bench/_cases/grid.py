@@ -23,7 +23,7 @@ class Grid:
     each: str = ""  # an axis, of which each value gets a sample of its own
     device: str | None = None  # "cpu" or "gpu": leave the grid out on the other kind
     compiled: bool = False  # leave the grid out for an interpreted backend
-    only: str | None = None  # "modules", or "configs" for whatever reads one: leave it out for the rest
+    only: str | None = None  # "functions", "modules", or "configs" for whatever reads one
     prefer: Mapping[str, Any] = field(default_factory=dict)  # for open axes, where the backend can
     need: str = ""  # what a model needs; the run is incomplete unless a grid that stands for it has a case
     spare: bool = False  # leave the grid out if an earlier one has met its need

@@ -10,6 +10,7 @@ from rope_bench._cases.case import (
     AXES,
     BY_LENGTH,
     COUNTED,
+    FREEZING,
     INDEXED_TABLES,
     MIXED_LAYOUTS,
     PROMPTS,
@@ -168,6 +169,8 @@ def _fit_stages(axes: dict[str, Any]) -> None:
     axes |= _idle_axes(chain)
     if axes["arguments"] == "rewritten-weights" and not any(spec.has_weights(axes) for spec in chain):
         raise Impossible("no stage of this chain has weights or scales to rewrite")
+    if axes["context"] == "frozen-weights" and not any(spec.has_weights(axes) for spec in chain):
+        raise Impossible("no stage of this chain has weights to freeze")
     for spec in chain:
         if (axes["backward"] or axes["context"] == "autograd") and not spec.differentiable:
             raise Impossible(f"a chain with {spec.name} has no backward pass")
@@ -179,6 +182,8 @@ def _fit_use(axes: dict[str, Any]) -> None:
         raise Impossible(f"layout {axes['layout']} needs key heads")
     if axes["calls"] == "overtaken" and not axes["backward"]:
         raise Impossible("only a backward pass can be overtaken")
+    if axes["context"] in FREEZING and not axes["backward"]:
+        raise Impossible("only a backward pass has inputs that are frozen")
     if axes["backward"] and axes["context"] in ("no-grad", "inference"):
         axes["context"] = "plain"  # a backward pass needs a graph
     if axes["calls"] == "decoding":

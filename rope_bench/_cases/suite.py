@@ -51,7 +51,7 @@ class _GridOptions(msgspec.Struct):
     device: Literal["cpu", "gpu"] | None = None
     prefer: dict[str, Any] = {}
     compiled: bool = False
-    only: Literal["modules", "configs"] | None = None
+    only: Literal["functions", "modules", "configs"] | None = None
     distinct_axes: bool = False  # suite files may have this key; every sample does as it says
     each: str = ""
 

@@ -6,6 +6,7 @@ from time import perf_counter
 
 import torch
 
+from rope_bench._cases.case import element_count
 from rope_bench._cases.resolve import vary
 from rope_bench._checks.capacity import has_room_twice
 from rope_bench._checks.outcome import Outcome, collected
@@ -23,6 +24,7 @@ from rope_bench._wording import NEEDS_A_GPU
 _STREAM_USES = ("graph replay", "stream order", "dependent launch")
 _LONG_RUN = 24  # calls in a row, in a case that is about earlier calls
 _GLANCE = 2**12  # elements of each result that show whether it belongs to the earlier positions
+_LARGEST_HELD = 2**24  # elements
 DECODING_STEPS, _INTERPRETED_STEPS = 36, 6
 _LONGEST_PERIOD = 256  # of those that the kernel's constants suggest, such as a refresh every 64 steps
 _SHORTEST_DELAY, _LONGEST_DELAY = 0.001, 0.03  # seconds
@@ -75,7 +77,7 @@ class Serving:
             self._first = operation.redrawn(self._other.draw._replace(tables=1))
         self.session = Session(subject, self._first, Guarding(fenced=True))
         self._delay = _LONGEST_DELAY
-        self.uncaptured = False
+        self.uncaptured = self.reuses_its_result = False
 
     def called_again(self) -> tuple[Outcome, str]:
         """What it gives for new contents of the same buffers, and words for that."""
@@ -86,12 +88,23 @@ class Serving:
             stale = Outcome(session.rig, Symptom.STALE, f"turns by the earlier ones, so {worst}")
             return stale, "called next with the same shapes and other positions"
         if not outcome.symptom:
+            earlier = self._allocated_for(outcome)
             del outcome
             session.refill(self._operation)
             outcome = session.run(self._timed_call)
+            self.reuses_its_result = not earlier.keys().isdisjoint(self._allocated_for(outcome))
         what = "run backward" if case.backward else "called"
         when = "a second time" if calls == 1 else f"again after {calls} calls"
         return outcome, f"{what} {when} on the same buffers, with new {_changed(self._first)}"
+
+    def _allocated_for(self, outcome: Outcome) -> dict[int, torch.Tensor]:
+        """A function's results that lie in no buffer of ours, by address. While held, they keep it."""
+        if self._subject.binding is None or element_count(self._case) > _LARGEST_HELD:
+            return {}  # a Backend may make its outputs once, in `prepare`
+        storages = [x.untyped_storage() for x in outcome.rig.memory.tensors.values()]
+        ours = [range(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+        found = {x.data_ptr(): x for x in outcome.outputs.values() if x.numel()}
+        return {address: x for address, x in found.items() if not any(address in span for span in ours)}
 
     def _timed_call(self) -> None:
         """A producer must outlast the host's part of a call. Waiting for a shared device is no part of it."""

@@ -30,6 +30,7 @@ _GRAD_MODES: dict[str, Callable[[], AbstractContextManager[object]]] = {
     "inference": torch.inference_mode,
 }
 _MOST_GRAPHS = 100_000
+_KEPT_FROM_INFERENCE = "Inference tensors cannot be saved for backward"  # torch's words
 
 
 class DeviceLost(KernelRaised):
@@ -122,7 +123,8 @@ class Session:
         self.subject.device.forget_error()
         profile = self.subject.profile
         forward_only = profile._function and True not in profile.axes["backward"]
-        if forward_only and self.case.context == "autograd" and isinstance(error, RuntimeError):
+        refuses = isinstance(error, RuntimeError) and _KEPT_FROM_INFERENCE not in str(error)
+        if forward_only and self.case.context == "autograd" and refuses:
             raise NoOwnBackward("it has no backward pass, and refuses inputs that require a gradient")
         refused = self.subject.device.cause_of(error) == "unwritten"
         return Symptom.LAUNCH_REFUSED if refused else Symptom.RAISED, described(error)

@@ -15,6 +15,7 @@ from msgspec import structs
 from rope_bench._bindings.job import Rig
 from rope_bench._cases.case import Case, digest
 from rope_bench._cases.resolve import vary
+from rope_bench._cases.scaling import context_length
 from rope_bench._checks.capacity import refuse_if_too_large
 from rope_bench._checks.outcome import Outcome, place_of
 from rope_bench._checks.serving import Serving, wrong_while_decoding
@@ -29,6 +30,7 @@ from rope_bench._stages.operation import Operation
 from rope_bench._stages.stage import Contract
 
 _NOW_AND_THEN = "is right on some runs of the same call and wrong on others"
+_OVERWRITES = "a later call overwrote the result of an earlier one"
 _THREAD_SECONDS = 0.02
 _TOLERANCE = 1e-2  # of allclose
 _RECURRENCES, _MISSES = 4, 2  # whichever comes first says if a kind of use is to blame
@@ -85,7 +87,7 @@ def _as_tuned(subject: Subject, case: Case, repeat: bool) -> Trial:
         raised = f"{type(outcome.error).__name__} in {place_of(outcome.error)}" if outcome.error else ""
         return Trial({outcome.symptom: outcome.words}, raised=raised, configs=configs)
     if [earlier.checksums(outputs) for earlier, outputs in held] != before:
-        return Trial({Symptom.OVERWRITTEN: "a later call overwrote the result of an earlier one"})
+        return Trial({Symptom.OVERWRITTEN: _OVERWRITES})
     checksums = _fingerprint(subject, outcome)
     trial = _inspected(subject, operation, outcome, checksums)
     trial.configs = configs
@@ -138,6 +140,8 @@ def _reused(subject: Subject, operation: Operation, checksums: list[int], trial:
         outcome, how = serving.called_again()
         if agrees(outcome):
             del outcome
+            if serving.reuses_its_result:
+                return {Symptom.OVERWRITTEN: _OVERWRITES}
             symptoms = serving.on_a_stream()
             trial.uncaptured = serving.uncaptured
             return symptoms
@@ -219,6 +223,7 @@ def make_earlier_calls(subject: Subject, case: Case) -> list[tuple[Operation, di
         "other-positions": [{"max_position": case.max_position // 2 + 9}],
         "other-dtype": [{"dtype": dtype} for dtype in ("bfloat16", "float16") if dtype != case.dtype],
         "other-width": [{"head_dim": 2 * case.head_dim, "rotary_dim": 2 * case.rotary_dim}],
+        "other-request": [{}, {"seq": 1, "positions": "offset", "max_position": context_length(case) + 9}],
         "overtaken": [],
         "decoding": [{"seq": 19, "positions": "sequence"}],
         "inference": [

@@ -34,6 +34,7 @@ EARLIER_CALLS = {
     "shorter": "a shorter call",
     "other-dtype": "a call in another dtype",
     "other-width": "a call with another width",
+    "other-request": "another request's prefill and decoding",
     "inference": "a first call under torch.inference_mode",
     "decoding": "the earlier steps of a decoding loop",
 }

@@ -115,13 +115,16 @@ HAZARDS: list[Topic] = [
     (
         "state that is kept between {}",
         _all_as("calls", "call sequences", "decoding loop", "tables that are rewritten")
+        | _all_as("calls", "call sequences with offsets", "a prompt after another request")
         | _all_as("calls", "new positions in the same buffer", "a module's earlier calls")
         | _all_as("calls", "a longer input than any before", "a module's prefill, then decoding"),
     ),
     (
         "calls under {}",
         {"autocast and TF32": "autocast", "forward pass of training": "autograd"}
-        | {"a first call under inference mode": "inference mode", "counts of threads": "other thread counts"},
+        | _all_as("inference mode", "a first call under inference mode")
+        | _all_as("inference mode", "training after a call under inference mode")
+        | {"counts of threads": "other thread counts"},
     ),
     (
         "casting a module with {}",
@@ -154,6 +157,8 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
         [
             "autograd",
             "another forward pass before the backward pass",
+            "q or k frozen",
+            "weights that are frozen",
             "a norm's backward pass",
             "weights' gradients over many rows",
         ],
@@ -192,6 +197,7 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
         "the norm",
         [
             "weights that are rewritten",
+            "weights that are frozen",
             "LayerNorm, biases, a later norm and float32 weights",
             "a norm's backward pass",
             "weights' gradients over many rows",
@@ -201,6 +207,7 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
         "fp8",
         [
             "scales that are rewritten",
+            "scales of 1",
             "one scale for k and v",
             "computed scales",
             "computed scales in wide heads",
@@ -213,6 +220,7 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
             "MLA's shared row",
             "MLA's row as one head",
             "slots past 2^16",
+            "pages past 2^16",
             "one scale for k and v",
             "more key heads than a block has threads for",
             "page offset past 2^31",
@@ -221,7 +229,13 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
     ),
     "cache append": (
         "the KV cache",
-        ["new tokens past a tile", "long histories", "lengths that advance", "cache rows past 2^31"],
+        [
+            "new tokens past a tile",
+            "long histories",
+            "lengths that advance",
+            "cache rows past 2^31",
+            "block tables past 2^16",
+        ],
     ),
 }
 

@@ -19,6 +19,9 @@ _FINE_POINTS = [*HAZARDS, ("some corner cases of {}", _CORNER_WORDS)]
 _OUT_OF_REACH = [
     ("{}", {name: "corner cases that need other parameters" for _, words in _FINE_POINTS for name in words})
 ]
+# Autograd can derive one for plain torch code, so it is only a hand-written one that a kernel lacks.
+_OWN_BACKWARD = ("{}", {"backward": "a backward pass of its own"})
+_NOT_OFFERED = [*(_OWN_BACKWARD if "backward" in topic[1] else topic for topic in FEATURES), *_OUT_OF_REACH]
 
 
 class Gap(NamedTuple):
@@ -45,7 +48,7 @@ def gaps_of(records: Sequence[BackendRecord]) -> list[Gap]:
         elif reason == ITS_OWN_CHOICE:
             gaps += (Gap(f"{DECLARED[n]} (`{n}`)" if n in DECLARED else f"`{n}`", why) for n in names)
         else:
-            topics = FEATURES + (_OUT_OF_REACH if reason == NOT_DECLARED else _FINE_POINTS)
+            topics = _NOT_OFFERED if reason == NOT_DECLARED else FEATURES + _FINE_POINTS
             gaps += _in_words(names, topics, why)
     return gaps
 

@@ -160,6 +160,72 @@ def test_a_backward_pass_may_save_its_offsets(cli):
     assert cli("verify", "-b", "fault:saves-its-offsets", "--case", case).status == 0
 
 
+@pytest.mark.parametrize(
+    ("fault", "context", "words"),
+    [
+        ("frozen-weight-left-out", "frozen-weights", "does not apply the weight"),
+        ("keys-frozen-with-queries", "one-gradient", "no gradient reaches"),
+    ],
+)
+def test_gradients_must_be_right_whichever_inputs_are_frozen(cli, fault, context, words):
+    case = f"k_heads=2 norm=head backward=true context={context}"
+    ran = cli("verify", "-b", f"fault:{fault}", "--case", case)
+    assert ran.status == 1 and words in " ".join(ran.out.split()), ran.out
+    assert cli("verify", "-b", "fault:sum-in-any-order", "--case", case).status == 0
+
+
+def test_a_backward_pass_in_place_gets_its_gradient_anew_for_each_input(cli, kernels):
+    source = """
+    class Both(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, cos, sin):
+            ctx.tables = cos, -sin
+            ctx.mark_dirty(q, k)
+            return tuple(x.copy_(right(x, cos, sin)) for x in (q, k))
+
+        @staticmethod
+        def backward(ctx, *gradients):
+            return *(g.copy_(right(g, *ctx.tables)) for g in gradients), None, None
+
+    @rope_bench.kernel(inplace=True)
+    def rope(q, k, cos, sin):
+        return Both.apply(q, k, cos, sin)
+    """
+    ran = cli(
+        "verify", "-b", f"{kernels(source)}:rope", "--case", "k_heads=2 backward=true context=one-gradient"
+    )
+    assert ran.status == 0, ran.out
+
+
+@pytest.mark.parametrize(("sine", "status"), [("sin", 0), ("sin if is_first_run() else -sin", 1)])
+def test_a_reentrant_checkpoint_has_its_gradient_judged(cli, kernels, sine, status):
+    source = f"""
+    from torch.utils.checkpoint import checkpoint
+
+    def is_first_run():
+        return not torch.is_grad_enabled()
+
+    def rope(x, cos, sin):
+        return checkpoint(lambda x: right(x, cos, {sine}), x, use_reentrant=True)
+    """
+    ran = cli("verify", "-b", f"{kernels(source)}:rope", "--case", "backward=true")
+    assert ran.status == status and ("direction" in ran.out) == bool(status), ran.out
+
+
+def test_a_chain_that_has_no_gradient_does_not_offer_one(cli, kernels):
+    source = """
+    def rope(q, k, cos, sin, k_cache, slots):
+        live, page = slots >= 0, k_cache.shape[1]
+        k_cache[slots[live] // page, slots[live] % page] = right(k, cos, sin).flatten(0, 1)[live]
+        return right(q, cos, sin)
+    """
+    assert (
+        cli("verify", "-b", f"{kernels(source)}:rope", "--case", "k_heads=2", "--json", "a.json").status == 0
+    )
+    gaps = json.loads(Path("a.json").read_text())["kernels"][0]["gaps"]
+    assert [gap["why"] for gap in gaps if "backward pass" in gap["what"]] == ["not offered by the kernel"]
+
+
 def test_live_keys_must_turn_unless_it_declares_otherwise(cli):
     ran, [finding] = findings(cli, "-b", "fault:live-keys-not-rotated", "-s", "smoke")
     assert ran.status == 1 and finding.cause == "cache" and "in the tensor k what it held" in finding.summary

@@ -65,14 +65,14 @@ def test_a_built_in_suite_lists_no_impossible_value(name):
 
 
 def test_standard_has_a_thousand_cases_and_every_choice():
-    everything = Scope("gpu", {}, True, lambda _: None, FEATURES)
+    everything = Scope("gpu", {}, True, lambda _: None, FEATURES, kinds={"functions"})
     cases = [planned.case for planned in plan(load_suite("standard").grids, everything)]
     assert len(set(map(case_id, cases))) == len(cases) >= 1000
     missing = {
         v for axis, values in CHOICES.items() for v in values if all(getattr(c, axis) != v for c in cases)
     }
     missing -= {"angles", True}  # a function's own form chooses `table_of` and `packed_v`
-    missing -= {"ones", "even", "unit", "sparse"}  # for the diagnosis, and for `limits`
+    missing -= {"ones", "even", "sparse"}  # for the diagnosis, and for `limits`
     # `same` is only a spelling; the rest belong to a CPU and to `precision`.
     assert missing == {"same", "sparse-batch", "sparse-seq", "upper", *BY_A_MODEL}
 

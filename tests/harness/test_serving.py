@@ -31,6 +31,14 @@ def outcome(cli, command, backend, case, *flags):
     [
         ("result-cached-by-address", "result-cached-by-version", "seq=3", "called a second time"),
         ("rows-cached-by-address", "rows-cached-by-version", f"{INDEXED} batch=1 seq=1", "and positions"),
+        ("decodes-into-one-buffer", "serving", "seq=1 context=inference", "overwrote the result"),
+        ("window-only-slides-on", "growing", "source=angles calls=other-request batch=1", "another request"),
+        (
+            "tables-kept-from-inference",
+            "growing",
+            "source=angles calls=inference context=autograd",
+            "inference_mode",
+        ),
         ("tires-of-a-buffer", "serving", "calls=shorter", "again after 24 calls"),
         ("thread-not-joined", "thread-joined", "seq=3", "still writing"),
         ("backward-negates-saved-sine", "autograd", "backward=true", "run backward a second time"),

@@ -211,3 +211,14 @@ class FusedSineFlipped(Fused):
 class FusedPairsNeighbours(Fused):
     def channels(self, x: Tensor, call: Call) -> tuple[slice, slice]:
         return super().channels(x, Call(call.cos, call.sin, interleaved=True))
+
+
+class OneUnitScaleForBoth(Fused):
+    def scales(self, of_k: Tensor, of_v: Tensor) -> tuple[Tensor, Tensor]:
+        return of_k, torch.where(of_k == 1, of_k, of_v)
+
+
+class PageIn16Bits(Fused):
+    def write(self, cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+        page = cache.shape[1]
+        super().write(cache, rows, torch.where(slots < 0, slots, slots % (2**16 * page)))

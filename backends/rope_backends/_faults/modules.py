@@ -95,3 +95,23 @@ class BaseOnlyFromTheBlock(TablesFromAConfig):
 class TableForAdjacentPairs(TablesFromAConfig):
     def widened(self, angles: Tensor) -> Tensor:
         return angles.repeat_interleave(2, -1)
+
+
+class WindowOnlySlidesOn(Growing):
+    first = 0
+
+    def rows(self, start: int, end: int) -> Tensor:
+        self.first = max(self.first, start) if end == start + 1 else self.first
+        return self.angles[torch.arange(start, end).clamp(min=self.first)]
+
+
+class TablesKeptFromInference(Growing):
+    def __init__(self, dim: int, theta: float = 10000.0) -> None:
+        super().__init__(dim, theta)
+        self.kept: dict[tuple[int, int], Call] = {}
+
+    def forward(self, x: Tensor, start_pos: int = 0) -> Tensor:
+        if (span := (start_pos, x.shape[1])) not in self.kept:
+            angles = self.grown(sum(span))[start_pos:, None].to(x.device)
+            self.kept[span] = Call(angles.cos(), angles.sin())
+        return self.rotated(x, self.kept[span])

@@ -24,7 +24,9 @@ class _NormAndRotation(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), kernel = ctx.saved_tensors, ctx.kernel
         normed, turned = x.float() * ctx.reciprocal, kernel.turned_back(gradient.float(), ctx.call)
-        of_x = ctx.reciprocal * kernel.projected(turned, weight.float(), normed)
+        of_x = ctx.reciprocal * kernel.projected(
+            turned, kernel.applied(weight, ctx.needs_input_grad[1]), normed
+        )
         of_weight = kernel.summed(kernel.terms(turned, gradient.float(), normed), x.dtype)
         return of_x.to(x.dtype), of_weight.to(x.dtype), None, None, None
 
@@ -42,7 +44,14 @@ class NormBackward(Rotation):
         eps: float,
     ) -> list[Tensor]:
         call, apply = looked_up(cos_sin_cache, positions), cast(Any, _NormAndRotation).apply
+        q, k = self.inputs(q, k)
         return [apply(x, weight, self, call, eps) for x, weight in ((q, q_weight), (k, k_weight))]
+
+    def inputs(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return q, k
+
+    def applied(self, weight: Tensor, is_trained: bool) -> Tensor:
+        return weight.float()
 
     def turned_back(self, gradient: Tensor, call: Call) -> Tensor:
         return self.rotated(gradient, Call(call.cos, -call.sin))
@@ -93,3 +102,13 @@ class PartialSumsNarrowed(NormBackward):
 class GradientNotTurnedBack(NormBackward):
     def turned_back(self, gradient: Tensor, call: Call) -> Tensor:
         return self.rotated(gradient, call)
+
+
+class FrozenWeightLeftOut(NormBackward):
+    def applied(self, weight: Tensor, is_trained: bool) -> Tensor:
+        return weight.float() if is_trained else torch.ones_like(weight).float()
+
+
+class KeysFrozenWithQueries(NormBackward):
+    def inputs(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return q, k if q.requires_grad else k.detach()

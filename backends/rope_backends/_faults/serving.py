@@ -56,6 +56,18 @@ class ResultCachedByVersion(Served):
         return self.cached(work, *inputs, versions=True)
 
 
+class DecodesIntoOneBuffer(Served):
+    """As a server may keep one for each shape, to spare an allocation. It has one each for q and k."""
+
+    def result(self, work: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
+        x, result = inputs[0], work()
+        if x.shape[1] > 1 or not torch.is_inference_mode_enabled():
+            return result
+        key = x.shape, x.dtype, x.data_ptr()
+        kept: Tensor = self.kept.setdefault(key, result)
+        return kept.copy_(result)
+
+
 class RowsCachedByAddress(Served):
     def rows(self, cos: Tensor, sin: Tensor, positions: Tensor) -> Any:
         return self.cached(partial(super().rows, cos, sin, positions), cos, sin, positions, versions=False)

@@ -35,7 +35,11 @@ _REMEMBERED = 4096
 _LARGEST_EXPLAINED = 2**18
 _LARGEST_TOLD = 2**16  # of the cases that get a sentence of their own, as a run may have hundreds of failures
 _SEARCHED_ELEMENTS = 2**32  # over all the trials of one reduction, as a vast case takes seconds to check
-_CONTEXTS = {"no-grad": "torch.no_grad", "inference": "torch.inference_mode"}
+_GRAD_MODES = {"no-grad": "torch.no_grad", "inference": "torch.inference_mode", "autograd": "autograd"}
+_FROZEN = {
+    "frozen-weights": "the weights, or q and k, are frozen",
+    "one-gradient": "only one input requires grad",
+}
 _FLAKY = "it gives different results when the same call is repeated"
 
 
@@ -183,6 +187,8 @@ class Investigator:
 
     def _setting(self, case: Case, trial: Trial) -> str:
         """Words for how it must be run to fail."""
+        if case.context in _FROZEN and self._passes_with(case, context="plain"):
+            return f"when {_FROZEN[case.context]}, "
         if case.tuning in trial.configs:
             return f"under its autotune config {trial.configs[case.tuning]}, "
         on_cpu = self._subject.device.kind == "cpu"
@@ -285,8 +291,10 @@ def _wrong_values(seen: Observation) -> Explanation:
     found = explain_values(seen)
     if not passes_with(context="plain"):
         return found
-    found = found.qualified(case.context, before=f"under {_CONTEXTS.get(case.context, case.context)}, ")
-    if case.context in ("autograd", *_CONTEXTS):
+    if case.context in _FROZEN:
+        return found
+    found = found.qualified(case.context, before=f"under {_GRAD_MODES.get(case.context, case.context)}, ")
+    if case.context in _GRAD_MODES:
         return found
     return replace(found, cause="angle-precision" if case.source == "angles" else "arithmetic-precision")
 

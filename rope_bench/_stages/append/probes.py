@@ -6,6 +6,7 @@ import torch
 
 from rope_bench._stages.append.history import FILLERS
 from rope_bench._stages.append.oracle import Append
+from rope_bench._stages.append.spec import cache_pages
 from rope_bench._stages.explanation import Explanation, probe
 from rope_bench._stages.observation import Observation, Probes, Remedy
 from rope_bench._stages.stage import Bounded
@@ -32,6 +33,7 @@ def _remedies(append: Append, seen: Observation | None) -> Iterator[Remedy]:
         yield Remedy(
             "cache", f"when v is {case.v_dim} wide and k is {case.head_dim} ({advice})", {"v_dim": 0}
         )
+    yield Remedy("cache", f"when the cache has {cache_pages(case)[0]:,} pages", {"spare_pages": 2})
     pages = f"when the page size is {case.page}, and not 16"
     if any(start % case.page + case.seq > case.page for start in append.starts):
         pages = f"when the page size is {case.page}, and a row's new tokens cross a page's edge"

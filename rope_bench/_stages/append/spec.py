@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from rope_bench._stages.rotation.spec import RotationAxes
 from rope_bench._stages.spec import TABULATED, Axis, Changes, Impossible, Spec
-from rope_bench._stages.store.spec import CacheLayout, Page, VDim
+from rope_bench._stages.store.spec import CacheLayout, Page, SparePages, VDim
 
 _Unmasked = Literal["own", "one-row"]
 _Holds = Literal["rotated", "unrotated"]
@@ -16,7 +16,6 @@ _Holds = Literal["rotated", "unrotated"]
 _AS_LENGTHS = ("offset", "scattered", "shared", "upper", "boundary")
 _BY_POSITION = ("position-table", "angles")
 _NOT_IN_AN_APPEND = ("slots", "q_scale", "k_scale", "v_scale", "q_scales", "k_scales", "v_scales")
-_SPARE_PAGES = 2
 _WORK_OF_A_HEAD = 2**10  # a plain kernel may loop over tokens and heads
 _STEPS_OF_A_LOOP = 36
 
@@ -26,6 +25,7 @@ class AppendAxes(RotationAxes, frozen=True, kw_only=True):
     append: Annotated[Literal["none", "kv", "nothing"], TABULATED] = "none"
     v_dim: VDim = 0
     page: Page = 16
+    spare_pages: SparePages = 2
     cache_layout: CacheLayout = "dense"
     paged: Annotated[bool, Axis(feature="block-table", words="the caches are paged", drawn=True)] = False
     spare_places: Annotated[int, Meta(ge=0, le=2**24), Axis(words="spare_places is not 3")] = 3
@@ -54,7 +54,7 @@ def capacity(case: AppendAxes) -> int:
 def cache_pages(case: AppendAxes) -> tuple[int, int]:
     """A cache's first two sizes. One that is not paged has a single page for each row."""
     if case.paged:
-        return case.batch * capacity(case) // case.page + _SPARE_PAGES, case.page
+        return case.batch * capacity(case) // case.page + case.spare_pages, case.page
     return case.batch, capacity(case)
 
 
@@ -80,7 +80,7 @@ class AppendSpec(Spec):
         if axes["v_dim"] == axes["head_dim"] or axes["packed_v"]:
             axes["v_dim"] = 0
         if not axes["paged"]:
-            axes["page"] = 16
+            axes |= {"page": 16, "spare_pages": 2}
         if axes["source"] == "position-table":
             # As in flash-attention, the tables have a row for each place of a cache.
             unused = axes["spare_places"] + (axes["page"] - 1 if axes["paged"] else 0)
@@ -134,7 +134,8 @@ class AppendSpec(Spec):
         return (case.v_dim or case.head_dim) if case.append == "kv" else 0
 
     def elements(self, case: AppendAxes) -> int:
-        return case.batch * capacity(case) * case.k_heads * max(case.head_dim, case.v_dim)
+        pages, page = cache_pages(case)
+        return pages * page * case.k_heads * max(case.head_dim, case.v_dim)
 
     def work(self, case: AppendAxes) -> int:
         return launches(case) * (

@@ -59,8 +59,9 @@ class Fp8(Stage):
         """Those that the kernel is given, as float32 holds them."""
         case = self.case
         apart = _APART | {"v": _APART["k"]} if case.kv_scales == "shared" else _APART
+        usual = _GAINS.get(case.fp8_range, _GAINS["middle"])
         gains = {
-            name: 1.0 if case.fp8_range == "unit" else _GAINS[case.fp8_range] * apart[name]
+            name: 1.0 if case.fp8_range in ("unit", f"unit-{name}") else usual * apart[name]
             for name in case.fp8
             if name not in case.computed_scales
         }
@@ -93,8 +94,10 @@ class Fp8(Stage):
                 f"{x.name}_scales", Role.WRITTEN, torch.float32, view, None, partial(math.prod, view.shape)
             )
             yield replace(scales, beside=x.name, like_q=True)
-            if x.name == "v" or self.case.norm == "none":  # a norm sizes its own inputs
-                yield replace(x, values=partial(self._sized, x))
+        # With a scale of 1, only the inputs can reach the ends of fp8's range. A norm sizes its own.
+        for name in (*self.computed, *self.case.fp8_range.partition("unit-")[2]):
+            if name == "v" or self.case.norm == "none":
+                yield replace(earlier[name], values=partial(self._sized, earlier[name]))
 
     def _sized(self, plain: Operand, piece: Piece) -> torch.Tensor:
         assert plain.values is not None

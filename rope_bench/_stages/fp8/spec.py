@@ -23,7 +23,7 @@ _OF_COMPUTED_SCALES = {"group": 0, "scale_floor": 1e-10, "scale_rounding": "none
 class Fp8Axes(RotationAxes, frozen=True, kw_only=True):
     fp8: Annotated[_Results, TABULATED] = "none"
     scale: _Scale = "divide"
-    fp8_range: Literal["middle", "saturating", "subnormal", "unit"] = "middle"
+    fp8_range: Literal["middle", "saturating", "subnormal", "unit", "unit-q", "unit-k", "unit-v"] = "middle"
     kv_scales: Literal["apart", "shared"] = "apart"
     computed_scales: Annotated[_Results, Axis(feature="computed-scales", tabulated=True)] = "none"
     group: Annotated[int, Meta(ge=0, le=WIDEST_HEAD), Axis(words="a head has several groups")] = 0
@@ -66,6 +66,10 @@ class Fp8Spec(Spec):
             axes |= _OF_GIVEN_SCALES
         if "kv" not in fp8 or _among("kv", computed):
             axes["kv_scales"] = "apart"
+        if (unit := axes["fp8_range"].partition("unit-")[2]) and (unit not in fp8 or unit in computed):
+            raise Impossible(f"{unit} is given no scale that could be 1")
+        if unit in ("k", "v") and axes["kv_scales"] == "shared":
+            axes["fp8_range"] = "unit"
         widths = {axes["v_dim"] if name == "v" and axes["v_dim"] else axes["head_dim"] for name in computed}
         if axes["group"] and any(width % axes["group"] for width in widths):
             raise Impossible(f"group {axes['group']} does not divide a head of {max(widths)} channels")

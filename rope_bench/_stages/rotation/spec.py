@@ -52,7 +52,17 @@ Scaling: TypeAlias = Literal[
     "none", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional", "axial", "per-axis", "factors"
 ]
 Data: TypeAlias = Literal["normal", "asymmetric", "tiny", "huge", "cancelling", "nonfinite"]
-Context: TypeAlias = Literal["plain", "no-grad", "inference", "autocast", "tf32", "busy-stream", "autograd"]
+Context: TypeAlias = Literal[
+    "plain",
+    "no-grad",
+    "inference",
+    "autocast",
+    "tf32",
+    "busy-stream",
+    "autograd",
+    "frozen-weights",
+    "one-gradient",
+]
 Calls: TypeAlias = Literal[
     "once",
     "longer",
@@ -61,6 +71,7 @@ Calls: TypeAlias = Literal[
     "other-positions",
     "other-dtype",
     "other-width",
+    "other-request",
     "overtaken",
     "inference",
     "decoding",

@@ -8,6 +8,7 @@ from rope_bench._stages.explanation import Explanation, probe
 from rope_bench._stages.observation import Observation, Probes, Remedy
 from rope_bench._stages.stage import Bounded
 from rope_bench._stages.store.oracle import FILLERS, Store
+from rope_bench._stages.store.spec import page_count
 
 _MOST_ROWS_MATCHED = 512
 
@@ -26,6 +27,7 @@ def _remedies(store: Store, seen: Observation | None) -> Iterator[Remedy]:
     yield Remedy("cache", "when a slot is -1", {"padding": "none"})
     yield Remedy("cache", f"when the cache's layout is {case.cache_layout}", {"cache_layout": "dense"})
     yield Remedy("cache", f"when v is {case.v_dim} wide and k is {case.head_dim}", {"v_dim": 0})
+    yield Remedy("cache", f"when the cache has {page_count(case):,} pages", {"spare_pages": 2})
     yield Remedy("cache", f"when pages hold {case.page} tokens, and not 16", {"page": 16})
     yield Remedy("cache", "on these slots, scattered from first to last", {"slot_order": "paged"})
 

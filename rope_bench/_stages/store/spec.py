@@ -22,6 +22,7 @@ VDim: TypeAlias = Annotated[
 Page: TypeAlias = Annotated[
     int, Meta(ge=1, le=2**20), Axis(words="pages do not hold 16 tokens", shared_with=_OF_CACHES)
 ]
+SparePages: TypeAlias = Annotated[int, Meta(ge=1, le=2**24), Axis(shared_with=_OF_CACHES)]
 CacheLayout: TypeAlias = Annotated[_Layout, Axis(tabulated=True, shared_with=_OF_CACHES)]
 
 
@@ -29,7 +30,7 @@ class StoreAxes(RotationAxes, frozen=True, kw_only=True):
     store: Annotated[Literal["none", "kv", "k"], TABULATED] = "none"
     v_dim: VDim = 0
     page: Page = 16
-    spare_pages: Annotated[int, Meta(ge=1, le=2**24)] = 2
+    spare_pages: SparePages = 2
     cache_layout: CacheLayout = "dense"
     slot_order: Literal["scattered", "paged"] = "scattered"
     padding: Literal["none", "store", "token"] = "none"
