@@ -70,7 +70,7 @@ def attention(
     attends=True,
     dtypes=["float16", "bfloat16"],
     partial=False,
-    assumes=["dense-tables"],
+    assumes=["dense-tables", "dense-positions"],
     when=lambda case: case.head_dim in (32, 64, 128) and not case.v_dim,
 )
 def attend(q, k, v, k_cache, v_cache, cache_seqlens, cos, sin, causal, softmax_scale):

@@ -59,10 +59,13 @@ class Constructor:
             del values["base"]  # it has moved
         return values
 
-    def built(self, arguments: Mapping[str, Any]) -> Any:
+    def built(self, arguments: Mapping[str, Any], is_second: bool = False) -> Any:
+        """A second instance gets the very objects that the first one got, as a model's layers do."""
         if self._config:
             arguments = {**arguments, "config": self._config.built(arguments["config"])}
         with refusing(self._kind):
+            if is_second:
+                self._kind(**self.named.theirs(arguments))
             return self._kind(**self.named.theirs(arguments))
 
 

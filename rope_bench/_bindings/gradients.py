@@ -37,7 +37,9 @@ class Graph:
         return any(node.name() != "CompiledFunctionBackward" or source.has_backward for node in written)
 
     def gradients(self, incoming: Sequence[torch.Tensor]) -> dict[str, torch.Tensor | None]:
-        used = [number for number in range(2) if incoming[number].numel()]
+        # The loss uses only the results that these leaves lead to, so the other may get no gradient.
+        reached = {name[0] for name in self.leaves}
+        used = [number for number, name in enumerate("qk") if name in reached and incoming[number].numel()]
         tracked = [number for number in used if self.results[number].requires_grad]
         found: dict[str, torch.Tensor | None] = dict.fromkeys(self.leaves)
         if tracked:

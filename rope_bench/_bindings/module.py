@@ -1,8 +1,9 @@
 """A module as a model uses it: built for its RoPE, perhaps cast, and then called."""
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import MethodType
 from typing import Any, Self
@@ -61,9 +62,10 @@ class _ModuleBackend(FunctionBackend):
     def _kept(self, call: Call, arguments: object, make: Callable[[], Any]) -> Any:
         q = call.job.q
         cast = q.dtype if call.job.case.arguments == "cast" else None
-        if (key := repr((arguments, cast))) not in self._instances:
+        default = q.dtype if call.job.case.arguments == "default-dtype" else torch.get_default_dtype()
+        if (key := repr((arguments, cast, default))) not in self._instances:
             # A model is built before any autocast begins.
-            with torch.autocast(q.device.type, enabled=False):
+            with torch.autocast(q.device.type, enabled=False), _default_dtype(default):
                 instance = self._instances[key] = make()
             if isinstance(instance, torch.nn.Module):
                 instance.to(q.device)
@@ -105,7 +107,8 @@ class ClassBackend(_ModuleBackend):
 
     def _built(self, call: Call) -> Any:
         arguments = self._constructor.arguments(call)
-        return self._kept(call, arguments, lambda: self._constructor.built(arguments))
+        is_second = call.job.case.calls == "same-config"
+        return self._kept(call, arguments, lambda: self._constructor.built(arguments, is_second))
 
 
 class InstanceBackend(_ModuleBackend):
@@ -124,6 +127,17 @@ class InstanceBackend(_ModuleBackend):
     def _copy(self) -> Any:
         with refusing(type(self._module)):
             return copy.deepcopy(self._module)
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """The loaders of transformers and vLLM build a model under its own."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def is_fixed_module(target: Callable[..., Any]) -> bool:

@@ -178,9 +178,10 @@ class Signature:
             "plain": True,
             "table-halves": "cos" in self.names and strided,
             "rewritten-tables": self._tables,
-            "sliced-positions": bool(self.names & {"positions", "offsets"}) and strided,
+            "sliced-positions": bool(self.names & {"positions", "offsets", "cache_seqlens"}) and strided,
             "rewritten-weights": True,
             "cast": self.setting.castable,
+            "default-dtype": bool(self.setting.built),
             **{kind: spelling in self.setting.form.spellings[1:] for kind, spelling in SPELLINGS.items()},
         }
         return tuple(kind for kind, taken in takes.items() if taken)

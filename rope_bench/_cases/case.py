@@ -34,11 +34,13 @@ ASSUMPTIONS = {
     "sliced-positions": "dense-positions",
     "rewritten-weights": "constant-weights",
     "cast": "never-cast",
+    "default-dtype": "never-cast",
     "old-config": "one-spelling",
     "mixed-config": "one-spelling",
 }
 SPELLINGS = {"old-config": "old", "mixed-config": "mixed"}  # of a config, beside the new one
-BY_A_MODEL = ("cast", *SPELLINGS)  # the `arguments` that only a module or a reader of configs can be given
+CASTS = ("cast", "default-dtype")  # the ways in which a module gets the dtype of its model
+BY_A_MODEL = (*CASTS, *SPELLINGS)  # the `arguments` that only a module or a reader of configs can be given
 # The axes that say which RoPE a case has, apart from its pairing and direction.
 ROPE_AXES = ("head_dim", "rotary_dim", "rotary_start", "base", "scaling", "scaling_parameters")
 CONSTANT_POSITIONS = "constant-positions"  # the assumption of a Backend that reads them only in `prepare`

@@ -73,7 +73,9 @@ def _as_written(name: str, anywhere: Axes, context: int) -> Iterator[Grid]:
     for words, axes in (("far positions", far), ("a prompt", far | prompt)):
         cast = axes | {"arguments": ("cast",)}
         yield Grid(f"{name}, {words} after a cast", cast, 2, each="dtype", only="modules")
-        calls = axes | {"calls": ("shorter", "other-positions")}
+        loaded = axes | {"arguments": ("default-dtype",)}
+        yield Grid(f"{name}, {words}, built in its dtype", loaded, 1, each="dtype", only="modules")
+        calls = axes | {"calls": ("shorter", "other-positions", "same-config")}
         yield Grid(f"{name}, {words} after other calls", calls, 2, each="calls", only="modules")
     # What instances share may hold the model's own frequencies by now, so the one that is judged has others.
     second = far | {

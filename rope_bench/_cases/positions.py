@@ -49,6 +49,9 @@ def sequence_lengths(case: Case) -> _Positions:
     """Ragged ones differ, and some are empty: the first, the last or one between, by the case's length."""
     if case.positions not in RAGGED:
         return np.full(case.batch, case.seq, dtype=np.int64)
+    if case.seq and case.seq % 9 == 0:
+        # The first has the mean length, as if all were equal.
+        return np.array([case.seq * share // 9 for share in (3, 1, 5)])
     cuts = [case.seq * share // 16 for share in (0, 1, 7, 7, 9, 16)]
     first, last = [] if case.seq % 3 else [0], [case.seq] if case.seq % 2 else []
     return np.diff([*first, *cuts, *last])

@@ -13,6 +13,7 @@ from rope_bench._bindings.source import Source
 from rope_bench._cases.case import (
     ASSUMPTIONS,
     AXES,
+    CASTS,
     CONSTANT_POSITIONS,
     FEATURES,
     GIVEN_FREQUENCIES,
@@ -99,7 +100,7 @@ class Subject:
         variants = self.profile._function.variants if self.profile._function else {}
         contract = replace(self.contract, frequencies=variants.get(case.omitted, self.profile).frequencies)
         # Tables in the case's dtype are what a cast asks for, and what a maker of tables is expected to give.
-        in_dtype = case.arguments == "cast" or self.returns_only_tables
+        in_dtype = case.arguments in CASTS or self.returns_only_tables
         return replace(contract, arithmetic="native") if in_dtype else contract
 
     def other_draw(self, case: Case) -> Draw:

@@ -145,7 +145,9 @@ def _reused(subject: Subject, operation: Operation, checksums: list[int], trial:
             symptoms = serving.on_a_stream()
             trial.uncaptured = serving.uncaptured
             return symptoms
-        wrong = what_is_wrong(outcome)
+        # A backward pass may free what it saved, and then refuse to run on the same graph again.
+        refuses = case.backward and subject.binding and outcome.error
+        wrong = "" if refuses else what_is_wrong(outcome)
     del outcome, serving
     return _repeated(subject, operation, checksums) or (
         {Symptom.STALE: f"is wrong when {how}: {wrong}"} if wrong else {}
@@ -224,6 +226,7 @@ def make_earlier_calls(subject: Subject, case: Case) -> list[tuple[Operation, di
         "other-dtype": [{"dtype": dtype} for dtype in ("bfloat16", "float16") if dtype != case.dtype],
         "other-width": [{"head_dim": 2 * case.head_dim, "rotary_dim": 2 * case.rotary_dim}],
         "other-request": [{}, {"seq": 1, "positions": "offset", "max_position": context_length(case) + 9}],
+        "same-config": [],
         "overtaken": [],
         "decoding": [{"seq": 19, "positions": "sequence"}],
         "inference": [

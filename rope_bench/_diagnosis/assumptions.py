@@ -10,6 +10,7 @@ from rope_bench._stages.explanation import Explanation, PassesWith
 _TRAITS = {
     "heads-first": "heads come before tokens in memory",
     "seq-first": "tokens come before batch rows in memory",
+    "seq-slice": "the tensor is a slice of longer sequences",
     "packed-qkv": "the tensor is a slice of a packed QKV buffer",
     "padded": "rows are padded",
     "strided": "the channel stride is 2",
@@ -22,7 +23,10 @@ _TRAITS = {
 }
 _BROKEN_WHEN: dict[str, tuple[Cause, str]] = {
     "dense-tables": ("layout", "cos and sin are the two halves of one cache"),
-    "dense-positions": ("layout", "the positions are a slice of a longer buffer"),
+    "dense-positions": (
+        "layout",
+        "the positions are a slice of a longer buffer, or a cache's lengths or block table are",
+    ),
     "constant-tables": ("state", "cos and sin are rewritten in place between two calls"),
     "constant-weights": ("state", "weights or scales are rewritten in place between two calls"),
     "constant-positions": ("state", "positions or slots change between two launches of one job"),
@@ -35,6 +39,7 @@ EARLIER_CALLS = {
     "other-dtype": "a call in another dtype",
     "other-width": "a call with another width",
     "other-request": "another request's prefill and decoding",
+    "same-config": "another instance was built from the same config object",
     "inference": "a first call under torch.inference_mode",
     "decoding": "the earlier steps of a decoding loop",
 }
@@ -88,6 +93,8 @@ def with_its_occasion(found: Explanation, case: Case, passes_with: PassesWith) -
     """Says so, if it takes a cast or a certain spelling of the config to show the mistake."""
     if case.arguments == "cast" and passes_with(arguments="plain"):
         return found.qualified("cast", before=f"once the module is cast with .to({case.dtype}), ")
+    if case.arguments == "default-dtype" and passes_with(arguments="plain"):
+        return found.qualified(case.arguments, before=f"built while torch's default dtype is {case.dtype}, ")
     if case.arguments in SPELLINGS and passes_with(arguments="plain"):
         return found.qualified(case.arguments, before=f"with {_SPELLED[SPELLINGS[case.arguments]]}, ")
     if case.arguments == "plain" and found.cause != "state" and passes_with(arguments="old-config"):

@@ -61,6 +61,9 @@ def laid_out(shape: tuple[int, int, int, int], layout: str) -> Placement:
     if layout == "seq-first":
         by_seq, by_batch, by_head, _ = dense_strides((seq, batch, heads, dim))
         return Placement(shape, (by_batch, by_seq, by_head, 1))
+    if layout == "seq-slice":
+        strides = dense_strides((batch, seq + 3, heads, dim))
+        return Placement(shape, strides, offset=2 * strides[1])
     if layout == "padded":
         return Placement(shape, dense_strides((batch, seq + 1, heads + 1, dim + 8)))
     if layout == "strided":

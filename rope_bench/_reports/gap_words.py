@@ -110,12 +110,19 @@ HAZARDS: list[Topic] = [
         | _all_as("lengths", "token tiles", "long sequences", "dispatch thresholds", "decoding batches")
         | _all_as("lengths", "empty batch", "empty sequence", "ragged batches with empty sequences")
         | _all_as("input values", "asymmetric data", "tiny, huge and cancelling values", "NaN and infinity")
-        | _all_as("strides", "tables that are halves of one cache", "output with other strides"),
+        | _all_as("strides", "tables that are halves of one cache", "output with other strides")
+        | _all_as("strides", "slices of longer sequences")
+        | _all_as("lengths", "ragged batches that start with their mean length"),
     ),
     (
         "state that is kept between {}",
         _all_as("calls", "call sequences", "decoding loop", "tables that are rewritten")
-        | _all_as("calls", "call sequences with offsets", "a prompt after another request")
+        | _all_as(
+            "calls",
+            "call sequences with offsets",
+            "a prompt after another request",
+            "a config that layers share",
+        )
         | _all_as("calls", "new positions in the same buffer", "a module's earlier calls")
         | _all_as("calls", "a longer input than any before", "a module's prefill, then decoding"),
     ),
@@ -128,7 +135,12 @@ HAZARDS: list[Topic] = [
     ),
     (
         "casting a module with {}",
-        _all_as(".to(dtype)", "a module that is cast", "a longer input after a cast"),
+        _all_as(
+            ".to(dtype)",
+            "a module that is cast",
+            "a longer input after a cast",
+            "a module that is built in 16 bits",
+        ),
     ),
     (
         "configs in {} spellings",
@@ -158,6 +170,7 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
             "autograd",
             "another forward pass before the backward pass",
             "q or k frozen",
+            "weights of 0",
             "weights that are frozen",
             "a norm's backward pass",
             "weights' gradients over many rows",
@@ -197,6 +210,7 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
         "the norm",
         [
             "weights that are rewritten",
+            "weights of 0",
             "weights that are frozen",
             "LayerNorm, biases, a later norm and float32 weights",
             "a norm's backward pass",
@@ -244,10 +258,10 @@ DECLARED = {
     "assumes dense-tables": "cos and sin tables that are not contiguous",
     "assumes constant-tables": "cos and sin tables that change between calls",
     "assumes constant-weights": "weights and scales that change between calls",
-    "assumes dense-positions": "position ids that are not contiguous",
+    "assumes dense-positions": "position ids, lengths and block tables that are not contiguous",
     "assumes one-spelling": "configs in other spellings",
     "assumes constant-positions": "positions that change between calls",
-    "assumes never-cast": "casting the module with .to(dtype)",
+    "assumes never-cast": "casting the module with .to(dtype), or building it in that dtype",
     'keys="cache"': "the k that it returns beside the cache",
     "backward=False": "the backward pass",
 }

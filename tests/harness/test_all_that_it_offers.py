@@ -11,6 +11,7 @@ from rope_bench._bindings.declaration import Declaration
 from rope_bench._bindings.function import named_in
 from rope_bench._bindings.variants import variants_of
 from rope_bench._cases.planning import plan
+from rope_bench._cases.positions import sequence_lengths
 from rope_bench._cases.suite import load_suite
 from rope_bench._checks.subject import open_subject
 from rope_bench._results.reading import read_run
@@ -210,6 +211,39 @@ def test_a_reentrant_checkpoint_has_its_gradient_judged(cli, kernels, sine, stat
     """
     ran = cli("verify", "-b", f"{kernels(source)}:rope", "--case", "backward=true")
     assert ran.status == status and ("direction" in ran.out) == bool(status), ran.out
+
+
+BOTH = """
+class Both(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, q, k, cos, sin):
+        ctx.set_materialize_grads(False)
+        ctx.tables = cos, -sin
+        return right(q, cos, sin), right(k, cos, sin)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        tables = ctx.tables
+        {}
+        return *(None if g is None else right(g, *tables) for g in gradients), None, None
+
+def rope(q, k, cos, sin):
+    return Both.apply(q, k, cos, sin)
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [("pass", 0), ("del ctx.tables", 0), ("if any(g is None for g in gradients): return (None,) * 4", 1)],
+)
+def test_a_backward_pass_may_free_its_tables_but_must_serve_one_result_alone(cli, kernels, line, status):
+    case = "k_heads=2 backward=true context=plain,one-gradient"
+    assert cli("verify", "-b", f"{kernels(BOTH.format(line))}:rope", "--case", case).status == status
+
+
+def test_a_ragged_batch_may_start_with_its_mean_length():
+    lengths = sequence_lengths(rope_bench.Case(batch=1, seq=36, positions="ragged"))
+    assert lengths.sum() == 36 and lengths[0] == lengths.mean() and len(set(lengths)) > 1
 
 
 def test_a_chain_that_has_no_gradient_does_not_offer_one(cli, kernels):

@@ -74,7 +74,7 @@ def test_standard_has_a_thousand_cases_and_every_choice():
     missing -= {"angles", True}  # a function's own form chooses `table_of` and `packed_v`
     missing -= {"ones", "even", "sparse"}  # for the diagnosis, and for `limits`
     # `same` is only a spelling; the rest belong to a CPU and to `precision`.
-    assert missing == {"same", "sparse-batch", "sparse-seq", "upper", *BY_A_MODEL}
+    assert missing == {"same", "sparse-batch", "sparse-seq", "upper", "same-config", *BY_A_MODEL}
 
 
 def test_coverage_holds_inside_a_narrow_backend():

@@ -260,6 +260,14 @@ def test_a_threshold_of_elements_is_not_taken_for_one_of_tokens():
     )
 
 
+def test_a_vast_cache_counts_as_a_vast_offset():
+    failing = [Case(layout="sparse-heads")] * 8 + [Case(k_heads=1, store="k", cache_layout="sparse")] * 8
+    passing = [Case(context=context) for context in ("plain", "no-grad", "inference")] * 9
+    assert (
+        condition(failing, passing, failing[0], lambda _: False) == "only when an offset passes 2^31 elements"
+    )
+
+
 def test_what_the_failures_share_by_accident_is_not_a_condition():
     failing = [Case(heads=3, conjugate=True, seq=seq) for seq in range(1, 30)]
     passing = [vary(case, heads=4, conjugate=False) for case in failing]

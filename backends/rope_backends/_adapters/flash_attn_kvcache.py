@@ -44,7 +44,7 @@ class FlashAttnKvCacheBackend:
                 "layout": ("contiguous", "packed-qkv", "heads-first", "padded"),
                 "cache_layout": ("dense", "heads-first", "k-then-v", "v-then-k", "padded"),
             },
-            assumes=("dense-tables",),
+            assumes=("dense-tables", "dense-positions"),
             library=f"{version} (the adapter is tested only against a mock)",
         )
 

@@ -84,8 +84,9 @@ class XformersBackend:
             seqstartq=job.constant("seqstartq", rows * case.seq),
             seqstartk=job.constant("seqstartk", rows * (cache.stride(0) // cache.stride(1))),
             seqlenk=job.cache_seqlens,
+            stride_seqlenk=job.cache_seqlens.stride(0),
             seqlenk_shift=case.seq,  # its lengths count the new tokens
-            **dict.fromkeys(("stride_seqstartq", "stride_seqstartk", "stride_seqlenk", "n_groups"), 1),
+            **dict.fromkeys(("stride_seqstartq", "stride_seqstartk", "n_groups"), 1),
             **dict.fromkeys(("stride_seqpos", "cache_padding_length"), 0),
             first_seqpos=None,
             seqpos=None,

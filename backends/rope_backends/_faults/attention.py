@@ -29,6 +29,7 @@ class Attention(Rotation):
         softmax_scale: float,
     ) -> Tensor:
         self.tables, self.causal = (cos, sin), causal
+        block_table = self.pages(block_table)
         own = self.lengths(cache_seqlens)[:, None] + torch.arange(q.shape[1], device=q.device)
         where = self.located(block_table.long(), own, k_cache.shape[1])
         k_cache[where], v_cache[where] = self.rotated(k, self.at(self.key_positions(own))), v
@@ -44,6 +45,9 @@ class Attention(Rotation):
     def at(self, positions: Tensor) -> Call:
         cos, sin = (table[positions.clamp(0, len(table) - 1)][:, :, None].float() for table in self.tables)
         return Call(cos, sin)
+
+    def pages(self, block_table: Tensor) -> Tensor:
+        return block_table
 
     def lengths(self, cache_seqlens: Tensor) -> Tensor:
         return cache_seqlens.long()
@@ -148,3 +152,8 @@ class MaskFromTheTopLeft(Attention):
 class KeyHeadsAlternate(Attention):
     def key_heads(self, heads: Tensor, count: int) -> Tensor:
         return heads % count
+
+
+class BlockTableTakenForDense(Attention):
+    def pages(self, block_table: Tensor) -> Tensor:
+        return block_table.as_strided(block_table.shape, (block_table.shape[1], 1))

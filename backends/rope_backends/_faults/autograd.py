@@ -104,3 +104,10 @@ class KeptUnderInferenceMode(FullWidth):
 class KeptOutsideInferenceMode(KeptUnderInferenceMode):
     def __init__(self) -> None:
         self.one = torch.ones(())
+
+
+class GradientsBatchRowsTakenForDense(FullWidth):
+    def backward(self, gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if len(gradient) and gradient[0].is_contiguous() and gradient.stride(0) < 2**30:
+            gradient = as_contiguous(gradient) if gradient.stride(0) > gradient[0].numel() else gradient
+        return super().backward(gradient, cos, sin)

@@ -115,3 +115,13 @@ class TablesKeptFromInference(Growing):
             angles = self.grown(sum(span))[start_pos:, None].to(x.device)
             self.kept[span] = Call(angles.cos(), angles.sin())
         return self.rotated(x, self.kept[span])
+
+
+class FrequenciesInTheDefaultDtype(Growing):
+    def keep(self, inv_freq: Tensor) -> None:
+        self.inv_freq = torch.tensor(inv_freq.tolist())
+
+
+class BaseTakenOutOfTheConfig(TablesFromAConfig):
+    def base(self, config: dict[str, Any], block: dict[str, Any]) -> float:
+        return float(block.pop("rope_theta", None) or config.get("rope_theta", 10000.0))

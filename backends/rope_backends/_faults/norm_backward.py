@@ -23,7 +23,8 @@ class _NormAndRotation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), kernel = ctx.saved_tensors, ctx.kernel
-        normed, turned = x.float() * ctx.reciprocal, kernel.turned_back(gradient.float(), ctx.call)
+        normed = kernel.recovered(x.float() * ctx.reciprocal, weight.float())
+        turned = kernel.turned_back(gradient.float(), ctx.call)
         of_x = ctx.reciprocal * kernel.projected(
             turned, kernel.applied(weight, ctx.needs_input_grad[1]), normed
         )
@@ -49,6 +50,9 @@ class NormBackward(Rotation):
 
     def inputs(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         return q, k
+
+    def recovered(self, normed: Tensor, weight: Tensor) -> Tensor:
+        return normed
 
     def applied(self, weight: Tensor, is_trained: bool) -> Tensor:
         return weight.float()
@@ -112,3 +116,8 @@ class FrozenWeightLeftOut(NormBackward):
 class KeysFrozenWithQueries(NormBackward):
     def inputs(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         return q, k if q.requires_grad else k.detach()
+
+
+class NormedInputFromTheOutput(NormBackward):
+    def recovered(self, normed: Tensor, weight: Tensor) -> Tensor:
+        return normed * weight / weight

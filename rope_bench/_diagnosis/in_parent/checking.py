@@ -7,6 +7,7 @@ from dataclasses import replace
 from rope_bench._cases.case import (
     ASSUMPTIONS,
     BY_A_MODEL,
+    CASTS,
     CONSTANT_POSITIONS,
     MIXED_LAYOUTS,
     Case,
@@ -27,7 +28,7 @@ DIAGNOSIS_PATIENCE = 3.0
 _RERUN_AFRESH = (1, 4, 32, 256)
 _LARGE_ELEMENTS = 2**25
 _ELEMENTS_PER_TIMEOUT = 2**26
-_STRIDED = ("expanded", "heads-first", "padded", "strided", *MIXED_LAYOUTS)
+_STRIDED = ("expanded", "heads-first", "padded", "seq-slice", "strided", *MIXED_LAYOUTS)
 
 
 def is_large(case: Case) -> bool:
@@ -127,7 +128,7 @@ def _assumed(worker: Worker, case: Case, failure: Result) -> Result | None:
 def _in_a_model(worker: Worker, case: Case, failure: Result) -> Result:
     """The probes say what a cast or a spelling does to it, as that takes many forms."""
     diagnosed = _diagnosed(worker, case, failure)
-    if case.arguments != "cast" or diagnosed.cause == "angle-precision":
+    if case.arguments not in CASTS or diagnosed.cause == "angle-precision":
         return diagnosed
     # Even a cast to float32 drops the sines of a complex table. If that one does no harm, it is rounding.
     wide = vary(case, dtype="float32")

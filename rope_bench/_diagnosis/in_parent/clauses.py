@@ -5,7 +5,7 @@ from operator import attrgetter, contains, eq, ge, le, ne
 from typing import Any, NamedTuple
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import AXES, FREEZING, Case, element_count
+from rope_bench._cases.case import AXES, FREEZING, Case, element_count, is_sparse
 from rope_bench._operands.layouts import place
 
 NAMED_AXES = [name for name, axis in AXES.items() if axis.choices and isinstance(axis.default, str)]
@@ -32,16 +32,16 @@ def _span(case: Case) -> int:
 
 _TRAITS = (
     Clause("the tensor is empty", lambda case: not element_count(case)),
-    Clause("an offset passes 2^31 elements", lambda case: _span(case) > 2**31),
+    Clause("an offset passes 2^31 elements", lambda case: is_sparse(case) or _span(case) > 2**31),
     Clause("part of the head rotates", lambda case: case.partial),
     Clause("the whole head rotates", lambda case: not case.partial),
     Clause("the span does not start at channel 0", lambda case: case.rotary_start > 0),
+    Clause("it runs backward", lambda case: case.backward),
     Clause("it works in place", lambda case: case.inplace),
     Clause("it works out of place", lambda case: not case.inplace),
     Clause("conjugate is true", lambda case: case.conjugate),
     Clause("grad is off", lambda case: case.context in ("no-grad", "inference")),
     Clause("some inputs are frozen", lambda case: case.context in FREEZING),
-    Clause("it runs backward", lambda case: case.backward),
     Clause("there are several position axes", lambda case: case.sections != "none"),
     Clause("there are two position axes", lambda case: scaling.axis_count(case) == 2),
     Clause("sections alternate", lambda case: case.sections.startswith("alternating")),

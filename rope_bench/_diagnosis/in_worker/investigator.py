@@ -38,7 +38,7 @@ _SEARCHED_ELEMENTS = 2**32  # over all the trials of one reduction, as a vast ca
 _GRAD_MODES = {"no-grad": "torch.no_grad", "inference": "torch.inference_mode", "autograd": "autograd"}
 _FROZEN = {
     "frozen-weights": "the weights, or q and k, are frozen",
-    "one-gradient": "only one input requires grad",
+    "one-gradient": "only one input requires grad, and only its result is used",
 }
 _FLAKY = "it gives different results when the same call is repeated"
 

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from rope_bench._cases.case import Case
 from rope_bench._devices.device import Device
+from rope_bench._operands.layouts import Placement
 from rope_bench._operands.memory import bits
 from rope_bench._operands.operand import Operand, Piece, Role, constant
 from rope_bench._results.records import Symptom
@@ -20,6 +21,13 @@ from rope_bench._stages.stage import Bounded, Contract, Draw, Evidence, Result, 
 from rope_bench._stages.store.oracle import held_in_place, place_caches
 
 _COMPARED_AT_ONCE = 2**26
+
+
+def _sliced(operand: Operand) -> Operand:
+    """A column or the first columns of a wider table. Zeros keep a kernel that strays inside the cache."""
+    shape = operand.placement.shape
+    strides = (3,) if len(shape) == 1 else (shape[1] + 5, 1)
+    return replace(operand, placement=Placement(shape, strides), among_zeros=True)
 
 
 class Append(Stage):
@@ -103,6 +111,8 @@ class Append(Stage):
         if case.paged:
             shape, table = (case.batch, capacity(case) // case.page), lambda: self.block_table.int()
             operands.append(constant("block_table", torch.int32, shape, table, None, "positions"))
+        if case.arguments == "sliced-positions":
+            operands = list(map(_sliced, operands))
         role, dtype = Role.BOTH if self.appends else Role.READ, getattr(torch, case.dtype)
         for name, (buffer, view) in place_caches(case, cache_pages(case), "kv").items():
             written = partial(

@@ -17,6 +17,8 @@ _Guesses = Iterator[tuple[torch.Tensor, str, str]]
 
 
 def explain_backward(norm: NormBackward, seen: Observation) -> Explanation | None:
+    if seen.case.weights == "some-zeros" and seen.passes_with(weights="random"):
+        return Explanation("norm", "zero-weight", "the norm's backward pass is wrong when a weight is 0")
     if seen.result.maker:
         name = seen.result.name.removesuffix("_grad")
         rest = f"{name} gets a wrong gradient, though {name[0]} gets the right one"

@@ -60,6 +60,8 @@ class Norm(Stage):
             shape = (heads, case.head_dim) if case.norm == "token" else (case.head_dim,)
             values = random.uniform(0.4, 1.9, shape) * random.choice([1, 1, 1, -1], shape)
             if kind == "weight":
+                if case.weights == "some-zeros":
+                    values[..., 1::7] = 0
                 values = (np.ones(shape) if case.weights == "ones" else values) - case.norm_offset
             given[f"{name}_{kind}"] = torch.from_numpy(values).to(dtype).to(self.device)
         return given

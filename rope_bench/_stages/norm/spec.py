@@ -19,7 +19,7 @@ _WeightDtype = Literal["same", "float32"]
 
 class NormAxes(RotationAxes, frozen=True, kw_only=True):
     norm: Annotated[Literal["none", "head", "token"], TABULATED] = "none"
-    weights: Annotated[Literal["random", "none", "ones"], Axis(plainest="ones")] = "random"
+    weights: Annotated[Literal["random", "none", "ones", "some-zeros"], Axis(plainest="ones")] = "random"
     norm_offset: _Offset = 0.0
     eps: Annotated[float, Meta(ge=1e-20, le=1), Axis(words="eps is not 1e-6")] = 1e-6
     head_sizes: Annotated[Literal["wide", "even"], Axis(plainest="even")] = "wide"
@@ -86,7 +86,7 @@ class NormSpec(Spec):
             "norm_place": (options.norm_place,),
             "weight_dtype": (options.weight_dtype if weighted or biased else "same",),
             "norm": (options.norm,),
-            "weights": ("random", "ones") if weighted else ("none",),
+            "weights": ("random", "ones", "some-zeros") if weighted else ("none",),
             "norm_offset": (options.norm_offset if weighted else 0.0,),
         }
 

@@ -29,6 +29,7 @@ Layout: TypeAlias = Literal[
     "q-heads-first",
     "k-heads-first",
     "seq-first",
+    "seq-slice",
 ]
 Source: TypeAlias = Literal[
     "table", "position-table", "batch-table", "angles", "one-row", "head-table", "full-table"
@@ -72,6 +73,7 @@ Calls: TypeAlias = Literal[
     "other-dtype",
     "other-width",
     "other-request",
+    "same-config",
     "overtaken",
     "inference",
     "decoding",
@@ -83,6 +85,7 @@ Arguments: TypeAlias = Literal[
     "sliced-positions",
     "rewritten-weights",
     "cast",
+    "default-dtype",
     "old-config",
     "mixed-config",
 ]
