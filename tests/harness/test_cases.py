@@ -83,7 +83,10 @@ def test_coverage_holds_inside_a_narrow_backend():
     layouts = ("contiguous", "heads-first", "packed-qkv", "padded", "strided", "misaligned")
     assert {(c.layout, c.backward) for c in cases} >= {(a, b) for a in layouts for b in (False, True)}
     assert {c.data for c in cases} == set(CHOICES["data"])
-    assert {c.calls for c in cases} == set(CHOICES["calls"]) - {"decoding"}  # which needs positions
+    assert {c.calls for c in cases} == set(CHOICES["calls"]) - {
+        "decoding",
+        "same-config",
+    }  # no positions, no config
     assert {c.heads for c in cases} >= {1, 2, 3, 4, 5, 7, 8, 9, 12, 16, 17, 28, 32, 33, 40, 65, 129}
 
 

@@ -240,7 +240,7 @@ def test_a_grid_that_a_backend_narrows_to_one_case_keeps_it():
 
 
 def test_each_value_gets_a_sample_of_its_own():
-    [grid] = [g for g in load_suite("standard").grids if g.each == "scaling" and "arguments" not in g.axes]
+    [grid] = [g for g in load_suite("standard").grids if g.each == "scaling" and not g.only]
     cases = [planned.case for planned in plan([grid], Scope("cpu", {}, True, lambda _: None))]
     assert [case.scaling + case.scaling_parameters for case in cases] == list(grid.axes["scaling"])
 
