@@ -27,6 +27,7 @@ from rope_bench._timing.sets import BufferSets
 
 LAYERS, CONTEXT, HEAD_DIM = 32, 64, 128
 GRAPHS, ROUNDS = 6, 3  # each capture of the same work has a time of its own
+PLACEMENTS = 4  # of the tables and positions, whose addresses would otherwise decide between close kernels
 CLOSE_US, CLOSE_SHARE, APART = 0.4, 0.15, 1.08
 Step = tuple[torch.Tensor, Callable[[], object]]  # where a layer's projection goes, and its RoPE kernel
 
@@ -85,7 +86,7 @@ def _us(graph: torch.cuda.CUDAGraph) -> float:
 def steps_of(subject: Subject, case: rope_bench.Case) -> list[Step]:
     width = (case.heads + 2 * case.k_heads) * case.head_dim
     sets = BufferSets(subject, Operation(case, subject.device, on_device=True), LAYERS)
-    launches = [layer.launch for layer in sets.prepared(fresh=True)]
+    launches = [layer.launch for part in sets.prepared(fresh=True, models=PLACEMENTS) for layer in part]
     projections = [inputs["q"].as_strided((case.batch, width), (width, 1)) for inputs in sets.inputs()]
     return list(zip(projections, launches, strict=True))
 

@@ -62,6 +62,10 @@ class Session:
             self.launch = partial(_under, mode, launch) if mode else launch
         return self.launch
 
+    def prepare_anew(self) -> Launch:
+        self.launch = None
+        return self.prepare()
+
     def changing(self) -> list[torch.Tensor]:
         """The tensors that get new contents from one launch to the next."""
         return self.rig.changing(self.subject.other_draw(self.case))

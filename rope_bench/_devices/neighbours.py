@@ -8,7 +8,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rope_bench._devices.runtime import Launch, Layer
 
-_TOKENS, _WIDTH, _SMALL_WIDTH = 16, 4096, 1024
+_WIDTH, _SMALL_WIDTH = 4096, 1024
+# With few tokens a product waits for memory, and so for the launch's results to be written back. From about
+# 256 on it waits for arithmetic, and more would only add noise.
+_FEWEST_TOKENS, _MOST_TOKENS = 16, 256
 _ROWS_AT_ONCE = 128  # of the weights; cuBLAS has its usual kernels for a multiple of it
 _POOLED_CACHES, _MOST_CACHES_A_LAYER = 4, 2  # a layer with more weights has nothing left to push out
 _QUERIES, _KEYS = (1, 8, 4, 128), (1, 8, 64, 128)
@@ -24,9 +27,9 @@ class Neighbours:
     def __init__(self, device: torch.device, cache_bytes: int, empty: Launch) -> None:
         self._device, self._cache_bytes, self._empty = device, cache_bytes, empty
         self._pool = self._filled(_POOLED_CACHES * cache_bytes // (2 * _WIDTH) + _ROWS_AT_ONCE, _WIDTH)
-        self._inputs = self._filled(_TOKENS * _WIDTH)
-        self._products = self._filled(_TOKENS * max(len(self._pool), _SMALL_WIDTH))
-        self._project = self._product(self._filled(_SMALL_WIDTH, _SMALL_WIDTH))
+        self._inputs = self._filled(_MOST_TOKENS * _WIDTH)
+        self._products = self._filled(_MOST_TOKENS * max(len(self._pool), _SMALL_WIDTH))
+        self._project = self._product(self._filled(_SMALL_WIDTH, _SMALL_WIDTH), _FEWEST_TOKENS)
         self._queries, self._keys = self._filled(*_QUERIES), self._filled(*_KEYS)
         # Neither library can set itself up inside a graph.
         self._project()
@@ -38,7 +41,8 @@ class Neighbours:
         for layer, weights in zip(layers, self._weights(layers), strict=False):
             launch = [layer.launch] if launches else []
             if layer.produce:
-                steps += [self._product(weights), layer.produce, self._project, *launch, self._attend]
+                read = self._product(weights, min(max(layer.tokens, _FEWEST_TOKENS), _MOST_TOKENS))
+                steps += [read, layer.produce, self._project, *launch, self._attend]
             else:  # a cold launch would evict its neighbours' data, and be charged for that
                 steps += [*launch, self._empty]
         return steps
@@ -50,12 +54,12 @@ class Neighbours:
         rows = _ROWS_AT_ONCE * max(1, size // self._pool[:_ROWS_AT_ONCE].nbytes)
         return itertools.cycle(part for part in self._pool.split(rows) if len(part) == rows)
 
-    def _product(self, weights: torch.Tensor) -> Launch:
+    def _product(self, weights: torch.Tensor, tokens: int) -> Launch:
         rows, width = weights.shape
-        x, product = self._inputs[: _TOKENS * width], self._products[: _TOKENS * rows]
+        x, product = self._inputs[: tokens * width], self._products[: tokens * rows]
 
         def multiply() -> None:
-            torch.mm(x.view(_TOKENS, width), weights.T, out=product.view(_TOKENS, rows))
+            torch.mm(x.view(tokens, width), weights.T, out=product.view(tokens, rows))
 
         return multiply
 

@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     launch: Launch
     produce: Launch | None = None  # leaves its inputs in the cache, as the kernel that makes them would
     weight_bytes: int = 0  # what the layer's other kernels read
+    tokens: int = 0  # that they multiply those weights with
 
 
 class Runtime:

@@ -20,6 +20,8 @@ _FEWEST_CACHES, _LEAD_IN_CACHES = 4, 2
 # Where a buffer lies in a GPU's memory moves a kernel's time by a percent or so, so a sample spans many.
 _MEMORY_SHARE = 1 / 48
 _MOST_LAYERS = 32
+# Where the position and its table row lie moves a time by up to 0.3 µs, so a sample has several of each.
+_MODELS, _FEWEST_LAYERS = 4, 8
 _MOST_TABLE_BYTES = 2**30
 _MOST_STAGE_ELEMENTS = {
     "cpu": 2**26,
@@ -58,24 +60,24 @@ class Bench:
         # A workload that is larger than the cache pushes its own inputs out.
         self._fresh = fresh = cache == "model" and size <= self._runtime.cache_bytes
         self._lead_in, count = self._set_counts(max(size, 1))
+        models = self._model_count(count - self._lead_in)
         # The copy comes first, so that a fault in the timer itself is not blamed on the kernel.
         self._copy = self._floor = None
         if all(spec.like_a_copy for spec in stages_of(case)):
             ways = zip(*(self._copies(size // 2) for _ in range(count)), strict=True)
-            self._copy = _Fastest(self._stopwatch(self._self_fed(way))[1] for way in ways)
+            self._copy = _Fastest(self._stopwatch([self._self_fed(way)])[1] for way in ways)
         if self._runtime.kind == "gpu" and size <= _FLOOR_BYTES:
             least = self._runtime.least_launches()
-            self._floor = _Fastest(self._stopwatch(self._self_fed([way] * count))[1] for way in least)
-        self._sets = BufferSets(subject, operation, count)
+            self._floor = _Fastest(self._stopwatch([self._self_fed([way] * count)])[1] for way in least)
+        depth = self._lead_in + (count - self._lead_in) // models
+        self._sets = BufferSets(subject, operation, models * depth)
         with self._kernel_code():
-            timer, self._kernel = self._stopwatch(self._sets.prepared(fresh))
+            timer, self._kernel = self._stopwatch(self._sets.prepared(fresh, models))
         self._sets.replayed = timer == GRAPH_TIMER
         self.setup = TimingSetup(timer, size, self._ceiling())
 
     def sample(self) -> Sample:
-        self._sets.refill()
-        with self._kernel_code():
-            kernel_us = self._kernel()
+        kernel_us = self._kernel_us()
         self._sets.spot_check()
         with self._kernel_code():
             host_us = kernel_us if self.setup.timer == HOST_TIMER else self._host_us()
@@ -87,10 +89,14 @@ class Bench:
         """One more sample, with a whole set judged."""
         if replaced := self._subject.device.replaced_timer():
             raise WrongWhileTimed(f"it replaces {replaced}")
+        self._kernel_us()
+        self._sets.check_whole()
+
+    def _kernel_us(self) -> float:
         self._sets.refill()
         with self._kernel_code():
-            self._kernel()
-        self._sets.check_whole()
+            self._sets.run_forward_passes()
+            return self._kernel()
 
     @contextlib.contextmanager
     def _kernel_code(self) -> Iterator[None]:
@@ -111,12 +117,20 @@ class Bench:
         count = min(math.ceil(total / size), _MOST_LAYERS, max(room, 1))
         if self._fresh:
             return 1, count + 1  # the first brings in the kernel's code, and what the layers share
-        tables = [operand for operand in self._operation.operands.values() if operand.follows == "tables"]
-        table_bytes = sum(table.size * table.dtype.itemsize for table in tables if table.needed)
-        count = max(1, min(count, _MOST_TABLE_BYTES // (table_bytes + 1)))
+        count = min(count, self._most_tables())
         if not on_gpu:
             return 0, count
         return min(math.ceil(_LEAD_IN_CACHES * cache / size), count // 2), count
+
+    def _model_count(self, layers: int) -> int:
+        if not self._fresh or self._runtime.kind != "gpu":
+            return 1
+        return max(1, min(_MODELS, layers // _FEWEST_LAYERS, self._most_tables()))
+
+    def _most_tables(self) -> int:
+        tables = [operand for operand in self._operation.operands.values() if operand.follows == "tables"]
+        table_bytes = sum(table.size * table.dtype.itemsize for table in tables if table.needed)
+        return max(1, _MOST_TABLE_BYTES // (table_bytes + 1))
 
     def _self_fed(self, launches: Sequence[Launch]) -> list[Layer]:
         """A launch of our own can be its own producer."""
@@ -133,21 +147,25 @@ class Bench:
         # A CPU reads each line that a copy writes, so it moves three bytes for two. In place it moves two.
         return 1.5 if self._operation.case.inplace and self._runtime.kind == "cpu" else 1.0
 
-    def _stopwatch(self, layers: Sequence[Layer]) -> tuple[str, Callable[[], float]]:
+    def _stopwatch(self, models: Sequence[Sequence[Layer]]) -> tuple[str, Callable[[], float]]:
         """The timer's name, and a function that runs each layer once and gives microseconds a launch."""
-        run_all(steps_of(layers))  # compiling is never timed
-        layers = [layer._replace(weight_bytes=_weight_bytes(self._operation.case)) for layer in layers]
-        lead_in, timed = layers[: self._lead_in], layers[self._lead_in :]
-        timer, run = self._runtime.layer_stopwatch(timed, lead_in)
-        return timer, lambda: max(run() * 1e6 / len(timed), _SHORTEST_US)
+        case, watches = self._operation.case, []
+        # Compiling is never timed. All run before any is captured: what a kernel keeps for its latest table
+        # alone is then made again in each model's lead-in, and not freed under an earlier model's graph.
+        run_all([step for own in models for step in steps_of(own)])
+        for own in models:
+            layers = [x._replace(weight_bytes=_weight_bytes(case), tokens=case.batch * case.seq) for x in own]
+            watches.append(self._runtime.layer_stopwatch(layers[self._lead_in :], layers[: self._lead_in]))
+        timed = sum(len(own) - self._lead_in for own in models)
+        return watches[0][0], lambda: max(sum(run() for _, run in watches) * 1e6 / timed, _SHORTEST_US)
 
     def _host_us(self) -> float:
         """The time that the caller is held for, with the device's queue never full."""
-        launch = self._sets.bare_launch()
-        launch()
-        start = perf_counter()
+        self._sets.bare_launch()()
+        seconds = 0.0
         for _ in range(_HOST_CALLS):
+            launch, start = self._sets.bare_launch(), perf_counter()
             launch()
-        seconds = perf_counter() - start
+            seconds += perf_counter() - start
         self._runtime.finish([])
         return seconds * 1e6 / _HOST_CALLS

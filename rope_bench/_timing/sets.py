@@ -42,16 +42,32 @@ class BufferSets:
         results = (result for result in operation.results.values() if result.repeatable or not result.maker)
         self._spots = [piece for result in results for piece in result.pieces(room)]
         self.replayed: bool | None = None  # whether the launches run from a graph, once that is known
+        self._runs_once = False
 
-    def prepared(self, fresh: bool) -> list[Layer]:
-        """With `fresh`, as in a model: the sets share tables, positions and slots, and have a producer."""
-        launches: list[Launch] = []
-        for session in self._sessions:
-            if fresh and launches:
-                session.rig.memory.borrow(self._sessions[0].rig.memory)
+    def prepared(self, fresh: bool, models: int = 1) -> list[list[Layer]]:
+        """Each model's layers. With `fresh`, they share tables, positions and slots, and have a producer."""
+        self._runs_once = self._refuses_a_second_run()
+        depth, launches = len(self._sessions) // models, list[Launch]()
+        for number, session in enumerate(self._sessions):
+            if fresh and number % depth:
+                session.rig.memory.borrow(self._sessions[number - number % depth].rig.memory)
             launches.append(self._recording(session))
         producers = (self._producer(inputs) if fresh else None for inputs in self.inputs())
-        return list(map(Layer, launches, producers))
+        layers = list(map(Layer, launches, producers))
+        return [layers[first : first + depth] for first in range(0, len(layers), depth)]
+
+    def _refuses_a_second_run(self) -> bool:
+        """A backward pass may free what it saved. Each launch then needs a forward pass of its own."""
+        if not (self._operation.case.backward and self._subject.binding):
+            return False
+        launch = self._sessions[0].prepare_anew()
+        launch()
+        try:
+            launch()
+        except Exception:
+            self._sessions[0].prepare_anew()
+            return True
+        return False
 
     def inputs(self) -> Iterator[dict[str, torch.Tensor]]:
         """Each set's q, k and v. Where a kernel has asked for copies to overwrite, those."""
@@ -72,19 +88,21 @@ class BufferSets:
         return produce
 
     def bare_launch(self) -> Launch:
-        return self._sessions[0].prepare()
+        """For one call."""
+        return self._sessions[0].prepare_anew() if self._runs_once else self._sessions[0].prepare()
 
     def words_for(self, error: BaseException) -> str:
         return self._sessions[0].symptom_of(error, len(self._sessions))[1]
 
     def _recording(self, session: Session) -> Launch:
-        launch, changing = session.prepare(), session.changing()
+        session.prepare()
+        changing = session.changing()
 
         def record() -> None:
             if self.replayed is None:
                 # A kernel that caches by its inputs' versions must do all of its work in the graph.
                 increment_version(changing)
-            results = launch()
+            results = session.prepare()()
             # A list of the kernel's own kind could put its work off until it is read.
             session.results = tuple(results) if isinstance(results, tuple | list) else results
 
@@ -98,6 +116,10 @@ class BufferSets:
         if not self.replayed:
             for session in self._sessions:
                 session.results = None
+
+    def run_forward_passes(self) -> None:
+        for session in self._sessions if self._runs_once else ():
+            session.prepare_anew()
 
     def spot_check(self) -> None:
         """One place, chosen now, in every set. The last, which may be unfinished, is read first."""

@@ -117,6 +117,47 @@ def test_a_kernel_that_waits_for_the_device_is_timed_by_events(tmp_path):
     assert rows.timer.tolist() == ["cuda-graph"] * 2 + ["cuda-events"] * 4
 
 
+@pytest.mark.parametrize("cache", ["model", "cold"])
+def test_a_backward_pass_that_frees_what_it_saved_is_timed_by_events(cache, tmp_path):
+    (tmp_path / "once.py").write_text(
+        "import torch\n"
+        "def turn(x, cos, sin):\n"
+        "    c, s, (u, v) = cos[:, None], sin[:, None], x.chunk(2, dim=-1)\n"
+        "    return torch.cat([u * c - v * s, u * s + v * c], dim=-1)\n"
+        "class Once(torch.autograd.Function):\n"
+        "    @staticmethod\n"
+        "    def forward(ctx, x, cos, sin):\n"
+        "        ctx.tables = [(cos, -sin)]\n"
+        "        return turn(x, cos, sin)\n"
+        "    @staticmethod\n"
+        "    def backward(ctx, gradient):\n"
+        "        return turn(gradient, *ctx.tables.pop()), None, None\n"
+        "def rope(x, cos, sin):\n"
+        "    return Once.apply(x, cos, sin)\n"
+    )
+    (tmp_path / "suite.toml").write_text("[[grid]]\nseq = 1024\nbackward = true\n")
+    kernel = f"{tmp_path}/once.py:rope"
+    assert_all_pass(rows := rope_bench.perf(kernel, suite=tmp_path / "suite.toml", cache=cache, seconds=0.05))
+    assert rows.timer.tolist() == ["cuda-events"]
+
+
+def test_a_kernel_that_keeps_only_its_latest_table_is_timed_from_a_graph(tmp_path):
+    (tmp_path / "latest.py").write_text(
+        "import functools, rope_bench, torch\n"
+        "@functools.lru_cache(1)\n"
+        "def packed(cos, sin):\n"
+        "    return torch.stack([cos, sin])[:, :, None]\n"
+        "@rope_bench.kernel(assumes=['constant-tables'])\n"
+        "def rope(x, cos, sin):\n"
+        "    (c, s), (u, v) = packed(cos, sin), x.chunk(2, dim=-1)\n"
+        "    return torch.cat([u * c - v * s, u * s + v * c], dim=-1)\n"
+    )
+    (tmp_path / "suite.toml").write_text("[[grid]]\nseq = 16\n")
+    rows = rope_bench.perf(f"{tmp_path}/latest.py:rope", suite=tmp_path / "suite.toml", seconds=0.05)
+    assert_all_pass(rows)
+    assert rows.timer.tolist() == ["cuda-graph"]
+
+
 def test_a_sticky_error_without_isolation_is_a_crash_and_no_traceback(command, tmp_path):
     (tmp_path / "sticky.py").write_text(
         "import torch\ndef rope(x, cos, sin):\n    torch._assert_async(torch.tensor(False, device='cuda'))\n"

@@ -1,6 +1,7 @@
 """What `perf` counts and concludes. How fast anything is belongs to the benchmarks."""
 
 import inspect
+import itertools
 import math
 import random
 import weakref
@@ -177,6 +178,16 @@ def test_in_a_graph_a_launch_never_follows_itself_and_is_charged_what_it_adds(ca
     assert any("produce" in graph for graph in subject.runtime.graphs) == (cache == "model")
 
 
+def test_a_gpus_sample_has_tables_at_several_addresses_and_times_each_layer_alike():
+    subject = open_subject(TorchBackend(), "cpu", None, None)
+    subject.runtime = Graphs()
+    bench = Bench(subject, resolve({"source": "position-table", "positions": "scattered"}), "model")
+    assert bench.sample().kernel_us == pytest.approx(5)
+    jobs = [Job(session.rig) for session in bench._sets._sessions]
+    places = [(job.cos.data_ptr(), job.positions.data_ptr()) for job in jobs]
+    assert [len(list(same)) for _, same in itertools.groupby(places)] == [9] * 4
+
+
 def sets_of(backend, cache, **axes):
     case = resolve({"source": "position-table", "positions": "scattered", "max_position": 99, **axes})
     subject = open_subject(backend, "cpu", None, None)
@@ -260,6 +271,15 @@ def test_a_torch_function_is_timed_although_its_file_holds_a_triton_kernel(cli, 
     cli("perf", *backends, "--case", "seq=4", "--device", "cpu", "--seconds", 0.01, "--out", "run.jsonl")
     rows = rope_bench.load_results("run.jsonl")
     assert (rows.status.tolist(), rows.interpreted.tolist()) == (["pass", "unsupported"], [False, True])
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(1, 16), (64, 64), (2048, 256)])
+def test_a_layers_weights_meet_its_own_tokens(tokens, rows, monkeypatch):
+    neighbours, log = Neighbours(torch.device("cpu"), 2**20, empty=lambda: None), []
+    monkeypatch.setattr(torch, "mm", lambda x, weights, out: log.append(len(x)))
+    for step in neighbours.around([Layer(list, list, tokens=tokens)], launches=True):
+        step()
+    assert log == [rows, 16]
 
 
 @pytest.mark.parametrize(("asked", "read"), [(0, 1), (3, 3), (100, 4)])
