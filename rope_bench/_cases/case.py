@@ -24,7 +24,7 @@ MIXED_LAYOUTS = {
     "k-heads-first": ("contiguous", "heads-first"),
 }
 FREEZING = ("frozen-weights", "one-gradient")  # the contexts in which only some inputs require grad
-PROMPTS = ("image", "left-padded", "tree")
+PROMPTS = ("image", "left-padded", "tree", "repeat")
 RAGGED = ("ragged", "ragged-offset")
 COUNTED = ("sequence", "packed", "image", "left-padded", "ragged")  # the positions that stay below seq
 # For each kind of `arguments`, the assumption of a kernel that fails only with it.

@@ -100,6 +100,11 @@ def _one_axis(case: Case, largest: int, random: np.random.RandomState) -> _Posit
             for token in range(1, case.seq):
                 depth[:, token] = depth[np.arange(case.batch), random.randint(0, token, case.batch)] + 1
             return _ladder(case.batch, largest - case.seq + 1, random)[:, None] + depth
+        case "repeat":
+            # Both ends and the order are those of an offset, but one inner token stands still.
+            still = random.randint(max(1, case.seq // 2), max(2, case.seq - 1), (case.batch, 1))
+            steps: _Positions = index - (index == still)
+            return _ladder(case.batch, largest - case.seq + 1, random)[:, None] + steps
         case "scattered":
             flat = _ladder(tokens, largest, random)
         case "negative":

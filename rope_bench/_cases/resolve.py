@@ -209,7 +209,7 @@ def _fit_positions(axes: dict[str, Any]) -> None:
     largest = axes["max_position"] or _DEFAULT_MAX_POSITION
     if kind in (*PROMPTS, *RAGGED) and axes["scaling"] in BY_LENGTH:
         raise Impossible(f"{kind} positions have no fixed length, on which {axes['scaling']} scaling depends")
-    if kind in ("offset", "tree", "ragged-offset"):
+    if kind in ("offset", "tree", "repeat", "ragged-offset"):
         largest = max(largest, axes["seq"] - 1 + axes["batch"])
     axes["max_position"] = 0 if kind in COUNTED else largest
     if axes["source"] == "position-table" and (kind == "negative" or axes["max_position"] > _LARGEST_TABLE):

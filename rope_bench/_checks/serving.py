@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 
-from rope_bench._cases.case import element_count
+from rope_bench._cases.case import Case, element_count
 from rope_bench._cases.resolve import vary
 from rope_bench._checks.capacity import has_room_twice
 from rope_bench._checks.outcome import Outcome, collected
-from rope_bench._checks.session import Session
+from rope_bench._checks.session import Session, launch_once
 from rope_bench._checks.subject import Subject
 from rope_bench._devices.device import Uncaptured
 from rope_bench._devices.runtime import run_all
@@ -40,24 +41,37 @@ def never_served(subject: Subject) -> Iterator[tuple[str, str]]:
         yield "needs a newer GPU", _STREAM_USES[-1]
 
 
-def wrong_while_decoding(subject: Subject, operation: Operation) -> str:
-    """Words for the first wrong step of a decoding loop, which ends just before the case's positions."""
+class WrongStep(NamedTuple):
+    back: int  # how many steps before the case's own positions
+    words: str
+
+
+def wrong_while_decoding(subject: Subject, operation: Operation) -> WrongStep | None:
+    """The first wrong step of a decoding loop, which ends just before the case's positions."""
     # The long loop costs many cases' time, so only one sequence's single tokens get it.
     periods = subject.scope.constants if operation.case.batch * operation.case.seq == 1 else ()
     steps = max([DECODING_STEPS, *(n + 2 for n in periods if n <= _LONGEST_PERIOD)])
     if subject.profile.interpreted:
         steps = _INTERPRETED_STEPS
-    draws = [Draw(data=back, slots=back, steps_back=back) for back in range(steps, 0, -1)]
-    with Session(subject, operation.redrawn(draws[0]), Guarding()) as session:
-        for number, draw in enumerate(draws, 1):
-            session.refill(step := operation.redrawn(draw))
+    with Session(subject, _step_of(operation, steps), Guarding()) as session:
+        for number, back in enumerate(range(steps, 0, -1), 1):
+            session.refill(step := _step_of(operation, back))
             if subject.has_scalar_positions:
                 session.launch = None  # it is prepared again, with the step's own
             if wrong := session.run().what_is_wrong(step, subject.contract_for(step.case)):
-                return (
-                    f"is wrong at step {number} of a decoding loop, in which the positions advance: {wrong}"
-                )
-    return ""
+                where = f"at step {number} of a decoding loop, in which the positions advance"
+                return WrongStep(back, f"is wrong {where}: {wrong}")
+    return None
+
+
+def step_is_wrong_alone(subject: Subject, case: Case, back: int) -> bool:
+    step = _step_of(Operation(case, subject.device), back)
+    subject.begin([case])
+    return bool(launch_once(subject, step, Guarding()).what_is_wrong(step, subject.contract_for(case)))
+
+
+def _step_of(operation: Operation, back: int) -> Operation:
+    return operation.redrawn(Draw(data=back, slots=back, steps_back=back))
 
 
 class Serving:

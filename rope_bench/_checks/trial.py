@@ -47,6 +47,7 @@ class Trial:
     raised: str = ""  # the type and the place of its exception
     uncaptured: bool = False  # it could not be captured in a graph
     configs: dict[int, str] = field(default_factory=dict)  # of its autotuners, by number
+    wrong_step: int = 0  # of a decoding loop, counted back from its end
     tuning: int = 0  # the one under which it failed, if it passes under the one that it takes by itself
 
 
@@ -77,7 +78,7 @@ def _as_tuned(subject: Subject, case: Case, repeat: bool) -> Trial:
     before = [earlier.checksums(outputs) for earlier, outputs in held]
     operation = Operation(case, subject.device)
     # The loop comes first, so that whatever the kernel keeps has to grow with the positions.
-    in_the_loop = wrong_while_decoding(subject, operation) if case.calls == "decoding" else ""
+    in_the_loop = wrong_while_decoding(subject, operation) if case.calls == "decoding" else None
     outcome = launch_once(subject, operation, Guarding())
     configs = outcome.configs
     if outcome.symptom == Symptom.NOTHING and (changed := _changed_input(outcome.rig)):
@@ -93,7 +94,7 @@ def _as_tuned(subject: Subject, case: Case, repeat: bool) -> Trial:
     trial.configs = configs
     del outcome
     if in_the_loop and not trial.symptoms:
-        trial.symptoms[Symptom.STALE] = in_the_loop
+        trial.wrong_step, trial.symptoms[Symptom.STALE] = in_the_loop
     if repeat and not trial.symptoms:
         reuse = partial(_reused, subject, operation, checksums, trial)
         trial.symptoms = reuse()

@@ -48,6 +48,7 @@ class Result:
     interpreted: bool = False
     uncaptured: bool = False  # it passed, but could not be captured in a graph
     unseen_lines: frozenset[int] | None = None  # of its own file, in this worker so far
+    wrong_step: int = 0  # of a decoding loop, counted back from its end
     no_room: bool = False  # it is unsupported as the device's memory ran out
     columns: dict[str, Any] = field(default_factory=dict)
 

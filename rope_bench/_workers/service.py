@@ -28,7 +28,7 @@ from rope_bench._cases.selection import Selection
 from rope_bench._checks.capacity import refuse_if_too_large
 from rope_bench._checks.discovery import as_discovered, discovered
 from rope_bench._checks.outcome import described
-from rope_bench._checks.serving import never_served
+from rope_bench._checks.serving import never_served, step_is_wrong_alone
 from rope_bench._checks.subject import USUAL_THREADS, Subject, open_subject
 from rope_bench._checks.trial import allclose_rejects, run_trial
 from rope_bench._devices.blame import EXHAUSTED, KernelRaised, kernel_code
@@ -157,7 +157,7 @@ class Service:
             reason = f"needs more memory: {'. '.join(str(error).split('. ')[:2])}"
             return Result("unsupported", reason, no_room=True)
         result = Result("pass", "; ".join(trial.symptoms.values()), interpreted=launch_count() > launches)
-        result.uncaptured = trial.uncaptured
+        result.uncaptured, result.wrong_step = trial.uncaptured, trial.wrong_step
         if trial.symptoms:
             result.symptom = next(iter(trial.symptoms))
             result.status = "error" if result.symptom in EXCEPTIONS else "fail"
@@ -181,6 +181,9 @@ class Service:
 
     def passes_with_constant_positions(self, case: Case) -> bool:
         return redeclaring.passes_with_constant_positions(self._subject, case)
+
+    def step_is_wrong_alone(self, case: Case, back: int) -> bool:
+        return step_is_wrong_alone(self._subject, case, back)
 
     def allclose_rejects(self, case: Case) -> bool:
         return allclose_rejects(self._subject, case)

@@ -57,6 +57,39 @@ def test_state_fails_and_its_twin_passes(cli, fault, twin, case, words):
     assert outcome(cli, "verify", f"fault:{twin}", case)[0].status == 0
 
 
+@pytest.mark.parametrize(
+    ("mistake", "cause"), [("at[0] == 30", "unknown"), ("at[0] == 30 and len(calls) > 1", "state")]
+)
+def test_a_wrong_step_of_a_loop_is_state_only_if_it_needs_the_earlier_ones(cli, kernels, mistake, cause):
+    path = kernels(f"""
+        calls = []
+        def rope(x, cos, sin, positions):
+            calls.append(at := positions[0])
+            return right(x, cos[at], -sin[at] if {mistake} else sin[at])
+    """)
+    loop = "calls=decoding batch=1 seq=1 source=position-table positions=offset max_position=40"
+    ran, rows = outcome(cli, "verify", f"{path}:rope", loop)
+    assert (ran.status, rows.cause[0]) == (1, cause) and "step 27 of a decoding loop" in rows.reason[0]
+
+
+@pytest.mark.parametrize("cache", ["model", "cold"])
+def test_a_backward_pass_that_frees_what_it_saved_is_timed(cli, kernels, cache):
+    path = kernels("""
+        class Once(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, cos, sin):
+                ctx.tables = [(cos, -sin)]
+                return right(x, cos, sin)
+            @staticmethod
+            def backward(ctx, gradient):
+                return right(gradient, *ctx.tables.pop()), None, None
+        def rope(x, cos, sin):
+            return Once.apply(x, cos, sin)
+    """)
+    ran, rows = outcome(cli, "perf", f"{path}:rope", "backward=true", "--seconds", 0.01, "--cache", cache)
+    assert ran.status == 0 and rows.time_us[0] > 0
+
+
 @pytest.mark.parametrize(("assumes", "status"), [((), 1), (("constant-positions",), 0)])
 def test_a_backend_may_derive_from_positions_only_if_it_says_so(cli, kernels, assumes, status):
     path = kernels(f"""
@@ -229,6 +262,7 @@ def test_prompts_have_the_positions_of_real_ones():
     assert padded[0].tolist() == list(range(40)) and padded[1, 0] == 1 and padded[1, -1] < 39
     steps = np.diff(made("tree")[0])
     assert (steps == 0).any() and (steps < 0).any()
+    assert np.sort(np.diff(made("repeat")[0])).tolist() == [[0, *[1] * 37, 2]] * 2
 
 
 def test_a_grid_that_a_backend_narrows_to_one_case_keeps_it():

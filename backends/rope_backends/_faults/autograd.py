@@ -92,6 +92,12 @@ class BackwardNegatesSavedSine(FullWidth):
         return gradient * cos + _swapped(gradient * sin.neg_())
 
 
+class GradientSaturates(FullWidth):
+    def backward(self, gradient: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        largest = torch.finfo(gradient.dtype).max
+        return super().backward(gradient, cos, sin).clamp(-largest, largest)
+
+
 class KeptUnderInferenceMode(FullWidth):
     @cached_property
     def one(self) -> Tensor:

@@ -66,6 +66,20 @@ class FarRowsClamped(Dispatching):
         return positions.clamp(max=262_143)
 
 
+class SlicesConsecutiveRows(Dispatching):
+    def positions(self, x: Tensor, positions: Tensor) -> Tensor:
+        run = positions[..., :1] + torch.arange(x.shape[1], device=x.device)
+        return run if self.are_consecutive(positions, run) else positions
+
+    def are_consecutive(self, positions: Tensor, run: Tensor) -> bool:
+        return torch.equal(positions, run)
+
+
+class SortedTakenForConsecutive(SlicesConsecutiveRows):
+    def are_consecutive(self, positions: Tensor, run: Tensor) -> bool:
+        return torch.equal(positions[..., -1:], run[..., -1:]) and bool((positions.diff() >= 0).all())
+
+
 class TwoAxesTakenForBlocks(Dispatching):
     def axes(self, pair_axis: Tensor, count: int) -> Tensor:
         return pair_axis.sort().values if count == 2 else pair_axis

@@ -79,6 +79,9 @@ class Checker:
         if result.status not in ("fail", "error"):
             return result
         diagnosed = _diagnosed(worker, case, result)
+        if diagnosed.cause == "state" and _needs_no_loop(worker, case, result):
+            reason = f"it {result.reason}. That step is wrong as a first call too"
+            return replace(result, cause="unknown", reason=reason)
         if diagnosed.cause != "state" and (afresh := self._if_stale(worker, case, diagnosed)):
             reason = f"{STATE} ({result.reason})"
             return replace(result, cause="state", key=STATE_KEY, symptom=afresh, reason=reason)
@@ -97,6 +100,14 @@ class Checker:
         stale = Symptom.STALE if fresh.symptom == Symptom.STALE else None
         answers.append(Symptom.EARLIER_CALLS if fresh.status == "pass" else stale)
         return answers[-1]
+
+
+def _needs_no_loop(worker: Worker, case: Case, failure: Result) -> bool:
+    """A step of a decoding loop can be wrong for its own inputs, whatever came before it."""
+    if not (failure.wrong_step and worker.isolated):
+        return False
+    with contextlib.closing(worker.fresh()) as fresh:
+        return bool(fresh.try_asking(lambda service: service.step_is_wrong_alone(case, failure.wrong_step)))
 
 
 def assumption_of(case: Case, symptom: object) -> str:

@@ -46,6 +46,7 @@ Positions: TypeAlias = Literal[
     "image",
     "left-padded",
     "tree",
+    "repeat",
     "ragged",
     "ragged-offset",
 ]
