@@ -8,7 +8,7 @@ from rope_bench._bindings.orders import TOKEN_MAJOR, can_view
 from rope_bench._bindings.parameters import FACTORS, PARAMETERS, PLACES, TABLES, Taken
 from rope_bench._bindings.protocol import Form
 from rope_bench._cases import scaling
-from rope_bench._cases.case import GIVEN_FREQUENCIES, SPELLINGS, Case, element_count
+from rope_bench._cases.case import GIVEN_FREQUENCIES, SPELLINGS, STRIDED_POSITIONS, Case, element_count
 from rope_bench._cases.resolve import vary
 from rope_bench._cases.spelling import CHOICES
 from rope_bench._errors import NotDeclared, OutsideWhen, Refusal, UsageError
@@ -179,6 +179,8 @@ class Signature:
             "table-halves": "cos" in self.names and strided,
             "rewritten-tables": self._tables,
             "sliced-positions": bool(self.names & {"positions", "offsets", "cache_seqlens"}) and strided,
+            "transposed-positions": "positions" in self.names and strided,
+            "expanded-positions": "positions" in self.names and strided,
             "rewritten-weights": True,
             "cast": self.setting.castable,
             "default-dtype": bool(self.setting.built),
@@ -258,7 +260,7 @@ class Signature:
         if not all(can_view(view, order) for layout in layouts for _, view in place(case, layout).values()):
             yield f'this layout cannot be viewed in the order "{order}"'
         told = names & (PLACES - {"offsets", "offset"}) or (self._tables and self.declared.tables_by_token)
-        if case.batch > 1 and (not told or (case.arguments == "sliced-positions" and case.seq > 1)):
+        if case.batch > 1 and (not told or (case.arguments in STRIDED_POSITIONS and case.seq > 1)):
             yield "takes the tokens of one sequence"
         knows_a_head = names & {"head_dim", "heads", "config"} or self.setting.fixed
         if order == "flat" and case.partial and not knows_a_head:

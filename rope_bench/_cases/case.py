@@ -27,11 +27,12 @@ FREEZING = ("frozen-weights", "one-gradient")  # the contexts in which only some
 PROMPTS = ("image", "left-padded", "tree", "repeat")
 RAGGED = ("ragged", "ragged-offset")
 COUNTED = ("sequence", "packed", "image", "left-padded", "ragged")  # the positions that stay below seq
+STRIDED_POSITIONS = ("sliced-positions", "transposed-positions", "expanded-positions")
 # For each kind of `arguments`, the assumption of a kernel that fails only with it.
 ASSUMPTIONS = {
     "table-halves": "dense-tables",
     "rewritten-tables": "constant-tables",
-    "sliced-positions": "dense-positions",
+    **dict.fromkeys(STRIDED_POSITIONS, "dense-positions"),
     "rewritten-weights": "constant-weights",
     "cast": "never-cast",
     "default-dtype": "never-cast",

@@ -76,7 +76,9 @@ def _one_axis(case: Case, largest: int, random: np.random.RandomState) -> _Posit
     tokens, index = case.batch * case.seq, np.arange(case.seq)
     match case.positions:
         case "offset":
-            starts = _ladder(case.batch, largest - case.seq + 1, random)
+            # From three rows on, a new request's prompt comes first, beside those that go on.
+            new = int(case.batch >= 3 and case.seq > 1)
+            starts = np.append(np.zeros(new, int), _ladder(case.batch - new, largest - case.seq + 1, random))
             return starts[:, None] + index
         case "shared":
             return _ladder(case.seq, largest, random)

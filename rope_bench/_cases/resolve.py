@@ -16,6 +16,7 @@ from rope_bench._cases.case import (
     PROMPTS,
     RAGGED,
     ROW_TABLES,
+    STRIDED_POSITIONS,
     Case,
     all_axes,
 )
@@ -196,8 +197,10 @@ def _fit_use(axes: dict[str, Any]) -> None:
     if axes["positions"] in RAGGED and (axes["batch"] != 1 or axes["sections"] != "none"):
         raise Impossible("ragged sequences lie end to end in one batch row, with one position axis")
     arguments, source = axes["arguments"], axes["source"]
-    if arguments == "sliced-positions" and source not in ("position-table", "angles"):
+    if arguments in STRIDED_POSITIONS and source not in ("position-table", "angles"):
         raise Impossible(f"with source {source}, no positions are passed")
+    if arguments == "expanded-positions" and axes["positions"] not in ("sequence", "shared"):
+        raise Impossible("only positions that all batch rows share can be expanded")
     if arguments in ("table-halves", "rewritten-tables") and source == "angles":
         raise Impossible("with source angles, no tables are passed")
     if arguments in ("rewritten-tables", "rewritten-weights") and axes["backward"]:

@@ -25,10 +25,10 @@ _BROKEN_WHEN: dict[str, tuple[Cause, str]] = {
     "dense-tables": ("layout", "cos and sin are the two halves of one cache"),
     "dense-positions": (
         "layout",
-        "the positions are a slice of a longer buffer, or a cache's lengths or block table are",
+        "the positions are sliced, transposed or expanded, or a cache's lengths or block table are sliced",
     ),
     "constant-tables": ("state", "cos and sin are rewritten in place between two calls"),
-    "constant-weights": ("state", "weights or scales are rewritten in place between two calls"),
+    "constant-weights": ("state", "weights or scales are rewritten between two calls, as by .data.copy_"),
     "constant-positions": ("state", "positions or slots change between two launches of one job"),
 }
 EARLIER_CALLS = {

@@ -109,7 +109,7 @@ def print_findings(console: Console, owner: str, findings: Sequence[Finding]) ->
         say(console, f"{one_line(owner)}: {finding_kind(finding)}", "bold red")
         say_item(console, finding.summary)
         if finding.condition:
-            say_item(console, f"fails: {finding.condition}")
+            say_item(console, f"seen: {finding.condition}")
         if finding.example and not number:
             say_item(console, f"for example: {finding.example}")
         if finding.declaration:

@@ -163,6 +163,7 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
             "positions that are nearly consecutive",
             "an offset for each sequence",
             "positions that are a slice",
+            "positions that are transposed or expanded",
         ],
     ),
     "backward": (
@@ -236,6 +237,7 @@ CORNERS: dict[str, tuple[str, list[str]]] = {
             "MLA's shared row",
             "MLA's row as one head",
             "slots past 2^16",
+            "a batch of padding alone",
             "pages past 2^16",
             "one scale for k and v",
             "more key heads than a block has threads for",

@@ -57,7 +57,7 @@ def finding_kind(finding: FindingRecord | Finding) -> str:
 
 def finding_facts(finding: FindingRecord) -> list[tuple[str, str]]:
     worst = str(finding.worst or "")
-    facts = {"fails": finding.condition, "example case": finding.case, "worst in it": worst}
+    facts = {"seen": finding.condition, "example case": finding.case, "worst in it": worst}
     return [(name, text) for name, text in facts.items() if text]
 
 

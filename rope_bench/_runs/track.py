@@ -87,6 +87,8 @@ class Track:
         try:
             self._version = spec.version or self.worker.pin_version()
             self.worker.discover()
+            # Its first call may have added folders to sys.path, and imported from them.
+            self._version = spec.version or self.worker.pin_version()
             self.description = self.worker.ask(lambda service: service.describe(), needs_device=False)
             self.survey = self.worker.ask(lambda service: service.survey(selection), PLANNING_PATIENCE, False)
         except Unavailable as error:

@@ -82,7 +82,8 @@ class Worker:
 
     def pin_version(self) -> str:
         """The kernel's version. From now on, no process starts with any other."""
-        self._version = self.ask(lambda service: service.version(), PLANNING_PATIENCE)
+        self._refuse_another_version()
+        self._version = self.ask(lambda service: service.version(), PLANNING_PATIENCE, needs_device=False)
         return self._version.digest
 
     @property
@@ -171,9 +172,12 @@ class Worker:
                 with contextlib.suppress(FileNotFoundError):
                     self._folder = Path.cwd()
 
-    def _start(self, server: ForkServer) -> None:
+    def _refuse_another_version(self) -> None:
         if self._version and (file := self._version.changed_file()):
             raise Unavailable(f"its file {file.name} changed during the run")
+
+    def _start(self, server: ForkServer) -> None:
+        self._refuse_another_version()
         self._log = Log()
         try:
             self._process = pid, _ = server.spawn(self._log.entrance)

@@ -240,7 +240,7 @@ def test_shrinking_does_not_trade_an_overrun_for_wrong_values(cli, kernels):
 
 def test_a_wrapped_offset_is_blamed_on_offsets(cli):
     ran = cli("verify", "-b", "fault:triton-token-offset-32", "-s", "limits", *CPU)
-    assert re.search(r"fails: only when (an offset passes 2\^31|layout is sparse-)", ran.out)
+    assert re.search(r"seen: only when (an offset passes 2\^31|layout is sparse-)", ran.out)
 
 
 def test_standard_has_real_sizes_and_no_axes_that_agree():

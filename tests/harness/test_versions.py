@@ -153,6 +153,21 @@ def test_only_the_same_kernel_and_known_failures_resume(cli, kernels, lengths, f
     assert resumed().status == 0
 
 
+def test_a_helper_from_a_folder_that_the_call_adds_is_part_of_the_version(cli, kernels, tmp_path):
+    path = kernels(f"""
+        import sys
+        def rope(x, cos, sin):
+            sys.path.append("{tmp_path}/far")
+            import far_signs
+            return right(x, cos, far_signs.SIGN * sin)
+    """)
+    words = "verify", "-b", f"{path}:rope", "--case", "seq=3", "--out", "run", "--resume"
+    write({"far/far_signs.py": "SIGN = 1"})
+    assert cli(*words).status == 0
+    write({"far/far_signs.py": "SIGN = -1"})
+    assert (ran := cli(*words)).status == 2 and "has changed" in ran.err
+
+
 def test_a_timing_does_not_borrow_another_versions_verification(cli, kernels):
     path = kernels(f"from signs import SIGN\n{SIGNED}")
     words = "-b", f"{path}:rope", "--case", "seq=3", "--out"

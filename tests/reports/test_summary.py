@@ -93,7 +93,7 @@ def test_a_finding_is_whole_and_its_command_is_never_wrapped(results, summary):
     run = results().row("fail")
     run.finding(count=400, command=command, worst=worst, condition="only when odd", declaration="@kernel()")
     lines = [line.strip() for line in summary(run.read(), width=40).splitlines()]
-    assert {command, "@kernel()", "mine: pairing (400 cases)", "fails: only when odd"} <= set(lines)
+    assert {command, "@kernel()", "mine: pairing (400 cases)", "seen: only when odd"} <= set(lines)
     assert "worst in it: q[0, 1, 2, 3] is nan, expected 0.5 ± 1e-07" in lines
 
 
@@ -107,7 +107,7 @@ def test_findings_of_shards_merge_when_they_have_one_explanation(results, summar
     two.finding(count=4, key="fast", summary="4.1 times too fast", condition="only B", case="other")
     text = summary(one.read(), two.read())
     assert re.findall(r"mine: \w+ \(.*", text) == ["mine: pairing (7 cases)", "mine: span (2 cases)"]
-    assert "fails: only A; or only B" in text
+    assert "seen: only A; or only B" in text
 
 
 def test_failures_without_a_finding_still_show_their_reason(results, summary):

@@ -45,6 +45,12 @@ class OptionalOffsetsIgnored(Optional):
         return super().starts(None, q)
 
 
+class OffsetsIgnoredBesideANewRequest(Optional):
+    def starts(self, offsets: Tensor | None, q: Tensor) -> Tensor:
+        is_new = offsets is None or (q.shape[1] > 1 and not offsets[:1].any())
+        return super().starts(None if is_new else offsets, q)
+
+
 class NoOffsetsStartEarly(Optional):
     def starts(self, offsets: Tensor | None, q: Tensor) -> Tensor:
         return q.new_full((1,), -1, dtype=torch.int64) if offsets is None else offsets
@@ -55,13 +61,19 @@ class OptionalWeightsIgnored(Optional):
         return super().normed(x, torch.ones_like(weight), eps)
 
 
-class WeightsLeftOutOfGraph(Optional):
-    """It widens a weight again whenever that has changed, which a graph's replay never finds out."""
-
+class WeightsKeptByVersion(Optional):
     def normed(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if vars(weight).get("version") != weight._version:
+        if self.is_stale(weight):
             vars(weight).update(version=weight._version, wide=weight.float().clone())
         return super().normed(x, vars(weight)["wide"], eps)
+
+    def is_stale(self, weight: Tensor) -> bool:
+        return bool(vars(weight).get("version") != weight._version)
+
+
+class WeightsLeftOutOfGraph(WeightsKeptByVersion):
+    def is_stale(self, weight: Tensor) -> bool:
+        return not torch.cuda.is_current_stream_capturing()
 
 
 class _Turn(torch.autograd.Function):
@@ -118,3 +130,30 @@ class LiveKeysRotated(Rotation):
 class LiveKeysNotRotated(LiveKeysRotated):
     def keys(self, k: Tensor) -> Tensor:
         return k.clone()
+
+
+@rope_bench.kernel(inplace=True)
+class SkipsPadding(Rotation):
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        positions: Tensor,
+        k_cache: Tensor,
+        slots: Tensor,
+    ) -> None:
+        call = Call(cos[positions][:, :, None].float(), sin[positions][:, :, None].float(), inplace=True)
+        self.rotated(q, call)
+        if self.turns_keys(real := slots >= 0):
+            page = k_cache.shape[1]
+            k_cache[slots[real] // page, slots[real] % page] = self.rotated(k, call).flatten(0, 1)[real]
+
+    def turns_keys(self, real: Tensor) -> bool:
+        return True
+
+
+class KeysSkippedWithNothingToStore(SkipsPadding):
+    def turns_keys(self, real: Tensor) -> bool:
+        return bool(real.any())

@@ -117,6 +117,17 @@ class PositionsTakenForDense(Served):
         return super().rows(cos, sin, positions.as_strided((positions.numel(),), (1,)).view(positions.shape))
 
 
+class PositionsTakenForAdjacent(Served):
+    def rows(self, cos: Tensor, sin: Tensor, positions: Tensor) -> Any:
+        return super().rows(cos, sin, positions.as_strided(positions.shape, (positions.stride(0), 1)))
+
+
+class PositionRowsTakenForApart(Served):
+    def rows(self, cos: Tensor, sin: Tensor, positions: Tensor) -> Any:
+        strides = positions.stride(0) or positions.shape[1], positions.stride(1)
+        return super().rows(cos, sin, positions.as_strided(positions.shape, strides))
+
+
 class RowsLeftOutOfGraph(Served):
     def rows(self, cos: Tensor, sin: Tensor, positions: Tensor) -> Any:
         if not torch.cuda.is_current_stream_capturing():

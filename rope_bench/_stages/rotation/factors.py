@@ -9,7 +9,7 @@ from typing import Self
 import torch
 
 from rope_bench._cases import scaling
-from rope_bench._cases.case import ROW_TABLES, Case, table_dtype
+from rope_bench._cases.case import ROW_TABLES, STRIDED_POSITIONS, Case, table_dtype
 from rope_bench._cases.positions import make_positions
 from rope_bench._devices.device import Device
 from rope_bench._operands.layouts import Placement, dense_strides
@@ -62,11 +62,9 @@ class FactorSource:
         if self.case.arguments == "table-halves" and operand.name in ("cos", "sin"):
             half = Placement(shape, dense_strides((*outer, 2 * width)), width if operand.name == "sin" else 0)
             return replace(operand, placement=half, buffer="cache")
-        if self.case.arguments == "sliced-positions" and operand.name == "positions":
+        if self.case.arguments in STRIDED_POSITIONS and operand.name == "positions":
             # Zeros around it, so that a kernel that reads them stays inside its table.
-            return replace(
-                operand, placement=Placement(shape, dense_strides((*outer, width + 5)), 1), among_zeros=True
-            )
+            return replace(operand, placement=_strided(self.case.arguments, *shape), among_zeros=True)
         return operand
 
     def _dense_constants(self) -> Iterator[Operand]:
@@ -225,3 +223,14 @@ class FactorSource:
 def widen(first: torch.Tensor, second: torch.Tensor, pairing: str) -> torch.Tensor:
     """A full-width table: one column for each output channel."""
     return torch.stack([first, second], dim=-2 if pairing == "half" else -1).flatten(-2)
+
+
+def _strided(kind: str, axes: int, batch: int, seq: int) -> Placement:
+    """Where positions lie that are not contiguous."""
+    shape = axes, batch, seq
+    if kind == "sliced-positions":
+        return Placement(shape, dense_strides((axes, batch, seq + 5)), 1)
+    if kind == "expanded-positions":
+        return Placement(shape, (max(seq, 1), 0, 1))
+    # With a spare column, even one row's tokens lie apart.
+    return Placement(shape, (1, axes, axes * batch + 1))

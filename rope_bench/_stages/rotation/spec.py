@@ -84,6 +84,8 @@ Arguments: TypeAlias = Literal[
     "table-halves",
     "rewritten-tables",
     "sliced-positions",
+    "transposed-positions",
+    "expanded-positions",
     "rewritten-weights",
     "cast",
     "default-dtype",

@@ -29,7 +29,9 @@ class Store(Stage):
     def slots(self) -> torch.Tensor:
         case, tokens = self.case, self.case.batch * self.case.seq
         random, pages = np.random.RandomState([tokens, case.page, self.draw.slots]), page_count(case)
-        if case.slot_order == "scattered":
+        if case.slot_order == "all-padding":
+            slots = np.full(tokens, -1)
+        elif case.slot_order == "scattered":
             # The last slot is mostly left free beside padding, so that a -1 that wraps round to it shows.
             last = pages * case.page - 1
             ends = [0] if case.padding != "none" and tokens % 5 else [last, 0]

@@ -24,6 +24,8 @@ def _remedies(store: Store, seen: Observation | None) -> Iterator[Remedy]:
     # These draw other slots, which may leave slot 0 out by luck.
     if seen and _skips_slot_0(store, seen):
         return
+    if case.slot_order == "all-padding":
+        yield Remedy("cache", "when every slot is -1", {"slot_order": "scattered"})
     yield Remedy("cache", "when a slot is -1", {"padding": "none"})
     yield Remedy("cache", f"when the cache's layout is {case.cache_layout}", {"cache_layout": "dense"})
     yield Remedy("cache", f"when v is {case.v_dim} wide and k is {case.head_dim}", {"v_dim": 0})

@@ -32,7 +32,7 @@ class StoreAxes(RotationAxes, frozen=True, kw_only=True):
     page: Page = 16
     spare_pages: SparePages = 2
     cache_layout: CacheLayout = "dense"
-    slot_order: Literal["scattered", "paged"] = "scattered"
+    slot_order: Literal["scattered", "paged", "all-padding"] = "scattered"
     padding: Literal["none", "store", "token"] = "none"
 
 
@@ -62,6 +62,8 @@ class StoreSpec(Spec):
             raise Impossible("a cache store needs key heads")
         if axes["cache_layout"] in SHARED_ROWS and axes["store"] != "kv":
             raise Impossible("a shared row holds both k and v")
+        if axes["slot_order"] == "all-padding" and axes["padding"] == "none":
+            raise Impossible("without padding, every token has a slot")
         if axes["store"] != "kv" or axes["v_dim"] == axes["head_dim"] or axes["packed_v"]:
             axes["v_dim"] = 0
 
