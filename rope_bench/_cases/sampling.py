@@ -44,7 +44,8 @@ def with_distinct_axes(case: Case, scope: Scope) -> Case:
     """Position axes that all agree would hide a pair that follows the wrong one."""
     if case.batch * case.seq > _MOST_TOKENS_LOOKED_AT or not axes_agree(case):
         return case
-    others = (vary(case, positions="scattered", seq=case.seq + more) for more in range(4))
+    kind = "shared" if case.arguments == "expanded-positions" else "scattered"
+    others = (vary(case, positions=kind, seq=case.seq + more) for more in range(4))
     distinct = (other for other in others if other and scope.supports(other) and not axes_agree(other))
     return next(distinct, case)
 

@@ -79,16 +79,14 @@ class Track:
         self.tasks: list[Task] = []
         self.passes: list[Case] = []
         self.failures: list[Failure] = []
-        self._version = ""
         self._uncaptured, self._past_the_bound = False, 0
         # As each row left them; None where it cannot say.
         self._unseen_lines: list[frozenset[int] | None] = []
         self._lock, self._losses = threading.Lock(), Losses()
         try:
-            self._version = spec.version or self.worker.pin_version()
+            if not spec.version:
+                self.worker.pin_version()
             self.worker.discover()
-            # Its first call may have added folders to sys.path, and imported from them.
-            self._version = spec.version or self.worker.pin_version()
             self.description = self.worker.ask(lambda service: service.describe(), needs_device=False)
             self.survey = self.worker.ask(lambda service: service.survey(selection), PLANNING_PATIENCE, False)
         except Unavailable as error:
@@ -131,7 +129,7 @@ class Track:
             uncovered=self.survey.unmet_needs if self._answers_for_the_model else [],
             needs=self._needs(),
             not_tested=self.survey.not_tested,
-            source=self._version,
+            source=self.spec.version or self.worker.version,
             cases=hashlib.sha256(ids.encode()).hexdigest()[:16],
         )
 

@@ -80,11 +80,14 @@ class Worker:
         other._version = self._version
         return other
 
-    def pin_version(self) -> str:
-        """The kernel's version. From now on, no process starts with any other."""
+    def pin_version(self) -> None:
+        """From now on, no process starts with any other version of the kernel."""
         self._refuse_another_version()
-        self._version = self.ask(lambda service: service.version(), PLANNING_PATIENCE, needs_device=False)
-        return self._version.digest
+        self._version = self.ask(lambda service: service.version(), PLANNING_PATIENCE)
+
+    @property
+    def version(self) -> str:
+        return self._version.digest if self._version else ""
 
     @property
     def isolated(self) -> bool:
@@ -124,6 +127,8 @@ class Worker:
         """Calls a function a few times, to learn what its plan must hold. Its cases will show any crash."""
         if found := self.try_asking(lambda service: service.discover()):
             self.opening = replace(self.opening, discovery=found)
+            if self._version:
+                self.pin_version()  # a call may add folders to sys.path, and import from them
             self.close()  # so that a fault of the very first call is still to come
 
     def _end_if_used_up(self) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from rope_bench._operands.layouts import dense
 from rope_bench._operands.operand import Operand, Piece, Role, constant
+from rope_bench._stages.fp8.spec import alone_at_1
 from rope_bench._stages.stage import Bounded, Comparison, Evidence, Result, Stage
 from rope_reference import _bound as bound
 from rope_reference._bound import FP8, FP8_LARGEST
@@ -61,7 +62,9 @@ class Fp8(Stage):
         apart = _APART | {"v": _APART["k"]} if case.kv_scales == "shared" else _APART
         usual = _GAINS.get(case.fp8_range, _GAINS["middle"])
         gains = {
-            name: 1.0 if case.fp8_range in ("unit", f"unit-{name}") else usual * apart[name]
+            name: 1.0
+            if case.fp8_range == "unit" or name == alone_at_1(case.fp8_range)
+            else usual * apart[name]
             for name in case.fp8
             if name not in case.computed_scales
         }
@@ -81,7 +84,12 @@ class Fp8(Stage):
         if piece.tensor in self.scales:
             return float(self.scales[piece.tensor] ** (1 if self.case.scale == "multiply" else -1))
         own = evidence.outputs(piece._replace(tensor=f"{piece.tensor}_scales")).double()
-        return 1 / own.repeat_interleave(self.group(given.value.shape[-1]), -1)
+        group = self.group(given.value.shape[-1])
+        if not (usable := own.isfinite() & (own > 0)).all():
+            # Such a scale fails by itself, and no code can follow from it.
+            peaks = given.value.abs().unflatten(-1, (-1, group)).amax(-1).clamp(min=self.case.scale_floor)
+            own = own.where(usable, peaks / FP8_LARGEST)
+        return 1 / own.repeat_interleave(group, -1)
 
     def operands(self, earlier: Mapping[str, Operand]) -> Iterator[Operand]:
         yield from self._scale_operands
@@ -95,7 +103,7 @@ class Fp8(Stage):
             )
             yield replace(scales, beside=x.name, like_q=True)
         # With a scale of 1, only the inputs can reach the ends of fp8's range. A norm sizes its own.
-        for name in (*self.computed, *self.case.fp8_range.partition("unit-")[2]):
+        for name in (*self.computed, *alone_at_1(self.case.fp8_range)):
             if name == "v" or self.case.norm == "none":
                 yield replace(earlier[name], values=partial(self._sized, earlier[name]))
 

@@ -43,6 +43,11 @@ def _among(results: str, chosen: str) -> str:
     return "".join(name for name in "qkv" if name in results and name in chosen)
 
 
+def alone_at_1(fp8_range: str) -> str:
+    """The one result whose scale is 1 while the others' are not, if there is one."""
+    return fp8_range.partition("unit-")[2]
+
+
 class Fp8Spec(Spec):
     name = "fp8"
     axes = Fp8Axes
@@ -66,7 +71,7 @@ class Fp8Spec(Spec):
             axes |= _OF_GIVEN_SCALES
         if "kv" not in fp8 or _among("kv", computed):
             axes["kv_scales"] = "apart"
-        if (unit := axes["fp8_range"].partition("unit-")[2]) and (unit not in fp8 or unit in computed):
+        if (unit := alone_at_1(axes["fp8_range"])) and (unit not in fp8 or unit in computed):
             raise Impossible(f"{unit} is given no scale that could be 1")
         if unit in ("k", "v") and axes["kv_scales"] == "shared":
             axes["fp8_range"] = "unit"
