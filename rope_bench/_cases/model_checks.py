@@ -11,10 +11,11 @@ from rope_reference._layer import Layer
 _LONGEST_SEQUENCE_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
 _SMALL_TABLE_ROWS = 8193
 _LARGE_TABLE_ELEMENTS = 2**25
-_LONG_PROMPT, _LONGEST_PROMPT = 513, 2**17
+_LONG_PROMPT, _BATCHED_PROMPT, _LONGEST_PROMPT = 513, 1367, 2**17
 _LONGEST_AT_FULL_WIDTH = 8192  # for a kernel that takes no other counts of heads than the model's
 _BY_POSITION = ("position-table", "angles")
 _BY_TOKEN = ("angles", "batch-table")  # these cost no more at far positions
+_FEW_HEADS: Axes = {"heads": (2,), "k_heads": (1,)}
 _FORMS: Axes = {
     "dtype": ("float32", "bfloat16", "float16"),
     "inplace": (False, True),
@@ -39,18 +40,20 @@ def checks_of(name: str, layer: Layer, rope: Axes, sections: tuple[str, ...], co
         "sections": sections,
     }
     counted = {**rope, **_FORMS, "batch": (1, 2), "seq": (2, 5), "source": ("table", "angles")}
-    narrow = {**rope, "batch": (1,), "heads": (1,), "k_heads": (1,), "inplace": (False, True)}
+    narrow = {**rope, **_FEW_HEADS, "batch": (1,), "inplace": (False, True)}
     sizes = {"batch": (1, 2, 9, 33), "seq": (1, 3, 64, 129), "positions": ("scattered", "offset", "sequence")}
     crossed = {**anywhere, **sizes, "source": (*anywhere["source"], "table"), "max_position": near[-1:]}
     loop = {**anywhere, "calls": ("decoding",), "source": _BY_POSITION, "positions": ("offset",)}
     steer = {"batch": 1024, "seq": min(context, _LONGEST_PROMPT), "max_position": context - 1}
     long = {kind: min(context, n // (2 * layer.head_dim)) for kind, n in _LONGEST_SEQUENCE_ELEMENTS.items()}
+    prompts = {"batch": (3,), "seq": (min(context // 2, _BATCHED_PROMPT),), "max_position": near[-1:]}
     assumed = tuple(kind for kind in ASSUMPTIONS if kind not in BY_A_MODEL)
     return [
         Grid(name, {**anywhere, "source": _BY_TOKEN, "max_position": reach}, 48),
         Grid(f"{name}, table by position", {**anywhere, "source": ("position-table",)}, 12),
         Grid(f"{name}, from position 0", counted, 12),
         *(Grid(f"{name}, long sequence", narrow | {"seq": (n,)}, 1, device=kind) for kind, n in long.items()),
+        Grid(f"{name}, a batch of prompts", {**anywhere, **_FEW_HEADS, **prompts}, 1),
         *_needs(name, layer, anywhere, context),
         Grid(f"{name}, sizes", crossed, 24, budget=2**24),
         Grid(f"{name}, the kernel's own constants", crossed, 120, budget=2**27, steer=steer),
@@ -117,7 +120,7 @@ def _needs(name: str, layer: Layer, anywhere: Axes, context: int) -> Iterator[Gr
     yield replace(needed("long prompts", 1, seq=(min(context, _LONG_PROMPT),), **one_prompt), compiled=True)
     whole = min(context, _LONGEST_AT_FULL_WIDTH)
     prompt = replace(needed(f"prompts of {whole:,} tokens", 1, seq=(whole,), **one_prompt), compiled=True)
-    yield prompt.with_axes({"heads": (1,), "k_heads": (1,)})
+    yield prompt.with_axes(_FEW_HEADS)
     yield replace(prompt, spare=True)
     if scaling not in ("per-axis", "axial"):  # an image's tokens all come at once
         far = (min(context, _SMALL_TABLE_ROWS) - 1,)

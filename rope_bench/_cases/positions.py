@@ -124,7 +124,8 @@ def _one_axis(case: Case, largest: int, random: np.random.RandomState) -> _Posit
 def _ladder(count: int, largest: int, random: np.random.RandomState) -> _Positions:
     """Positions from 0 to `largest` in even ratios, shuffled. Small ones let a diagnosis count turns."""
     steps = np.geomspace(largest, 1, count) * np.append(1, random.uniform(0.8, 1, count - 1))
-    spread = np.minimum(np.maximum(steps.round(), np.arange(count)[::-1] + (count < 5)), largest)
+    # With more tokens than positions, all recur alike: one token taken for another must still show.
+    spread = np.maximum(steps.round(), np.arange(count)[::-1] + (count < 5)) % (largest + 1)
     if count >= 5:
         spread[-1] = 0
     return random.permutation(spread.astype(np.int64))

@@ -169,7 +169,8 @@ def _coverage_problems(shards: Sequence[StoredRun]) -> Iterator[tuple[str, str]]
     if finished:
         for name in sorted(ran - set(rows["backend"][_is_filled(rows)])):
             yield name, "ran only on empty tensors, so nothing of it was tested"
-        for record in shards[0].backends:
+        cut_short = {name for run in shards for name, _ in _stopped_early(run)}
+        for record in (record for record in shards[0].backends if record.backend not in cut_short):
             judged = set(rows["ordinal"][rows["backend"] == record.backend])
             for need, ordinals in record.needs.items():
                 if judged.isdisjoint(ordinals):

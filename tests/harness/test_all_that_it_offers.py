@@ -350,6 +350,13 @@ def test_a_kernel_cannot_narrow_what_a_model_needs(cli, kernels, tmp_path, name,
     assert not lacking or f"m's {lacking}" in " ".join(ran.out.split())
 
 
+def test_a_run_that_stops_early_does_not_list_all_that_the_model_needs(cli, kernels, tmp_path):
+    (tmp_path / "m.json").write_text(json.dumps(MODEL))
+    path = kernels("def rope(x, cos, sin, positions):\n    return x.clone()")
+    ran = cli("verify", "-b", f"{path}:rope", "--model", "m.json", "--max-failures", 1)
+    assert ran.status == 1 and "stopped early" in ran.out and "judged on no case" not in ran.out
+
+
 def test_a_diagnosis_stays_with_the_base_that_a_kernel_was_made_for(cli, kernels):
     source = """
     ROUNDED = (1e6 ** -(torch.arange(16) / 16)).bfloat16().float()

@@ -249,6 +249,16 @@ def test_a_size_that_passes_by_luck_does_not_raise_a_threshold():
     assert words == "only when seq is 2,049 or more"
 
 
+def test_a_threshold_of_positions_may_be_a_power_of_two():
+    def case(largest):
+        return Case(source="angles", positions="scattered", max_position=largest)
+
+    words = condition(
+        [case(66_000)], list(map(case, range(40, 80))), case(66_000), lambda c: c.max_position >= 2**16
+    )
+    assert words == "only when the largest position is 65,536 or more"
+
+
 def test_a_threshold_of_elements_is_not_taken_for_one_of_tokens():
     def fails(case):
         return case.batch * case.seq * case.heads * case.head_dim > 2**16

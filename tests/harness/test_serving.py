@@ -265,6 +265,14 @@ def test_prompts_have_the_positions_of_real_ones():
     assert np.sort(np.diff(made("repeat")[0])).tolist() == [[0, *[1] * 37, 2]] * 2
 
 
+def test_many_tokens_share_few_positions_evenly():
+    case = resolve(
+        {"source": "angles", "positions": "scattered", "batch": 1, "seq": 4100, "max_position": 40}
+    )
+    counts = np.bincount(make_positions(case).flatten())
+    assert len(counts) == 41 and 95 <= counts.min() <= counts.max() <= 105
+
+
 def test_a_grid_that_a_backend_narrows_to_one_case_keeps_it():
     narrow = Scope(
         "cpu", {"source": ["table"], "table_dtype": ["same"], "positions": ["sequence"]}, True, lambda _: None

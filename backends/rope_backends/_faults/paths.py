@@ -61,6 +61,15 @@ class TiledPrefillHasOneRow(Dispatching):
         return positions[:, :1].expand_as(positions) if tiled else positions
 
 
+class TileTakesItsFirstRow(Dispatching):
+    def positions(self, x: Tensor, positions: Tensor) -> Tensor:
+        batch, seq = positions.shape[1:]
+        if batch * seq < 2048:
+            return positions
+        tokens = torch.arange(batch * seq, device=x.device).view(batch, seq)
+        return positions[:, tokens // 128 * 128 // seq, tokens % seq]
+
+
 class FarRowsClamped(Dispatching):
     def positions(self, x: Tensor, positions: Tensor) -> Tensor:
         return positions.clamp(max=262_143)

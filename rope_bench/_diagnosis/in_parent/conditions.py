@@ -104,7 +104,9 @@ def _lower_threshold(clause: Clause, failing: Sequence[Case], probe: Probe) -> l
     middle = high - step
     while low < middle:
         other = vary(case, **{axis: middle})
-        if other and not clause.holds(other) and probe(other):
+        if other and clause.holds(other):
+            high = middle
+        elif other and probe(other):
             high, found = middle, [other]
         else:
             low = middle

@@ -173,11 +173,7 @@ def misreadings(case: Case) -> Iterator[tuple[Case, str, str]]:
     others.append(
         (vary(case, base=10000.0), "usual-base", f"the base is taken to be 10,000, not {case.base:,.10g}")
     )
-    for keys in (*([key] for key in given), ["beta_fast", "beta_slow"], ["mscale", "mscale_all_dim"]):
-        rest = json.dumps({key: value for key, value in given.items() if key not in keys})
-        verb = "is" if len(keys) == 1 else "are"
-        words = f"{' and '.join(keys)} {verb} ignored"
-        others.append((vary(case, scaling_parameters=rest), f"without-{'-'.join(keys)}", words))
+    # At a threshold, a length that is one off looks the same as a threshold that is ignored.
     if case.scaling in ("dynamic", "longrope"):
         length = scaling.context_length(case)
         for other in (length + 1, length - 1):
@@ -185,6 +181,11 @@ def misreadings(case: Case) -> Iterator[tuple[Case, str, str]]:
             others.append(
                 (changed, "other-length", f"it scales as for a length of {other:,}, not {length:,}")
             )
+    for keys in (*([key] for key in given), ["beta_fast", "beta_slow"], ["mscale", "mscale_all_dim"]):
+        rest = json.dumps({key: value for key, value in given.items() if key not in keys})
+        verb = "is" if len(keys) == 1 else "are"
+        words = f"{' and '.join(keys)} {verb} ignored"
+        others.append((vary(case, scaling_parameters=rest), f"without-{'-'.join(keys)}", words))
     if case.scaling == "longrope":
         for kind, other in (("short", 2), ("long", 2**31)):
             changed = vary(case, positions="scattered", max_position=other - 1)
