@@ -9,6 +9,7 @@ namespace {
 // From so many elements or tokens on, a common chain takes the kernels for many tokens.
 constexpr int64_t kManyElements = 3 << 19, kManyTokenCount = 512;
 constexpr int64_t kMostElementsOfAnyChain = 1 << 22;  // past that, the fused kernel is quicker
+constexpr int64_t kMostKeptBytes = 1 << 20;           // of the table, in the L2 cache
 constexpr int64_t kFewThreads = 1 << 13;  // up to so many, smaller blocks use more of the processors
 constexpr unsigned kLongestGrid = 65535, kDeepestBlock = 64;
 
@@ -103,6 +104,7 @@ cudaError_t launch(const Problem& p, cudaStream_t stream) {
   c.page = page_divisor(p);
   c.capacity = p.capacity;
   c.table_bytes = p.cos.batch * entry_bytes;
+  c.keeps_rows = p.batch * p.seq * 2 * p.pairs * entry_bytes <= kMostKeptBytes;
   c.batch = p.batch;
   c.seq = p.seq;
   c.ahead_b = tokens_ahead(p, sizeof(T)) / c.seq;

@@ -49,6 +49,7 @@ struct Lean {
   unsigned batch, seq;
   unsigned ahead_b, ahead_s;  // to the token that is prefetched
   int64_t table_bytes;        // from one batch row's table to the next
+  bool keeps_rows;            // there are few enough not to crowd the cache
 };
 
 // The further arguments of Stages::any.
@@ -147,7 +148,17 @@ __global__ void __launch_bounds__(kLeanThreads, N == kManyTokens ? 8 : 1)
                       factors);
     sign = uint64_t(position) < c.table_rows ? c.sign : NAN;
   }
-  if constexpr (many) look_ahead<T, Table>(c, which, b, s, h, vectors);
+  const auto keep = [&] {
+    if constexpr (!std::is_void_v<Table>) {
+      keep_in_cache(table_entry<Table>(c, c.cos, table_b, position, lane * N));
+      keep_in_cache(table_entry<Table>(c, c.sin, table_b, position, lane * N));
+      if (lane == 0 && (stored || c.positions)) keep_in_cache(stored ? slot_at : position_address(c, b, s));
+    }
+  };
+  if constexpr (many) {
+    look_ahead<T, Table>(c, which, b, s, h, vectors);
+    if (c.keeps_rows && row == 0 && rotates) keep();
+  }
 
   using Offset = std::conditional_t<has_store, uint64_t, unsigned>;
   const uint2 place = stored ? c.page.divide(slot) : uint2{b, s};
@@ -169,13 +180,7 @@ __global__ void __launch_bounds__(kLeanThreads, N == kManyTokens ? 8 : 1)
     else
       Place(part.out.data, out, vectors, N).store(quantised<N>(x, fp8_gain(scale, c.multiplies)));
   }
-  if constexpr (!many && !std::is_void_v<Table>) {  // the rows of many tokens would crowd the cache
-    if (row == 0 && rotates) {
-      keep_in_cache(table_entry<Table>(c, c.cos, table_b, position, lane * N));
-      keep_in_cache(table_entry<Table>(c, c.sin, table_b, position, lane * N));
-      if (lane == 0 && (stored || c.positions)) keep_in_cache(stored ? slot_at : position_address(c, b, s));
-    }
-  }
+  if (!many && row == 0 && rotates) keep();
 }
 
 }  // namespace rope
