@@ -72,9 +72,8 @@ class Workspace:
             target = without_overlap(part)
             values = values if target is part else values[tuple(map(slice, target.shape))]
             if self.operands[name].follows == "weights":
-                target = (
-                    target.data
-                )  # as loaders and fused optimisers write: the version counter stands still
+                # As loaders and fused optimisers write them: the version counter stands still.
+                target = target.data
             target.copy_(values, non_blocking=values.is_cpu and not wait)
 
     def poisoned(self, tensor: torch.Tensor) -> torch.Tensor:

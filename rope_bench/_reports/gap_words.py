@@ -112,9 +112,8 @@ HAZARDS: list[Topic] = [
         | _all_as("input values", "asymmetric data", "tiny, huge and cancelling values", "NaN and infinity")
         | _all_as("strides", "tables that are halves of one cache", "output with other strides")
         | _all_as("strides", "slices of longer sequences")
-        | _all_as(
-            "lengths", "ragged batches that start with their mean length", "many tokens in several rows"
-        ),
+        | _all_as("lengths", "ragged batches that start with their mean length")
+        | _all_as("lengths", "many tokens in several rows"),
     ),
     (
         "state that is kept between {}",

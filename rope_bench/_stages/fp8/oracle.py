@@ -61,10 +61,9 @@ class Fp8(Stage):
         case = self.case
         apart = _APART | {"v": _APART["k"]} if case.kv_scales == "shared" else _APART
         usual = _GAINS.get(case.fp8_range, _GAINS["middle"])
+        at_1 = case.fp8 if case.fp8_range == "unit" else alone_at_1(case.fp8_range)
         gains = {
-            name: 1.0
-            if case.fp8_range == "unit" or name == alone_at_1(case.fp8_range)
-            else usual * apart[name]
+            name: 1.0 if name in at_1 else usual * apart[name]
             for name in case.fp8
             if name not in case.computed_scales
         }
