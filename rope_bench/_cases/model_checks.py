@@ -8,7 +8,7 @@ from rope_bench._cases.grid import Axes, Grid
 from rope_bench._cases.spelling import CHOICES
 from rope_reference._layer import Layer
 
-_LONGEST_SEQUENCE_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
+_LONGEST_SEQUENCE_ELEMENTS = {"cpu": 2**20, "gpu": 2**25}  # of each head
 _SMALL_TABLE_ROWS = 8193
 _LARGE_TABLE_ELEMENTS = 2**25
 _LONG_PROMPT, _BATCHED_PROMPT, _LONGEST_PROMPT = 513, 1367, 2**17
@@ -45,7 +45,7 @@ def checks_of(name: str, layer: Layer, rope: Axes, sections: tuple[str, ...], co
     crossed = {**anywhere, **sizes, "source": (*anywhere["source"], "table"), "max_position": near[-1:]}
     loop = {**anywhere, "calls": ("decoding",), "source": _BY_POSITION, "positions": ("offset",)}
     steer = {"batch": 1024, "seq": min(context, _LONGEST_PROMPT), "max_position": context - 1}
-    long = {kind: min(context, n // (2 * layer.head_dim)) for kind, n in _LONGEST_SEQUENCE_ELEMENTS.items()}
+    long = {kind: min(context, n // layer.head_dim) for kind, n in _LONGEST_SEQUENCE_ELEMENTS.items()}
     prompts = {"batch": (3,), "seq": (min(context // 2, _BATCHED_PROMPT),), "max_position": near[-1:]}
     assumed = tuple(kind for kind in ASSUMPTIONS if kind not in BY_A_MODEL)
     return [

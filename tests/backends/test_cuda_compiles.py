@@ -71,7 +71,7 @@ def test_the_lean_kernels_store_whole_vectors_and_ask_for_the_position_first(tmp
     stores = {(int(count), int(stages), bytes_stored(body)) for count, stages, body in kernels}
     assert stores == {(4, 0, 8), (4, 1, 8), (4, 2, 4), (4, 3, 4), (8, 0, 16), (8, 1, 16)}
     assert {re.search(r"ld\.global\S*", body)[0] for *_, body in kernels} == {"ld.global.ca.s64"}
-    assert {count for count, _, body in kernels if "evict_last" in body} == {"4"}
+    assert {count for count, _, body in kernels if "evict_last" in body} == {"4", "8"}
 
 
 def test_the_backward_kernels_wait_before_any_load_and_add_in_a_fixed_order(tmp_path):

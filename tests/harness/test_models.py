@@ -69,7 +69,7 @@ def test_a_multi_axis_model_has_text_cases_too():
 
 def test_a_gpu_runs_the_whole_context_as_one_sequence_and_a_cpu_stays_small():
     assert max(case.seq for case in cases(PHI, kind="gpu")) == 131072
-    assert max(map(element_count, cases(PHI))) <= 2**21
+    assert max(map(element_count, cases(PHI))) <= 3 * 2**20  # two heads of q, and one of k
 
 
 def test_a_folder_a_file_and_a_hub_id_give_the_same_config(tmp_path, monkeypatch):
