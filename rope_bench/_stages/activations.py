@@ -132,7 +132,9 @@ class Activations:
             # m·(|u| + |v|) must stay finite.
             x = x.clamp(-4, 4) * (self.scale / max(1.0, rotation.magnitude))
         elif case.data == "nonfinite":
-            for remainder, special in enumerate((torch.nan, torch.inf, -torch.inf, -0.0)):
+            # Autograd adds zeros to the gradient of a slice, which rightly turns -0 into 0.
+            zero = 0.0 if case.backward else -0.0
+            for remainder, special in enumerate((torch.nan, torch.inf, -torch.inf, zero)):
                 x[index % 47 == 11 * remainder] = special
         elif case.data == "cancelling" and case.layout != "expanded" and piece.tensor != "v":
             (first, second), factors = rotation.reads, rotation.factors(piece)

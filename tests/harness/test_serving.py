@@ -72,6 +72,16 @@ def test_a_wrong_step_of_a_loop_is_state_only_if_it_needs_the_earlier_ones(cli, 
     assert (ran.status, rows.cause[0]) == (1, cause) and "step 27 of a decoding loop" in rows.reason[0]
 
 
+def test_autograds_own_backward_pass_is_right_on_infinite_gradients(cli, kernels):
+    path = kernels("""
+        @rope_bench.kernel(backward=True)
+        def rope(x, cos, sin):
+            span = 2 * cos.shape[-1]
+            return torch.cat([right(x[..., :span], cos, sin), x[..., span:]], -1)
+    """)
+    assert outcome(cli, "verify", f"{path}:rope", "backward=true data=nonfinite rotary_dim=8")[0].status == 0
+
+
 @pytest.mark.parametrize("cache", ["model", "cold"])
 def test_a_backward_pass_that_frees_what_it_saved_is_timed(cli, kernels, cache):
     path = kernels("""
