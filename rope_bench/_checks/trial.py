@@ -221,7 +221,7 @@ def make_earlier_calls(subject: Subject, case: Case) -> list[tuple[Operation, di
     changes: dict[str, list[dict[str, object]]] = {
         "once": [],
         "longer": [{}, {"seq": 2 * case.seq + 17, "max_position": 64 * case.max_position % 2**31}],
-        "shorter": [{"seq": case.seq // 2, "max_position": case.max_position // 4}],
+        "shorter": [{"seq": max(case.seq // 2, 1), "max_position": case.max_position // 4}],
         "other-base": [{"base": case.base * 50}],
         "other-positions": [{"max_position": case.max_position // 2 + 9}],
         "other-dtype": [{"dtype": dtype} for dtype in ("bfloat16", "float16") if dtype != case.dtype],

@@ -72,6 +72,15 @@ def test_a_wrong_step_of_a_loop_is_state_only_if_it_needs_the_earlier_ones(cli, 
     assert (ran.status, rows.cause[0]) == (1, cause) and "step 27 of a decoding loop" in rows.reason[0]
 
 
+def test_the_shorter_call_before_one_token_is_not_empty(cli, kernels):
+    path = kernels("""
+        import os
+        def rope(x, cos, sin):
+            return right(x, cos, sin) if x.numel() else os.abort()
+    """)
+    assert outcome(cli, "verify", f"{path}:rope", "seq=1 calls=shorter")[0].status == 0
+
+
 def test_autograds_own_backward_pass_is_right_on_infinite_gradients(cli, kernels):
     path = kernels("""
         @rope_bench.kernel(backward=True)
