@@ -9,8 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from rope_bench._devices.runtime import Launch, Layer
 
 _WIDTH, _SMALL_WIDTH = 4096, 1024
-# With few tokens a product waits for memory, and so for the launch's results to be written back. From about
-# 256 on it waits for arithmetic, and more would only add noise.
+# From about 256 tokens on a product is bound by arithmetic, so more would only make a sample longer.
 _FEWEST_TOKENS, _MOST_TOKENS = 16, 256
 _ROWS_AT_ONCE = 128  # of the weights; cuBLAS has its usual kernels for a multiple of it
 _POOLED_CACHES, _MOST_CACHES_A_LAYER = 4, 2  # a layer with more weights has nothing left to push out

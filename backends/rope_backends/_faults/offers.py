@@ -120,40 +120,26 @@ class LiveKeysRotated(Rotation):
     ) -> None:
         call = Call(cos[positions][:, :, None].float(), sin[positions][:, :, None].float(), inplace=True)
         self.rotated(q, call)
-        page = k_cache.shape[1]
-        k_cache[slots // page, slots % page] = self.rotated(self.keys(k), call).flatten(0, 1)
+        self.store(k, call, k_cache, slots)
 
-    def keys(self, k: Tensor) -> Tensor:
-        return k
+    def store(self, k: Tensor, call: Call, k_cache: Tensor, slots: Tensor) -> None:
+        page = k_cache.shape[1]
+        k_cache[slots // page, slots % page] = self.rotated(k, call).flatten(0, 1)
 
 
 class LiveKeysNotRotated(LiveKeysRotated):
-    def keys(self, k: Tensor) -> Tensor:
-        return k.clone()
+    def store(self, k: Tensor, call: Call, k_cache: Tensor, slots: Tensor) -> None:
+        super().store(k.clone(), call, k_cache, slots)
 
 
 @rope_bench.kernel(inplace=True)
-class SkipsPadding(Rotation):
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        cos: Tensor,
-        sin: Tensor,
-        positions: Tensor,
-        k_cache: Tensor,
-        slots: Tensor,
-    ) -> None:
-        call = Call(cos[positions][:, :, None].float(), sin[positions][:, :, None].float(), inplace=True)
-        self.rotated(q, call)
-        if self.turns_keys(real := slots >= 0):
-            page = k_cache.shape[1]
-            k_cache[slots[real] // page, slots[real] % page] = self.rotated(k, call).flatten(0, 1)[real]
-
-    def turns_keys(self, real: Tensor) -> bool:
-        return True
+class SkipsPadding(LiveKeysRotated):
+    def store(self, k: Tensor, call: Call, k_cache: Tensor, slots: Tensor) -> None:
+        real, page = slots >= 0, k_cache.shape[1]
+        k_cache[slots[real] // page, slots[real] % page] = self.rotated(k, call).flatten(0, 1)[real]
 
 
 class KeysSkippedWithNothingToStore(SkipsPadding):
-    def turns_keys(self, real: Tensor) -> bool:
-        return bool(real.any())
+    def store(self, k: Tensor, call: Call, k_cache: Tensor, slots: Tensor) -> None:
+        if (slots >= 0).any():
+            super().store(k, call, k_cache, slots)
