@@ -1,27 +1,111 @@
-"""The q that would give the kernel's output, handed to the probes of the stages that made it."""
+"""What is wrong with the q that would give the kernel's output."""
 
-import copy
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 from rope_bench._operands.operand import Piece
-from rope_bench._stages.attention.oracle import Attention, by_key_head, by_token
+from rope_bench._stages.attention.oracle import Attention
 from rope_bench._stages.attention.probes.guesses import WrongRow
-from rope_bench._stages.attention.spec import showing_length
+from rope_bench._stages.attention.probes.recovery import Recovered, recovered_q
 from rope_bench._stages.explanation import Explanation, numbered, probe
 from rope_bench._stages.judge import worst_of
 from rope_bench._stages.observation import Observation
+from rope_bench._stages.operation import Operation
 from rope_bench._stages.probing import explain_values
-from rope_bench._stages.stage import Bounded, Evidence, Stage, rounded_once
-from rope_reference._attention import softmax
+from rope_bench._stages.stage import Bounded, Evidence, Stage
 
-_FIRST_STEPS, _MOST_STEPS = 24, 12
-_LEAST, _FLOOR = 1e-3, 0.1  # of an element of the output, whose usual size is 1
-_MOST_PRODUCTS = 2**31  # in one step
-_USUAL_SHARE = 1 / 3  # of a bound: what rounding errors come to, as they do not all go one way
-# Any q has some such fault, so these say nothing of how it was made.
+# Any recovered q has some such fault, so these say nothing of how it was made.
 _VAGUE = ("unknown", "loses-bits", "works-in", "factors-in", "rest-", "zeros")
+
+
+@probe
+def in_the_hidden_q(stage: Attention, seen: Observation) -> Explanation | None:
+    row = WrongRow(stage, seen)
+    if not (recovered := recovered_q(row)):
+        return None
+    if scaled := _other_scale(row, recovered):
+        return scaled
+    if not (found := _as_if_returned(row, recovered)):
+        return None
+    has_other_span = found.cause == "span" and _keeps_lengths(row, recovered)
+    if found.key.startswith(_VAGUE) and not has_other_span:
+        found = _other_angles(row, recovered)
+    return found and found.qualified("hidden", before="judging by the output, ")
+
+
+def _other_scale(row: WrongRow, recovered: Recovered) -> Explanation | None:
+    """A q that is a multiple of the right one means scores that are that multiple."""
+    (q, noise), right = recovered, row.right.q
+    gain = float((q * right).sum() / right.square().sum())
+    is_multiple = ((q - gain * right).abs() <= 2 * noise).all() and abs(gain - 1) > float(noise.mean())
+    if not is_multiple:
+        return None
+    # A scaling's magnitude that is left out of q, or of q and k, or applied twice, is the rotation's fault.
+    magnitude = row.stage.rotation.magnitude
+    if any(abs(gain * magnitude**power - 1) <= abs(gain - 1) / 10 for power in (1, 2, -1)):
+        return None
+    return Explanation("attention", "other-scale", f"the scores are {gain:.4g} times the right ones")
+
+
+def _keeps_lengths(row: WrongRow, recovered: Recovered) -> bool:
+    """Whatever keeps the length of each head is some rotation."""
+    change = recovered.q.norm(dim=-1) - row.right.q.norm(dim=-1)
+    return bool((change.abs() <= recovered.noise.norm(dim=-1) / 4).all())
+
+
+def _other_angles(row: WrongRow, recovered: Recovered) -> Explanation | None:
+    """Pairs that are clearly wrong in every head, in a way that only a rotation would be."""
+
+    def as_pairs(x: torch.Tensor) -> torch.Tensor:
+        first, second = row.stage.rotation.writes
+        return torch.complex(x[..., first], x[..., second])
+
+    got, right, noise = as_pairs(recovered.q), as_pairs(row.right.q), as_pairs(recovered.noise).abs()
+    miss = (got - right).abs()  # [tokens, heads, pairs]
+    mean_miss = miss.mean((0, 1))
+    wrong = (miss > (4 * noise).clamp(min=float(mean_miss.amax()) / 2)).any(0)
+    in_all_heads, in_some_head = wrong.all(0), wrong.any(0)
+    if row.of_keys:
+        # Wrong keys change the lengths too. But no fault of attention tells a fast pair from a slow one.
+        spares_some_pairs = mean_miss.amin() < mean_miss.amax() / 8
+        is_rotation = spares_some_pairs and 2 * in_all_heads.sum() >= in_some_head.sum()
+    else:
+        is_rotation = ((got.abs() - right.abs()).abs() <= 2 * noise).all()
+    if not (is_rotation and in_all_heads.any()):
+        return None
+    pairs = numbered("pair", in_all_heads.nonzero()[:, 0].tolist())
+    sentence = f"angles are wrong, most of all in {pairs} of {'q or the keys' if row.of_keys else 'q'}"
+    return Explanation("position" if in_all_heads[0] else "frequency", "other-angles", sentence)
+
+
+def _as_if_returned(row: WrongRow, recovered: Recovered) -> Explanation | None:
+    """What the probes of the earlier stages say of a kernel that returns this q."""
+    operation = _WithoutAttention(row, recovered)
+    output = recovered.q[None].to(row.output.dtype)
+    evidence = row.seen.evidence._replace(outputs=lambda piece: output)
+    compared = operation.results["q"].compare(row.piece, evidence)
+    if not (compared.ratio > 1).any():
+        return None
+    return explain_values(Observation(operation, evidence, worst_of(row.piece, compared), ("q",)))
+
+
+class _WithoutAttention(Operation):
+    """The row's operation up to the rotated q, of which only the row's own piece is known."""
+
+    def __init__(self, row: WrongRow, recovered: Recovered) -> None:
+        vars(self).update(vars(row.seen.operation))
+        blur = _Blur(self.case, row.stage.append.oracle, self.draw)
+        blur.noise = recovered.noise[None]
+        path = (*row.seen.result.path[:-1], blur)
+        result = replace(row.seen.result, path=path, label="q", shape=tuple(blur.noise.shape))
+        self.stages = [*self.stages[:-1], blur]
+        self.results = self.results | {"q": result}
+        self._known = row.piece
+
+    def pieces(self, name: str, room: int | None = None) -> Iterator[Piece]:
+        yield self._known
 
 
 class _Blur(Stage):
@@ -33,89 +117,3 @@ class _Blur(Stage):
 
     def step(self, piece: Piece, given: Bounded, evidence: Evidence) -> Bounded:
         return Bounded(given.value, self.noise if given.error is None else given.error + self.noise)
-
-
-@probe
-def in_the_hidden_q(stage: Attention, seen: Observation) -> Explanation | None:
-    case, row = seen.case, WrongRow(stage, seen)
-    shows = case.history == "pairs" and not case.v_dim and row.start >= showing_length(case.head_dim)
-    products = row.right.q.numel() * case.head_dim * (len(row.places) + case.head_dim)
-    if not shows or products > _MOST_PRODUCTS or not (recovered := _recovered(row)):
-        return None
-    (q, noise), due = recovered, row.right.q
-    gain = float((q * due).sum() / due.square().sum())
-    if ((q - gain * due).abs() <= 2 * noise).all() and abs(gain - 1) > float(noise.mean()):
-        magnitude = stage.rotation.magnitude
-        if min(abs(gain * magnitude**power - 1) for power in (1, 2, -1)) > abs(gain - 1) / 10:
-            return Explanation("attention", "other-scale", f"the scores are {gain:.4g} times the right ones")
-    if not (found := _explained(row, q, noise)):
-        return None
-    # Whatever keeps the length of each head is some rotation.
-    turns = ((q.norm(dim=-1) - due.norm(dim=-1)).abs() <= noise.norm(dim=-1) / 4).all()
-    if found.key.startswith(_VAGUE) and not (turns and found.cause == "span"):
-        found = _other_angles(row, q, noise)
-    return found and found.qualified("hidden", before="judging by the output, ")
-
-
-def _other_angles(row: WrongRow, q: torch.Tensor, noise: torch.Tensor) -> Explanation | None:
-    """Pairs that are clearly wrong in every head, in a way that only a rotation would be."""
-    got, due, blur = (
-        torch.complex(*(x[..., part] for part in row.stage.rotation.writes)) for x in (q, row.right.q, noise)
-    )
-    size = (miss := (got - due).abs()).mean((0, 1))
-    by_head = (miss > (4 * blur.abs()).clamp(min=float(size.amax()) / 2)).any(0)
-    off = by_head.all(0)
-    if row.of_keys:
-        # Wrong keys change the lengths too. But no fault of attention tells a fast pair from a slow one.
-        turns = size.amin() < size.amax() / 8 and 2 * off.sum() >= by_head.any(0).sum()
-    else:
-        turns = ((got.abs() - due.abs()).abs() <= 2 * blur.abs()).all()
-    if not (turns and off.any()):
-        return None
-    pairs = numbered("pair", off.nonzero()[:, 0].tolist())
-    sentence = f"angles are wrong, most of all in {pairs} of {'q or the keys' if row.of_keys else 'q'}"
-    return Explanation("position" if off[0] else "frequency", "other-angles", sentence)
-
-
-def _recovered(row: WrongRow) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """By Newton's method, with how far off each channel may be. None if no q gives that output."""
-    right, (tokens, heads), key_heads = row.right, row.output.shape[:2], row.case.k_heads
-    found = rounded_once(Bounded(*row.stage.attended(right, row.seen.contract)), row.output)
-    q, got, due, allowed = (by_key_head(x, key_heads) for x in (right.q, *found[:3]))
-    keys, values = right.keys.transpose(0, 1) * right.scale, right.values.transpose(0, 1)
-    seen = right.seen.repeat_interleave(heads // key_heads, 0)
-    # The history's part of an output channel is nearly an exponential of q's channel: a first guess.
-    shown = values * (row.places < row.stage.append.lengths[row.index])[:, None]
-    slope = (keys * shown).sum(1, keepdim=True) / shown.sum(1, keepdim=True)
-    for _ in range(_FIRST_STEPS):
-        weights = softmax(torch, q @ keys.mT, seen)
-        wanted = (got - weights @ (values - shown)).clamp(min=_LEAST)
-        q = q + (wanted / (weights @ shown)).log() / slope
-    for _ in range(_MOST_STEPS):
-        weights = softmax(torch, q @ keys.mT, seen)
-        output = weights @ values
-        centred = values[:, None] - output[:, :, None]
-        inverse, singular = torch.linalg.inv_ex((weights[..., None] * centred).mT @ keys[:, None])
-        if singular.any():
-            return None
-        # The bound is nearly a share of each element, above a floor that the new tokens set.
-        own = allowed * ((output.abs() + _FLOOR) / (due.abs() + _FLOOR))
-        if ((got - output).abs() <= own / 16).all():
-            noise = _USUAL_SHARE * (inverse.square() @ own.square()[..., None])[..., 0].sqrt()
-            return by_token(q, tokens), by_token(noise, tokens)
-        q = q + (inverse @ (got - output)[..., None])[..., 0].clamp(-1, 1)
-    return None
-
-
-def _explained(row: WrongRow, q: torch.Tensor, noise: torch.Tensor) -> Explanation | None:
-    """As if a kernel without attention had returned that q."""
-    seen, case, operation = row.seen, row.case, copy.copy(row.seen.operation)
-    blur = _Blur(case, row.stage.append.oracle, operation.draw)
-    blur.noise, output = noise[None], q[None].to(row.output.dtype)
-    result = replace(seen.result, path=(*seen.result.path[:-1], blur), label="q", shape=tuple(output.shape))
-    operation.stages, operation.results = [*operation.stages[:-1], blur], operation.results | {"q": result}
-    operation.pieces = lambda name, room=None: iter([row.piece])  # type: ignore[method-assign]
-    evidence = seen.evidence._replace(outputs=lambda piece: output)
-    if not ((found := result.compare(row.piece, evidence)).ratio > 1).any():
-        return None
-    return explain_values(Observation(operation, evidence, worst_of(row.piece, found), ("q",)))
