@@ -85,8 +85,9 @@ def _us(graph: torch.cuda.CUDAGraph) -> float:
 
 def steps_of(subject: Subject, case: rope_bench.Case) -> list[Step]:
     width = (case.heads + 2 * case.k_heads) * case.head_dim
-    sets = BufferSets(subject, Operation(case, subject.device, on_device=True), LAYERS)
-    launches = [layer.launch for part in sets.prepared(fresh=True, models=PLACEMENTS) for layer in part]
+    operation = Operation(case, subject.device, on_device=True)
+    sets = BufferSets(subject, operation, PLACEMENTS, LAYERS // PLACEMENTS)
+    launches = [layer.launch for part in sets.prepared(fresh=True) for layer in part]
     projections = [inputs["q"].as_strided((case.batch, width), (width, 1)) for inputs in sets.inputs()]
     return list(zip(projections, launches, strict=True))
 

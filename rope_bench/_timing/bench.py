@@ -70,9 +70,9 @@ class Bench:
             least = self._runtime.least_launches()
             self._floor = _Fastest(self._stopwatch([self._self_fed([way] * count)])[1] for way in least)
         depth = self._lead_in + (count - self._lead_in) // models
-        self._sets = BufferSets(subject, operation, models * depth)
+        self._sets = BufferSets(subject, operation, models, depth)
         with self._kernel_code():
-            timer, self._kernel = self._stopwatch(self._sets.prepared(fresh, models))
+            timer, self._kernel = self._stopwatch(self._sets.prepared(fresh))
         self._sets.replayed = timer == GRAPH_TIMER
         self.setup = TimingSetup(timer, size, self._ceiling())
 

@@ -29,11 +29,15 @@ class WrongWhileTimed(Exception):
 
 
 class BufferSets:
-    def __init__(self, subject: Subject, operation: Operation, count: int) -> None:
+    """One for each of the `depth` layers of each model."""
+
+    def __init__(self, subject: Subject, operation: Operation, models: int, depth: int) -> None:
         self._subject, self._operation, self._random = subject, operation, random.Random()
         self._contract = subject.contract_for(operation.case)
         self._draws = itertools.count(self._random.randrange(1, 2**19))
+        count = models * depth
         self._sessions = [Session(subject, operation, Guarding()) for _ in range(count)]
+        self._models = [self._sessions[first : first + depth] for first in range(0, count, depth)]
         transfers = subject.runtime is not subject.device and subject.runtime.kind == "gpu"
         self._renewed = math.ceil(count * _MIRRORED_SHARE) if transfers else count
         self._turns, self._latest = itertools.cycle(self._sessions), list[Session]()
@@ -44,17 +48,16 @@ class BufferSets:
         self.replayed: bool | None = None  # whether the launches run from a graph, once that is known
         self._runs_once = False
 
-    def prepared(self, fresh: bool, models: int = 1) -> list[list[Layer]]:
+    def prepared(self, fresh: bool) -> list[list[Layer]]:
         """Each model's layers. With `fresh`, they share tables, positions and slots, and have a producer."""
         self._runs_once = self._refuses_a_second_run()
-        depth, launches = len(self._sessions) // models, list[Launch]()
-        for number, session in enumerate(self._sessions):
-            if fresh and number % depth:
-                session.rig.memory.borrow(self._sessions[number - number % depth].rig.memory)
-            launches.append(self._recording(session))
-        producers = (self._producer(inputs) if fresh else None for inputs in self.inputs())
-        layers = list(map(Layer, launches, producers))
-        return [layers[first : first + depth] for first in range(0, len(layers), depth)]
+        return [[self._layer(session, model[0], fresh) for session in model] for model in self._models]
+
+    def _layer(self, session: Session, first: Session, fresh: bool) -> Layer:
+        if fresh and session is not first:
+            session.rig.memory.borrow(first.rig.memory)
+        launch = self._recording(session)
+        return Layer(launch, self._producer(_inputs(session)) if fresh else None)
 
     def _refuses_a_second_run(self) -> bool:
         """A backward pass may free what it saved. Each launch then needs a forward pass of its own."""
@@ -70,10 +73,7 @@ class BufferSets:
         return False
 
     def inputs(self) -> Iterator[dict[str, torch.Tensor]]:
-        """Each set's q, k and v. Where a kernel has asked for copies to overwrite, those."""
-        for memory in (session.rig.memory for session in self._sessions):
-            named = {memory.operands[key].name: x for key, x in memory.tensors.items()}
-            yield {name: named[name] for name in ("q", "k", "v") if name in named}
+        return map(_inputs, self._sessions)
 
     def _producer(self, inputs: Mapping[str, torch.Tensor]) -> Launch:
         """It writes them again as they are."""
@@ -160,6 +160,13 @@ class BufferSets:
         if outcome.symptom:
             raise WrongWhileTimed(f"it {outcome.words}")
         return outcome
+
+
+def _inputs(session: Session) -> dict[str, torch.Tensor]:
+    """Its q, k and v. Where a kernel has asked for copies to overwrite, those."""
+    memory = session.rig.memory
+    named = {memory.operands[key].name: x for key, x in memory.tensors.items()}
+    return {name: named[name] for name in ("q", "k", "v") if name in named}
 
 
 def _stacked(parts: Sequence[torch.Tensor]) -> torch.Tensor:
