@@ -458,3 +458,28 @@ def test_an_autotuner_in_place_must_restore_its_tensor(cli, kernels, restored, w
     )
     ran = cli("verify", "-b", f"{path}:rope", "--case", "seq=3 batch=1", "--device", "cpu")
     assert words in " ".join(ran.out.split())
+
+
+@pytest.mark.parametrize(("row", "status"), [("token", 0), ("token % 256", 1)])
+def test_a_model_gives_the_interpreter_a_prompt_even_with_a_program_for_each_head(cli, kernels, row, status):
+    path = kernels(
+        f"""
+        import triton
+        import triton.language as tl
+
+        @triton.jit
+        def _rows(rows):
+            token = tl.program_id(0)
+            tl.store(rows + token, {row})
+
+        def rope(x, cos, sin, positions):
+            rows = torch.empty(x.shape[1], dtype=torch.int64)
+            _rows[x.shape[1], x.shape[0] * x.shape[2]](rows)
+            at = positions[:, rows]
+            return torch.cat([right(x[b, None], cos[at[b]], sin[at[b]]) for b in range(len(x))])
+        """
+    )
+    sizes = {"head_dim": 16, "num_attention_heads": 128, "max_position_embeddings": 1024}
+    Path("config.json").write_text(json.dumps(sizes | {"model_type": "llama", "rope_theta": 1e4}))
+    ran = cli("verify", "-b", f"{path}:rope", "--model", "config.json", "--device", "cpu")
+    assert ran.status == status
