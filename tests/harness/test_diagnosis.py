@@ -278,6 +278,15 @@ def test_a_vast_cache_counts_as_a_vast_offset():
     )
 
 
+def test_one_failure_gets_no_condition_that_cannot_be_tested():
+    def fails(case):
+        return None if case.heads > 2 or case.k_heads > 2 else case.seq > 256
+
+    passing = [Case(heads=64, seq=seq) for seq in range(1, 60)]
+    failure, plain, least = (Case(heads=h, seq=n) for h, n in ((2, 259), (1, 259), (1, 257)))
+    assert condition([failure], passing, plain, fails, [least]) == "only when seq is 257 or more"
+
+
 def test_what_the_failures_share_by_accident_is_not_a_condition():
     failing = [Case(heads=3, conjugate=True, seq=seq) for seq in range(1, 30)]
     passing = [vary(case, heads=4, conjugate=False) for case in failing]

@@ -27,12 +27,16 @@ _TRIVIAL: tuple[Callable[[Case], bool], ...] = (
 Probe = Callable[[Case], bool | None]
 
 
-def condition(failing: Sequence[Case], passing: Sequence[Case], example: Case, probe: Probe) -> str:
+def condition(
+    failing: Sequence[Case], passing: Sequence[Case], example: Case, probe: Probe, shrunk: Sequence[Case] = ()
+) -> str:
     """The words "only when ...", true of every failure and of few passes. Empty if nothing stands out.
 
     Each clause is put to the test: `example`, which fails, is changed so as to break it, and must then pass.
+    `shrunk` are further failures that were made from it.
     """
-    failing = [*failing, example]
+    # Those made from one failure share its accidents, so they do not make a clause any likelier.
+    drawn, failing = len(failing), [*shrunk, *failing, example]
     if not any(map(element_count, passing)) and all(map(element_count, failing)):
         return "in every case of this run"
     for trivial in _TRIVIAL:
@@ -45,20 +49,24 @@ def condition(failing: Sequence[Case], passing: Sequence[Case], example: Case, p
     # A clause must also hold up around failures that are unlike the example.
     others = [case for case in failing if element_count(case) <= _LARGEST_VARIED]
     farther = [list(_neighbours(case)) for case in others[:: 1 + len(others) // _MORE_EXAMPLES]]
+
+    def tests_of(clause: Clause) -> list[Case]:
+        breaking = [case for case in nearby if not clause.holds(case)][:_PROBES_PER_CLAUSE]
+        for around in farther:
+            breaking += [case for case in around if not clause.holds(case)][:2]
+        # One that passes may only have moved a threshold, so it is tried further out too.
+        further = filter(None, map(_further_out, breaking[:_PROBES_PER_CLAUSE]))
+        return breaking + [case for case in further if not clause.holds(case)]
+
+    def can_test(clause: Clause) -> bool:
+        return any(probe(case) is not None for case in tests_of(clause))
+
     for _ in range(_MOST_ROUNDS):
         words, refuting = [], list[Case]()
-        for clause, by_chance in _chosen(failing, passing):
-            breaking = [case for case in nearby if not clause.holds(case)][:_PROBES_PER_CLAUSE]
-            for around in farther:
-                breaking += [case for case in around if not clause.holds(case)][:2]
-            # One that passes may only have moved a threshold, so it is tried further out too.
-            further = filter(None, map(_further_out, breaking[:_PROBES_PER_CLAUSE]))
-            breaking += [case for case in further if not clause.holds(case)]
-            answers = {case: probe(case) for case in breaking}
-            refuting += [case for case, fails in answers.items() if fails]
+        for clause in _chosen(failing, passing, drawn, can_test):
+            refuting += filter(probe, tests_of(clause))
             refuting += _lower_threshold(clause, failing, probe)
-            if False in answers.values() or not by_chance:
-                words.append(clause.words)
+            words.append(clause.words)
         if not refuting:
             if words:
                 return f"only when {' and '.join(words)}"
@@ -73,20 +81,23 @@ def _further_out(case: Case) -> Case | None:
     return vary(case, max_position=min(max(8 * case.max_position, _FAR_POSITION), 2**31 - 1))
 
 
-def _chosen(failing: Sequence[Case], passing: Sequence[Case]) -> Iterator[tuple[Clause, bool]]:
-    """Each with whether so few failures could share it by accident."""
+def _chosen(
+    failing: Sequence[Case], passing: Sequence[Case], drawn: int, can_test: Callable[[Clause], bool]
+) -> Iterator[Clause]:
+    """A clause that `drawn` failures could share by accident is taken only if it can be put to the test."""
     clauses = clauses_true_of(failing)
     for _ in range(_MOST_CLAUSES):
-        if not passing or not clauses:
-            return
         # The first of equals wins, and the plainest clauses come first.
-        kept, best = min(((list(filter(c.holds, passing)), c) for c in clauses), key=lambda x: len(x[0]))
-        ruled_out = len(passing) - len(kept)
-        if ruled_out < 0.4 * len(passing) or ruled_out < len(failing) / 20:
-            return
-        share = (len(kept) + len(failing)) / (len(passing) + len(failing))
-        yield best, share ** len(failing) > _BY_CHANCE
-        passing = kept
+        ranked = sorted(((list(filter(c.holds, passing)), c) for c in clauses), key=lambda x: len(x[0]))
+        for kept, clause in ranked:
+            ruled_out = len(passing) - len(kept)
+            if ruled_out < 0.4 * len(passing) or ruled_out < len(failing) / 20:
+                return
+            share = (len(kept) + len(failing)) / (len(passing) + len(failing))
+            if share**drawn <= _BY_CHANCE or can_test(clause):
+                yield clause
+                passing = kept
+                break
 
 
 def _lower_threshold(clause: Clause, failing: Sequence[Case], probe: Probe) -> list[Case]:

@@ -143,8 +143,8 @@ def _finding(
         elif example.status != "timeout" and example.symptom not in (Symptom.TIMED, Symptom.LEAK):
             plain, case, summary = (_shrunk_crash if example.status == "crash" else _shrunk)(track, example)
             worst = None if example.status == "crash" else checked(track.worker, case).worst
-            cases = [case, *(failure.case for failure in covered)]
-            when = condition(cases, track.passes, plain, _probe(track))
+            cases = [failure.case for failure in covered]
+            when = condition(cases, track.passes, plain, _probe(track), shrunk=[case])
     shown = example._replace(case=case)
     return _record(track, shown, len(covered), declaration, summary=summary, condition=when, worst=worst)
 
