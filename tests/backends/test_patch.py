@@ -273,6 +273,14 @@ def test_a_hook_on_a_norm_still_counts(launches):
     assert launches == [False, True]
 
 
+def test_a_norm_whose_class_is_changed_later_is_called(monkeypatch):
+    (model, given), (other, _) = built("qwen3"), built("qwen3")
+    patch(model, kernel=KERNEL)
+    kind = type(other.model.norm)
+    monkeypatch.setattr(kind, "forward", lambda module, x, right=kind.forward: 1.5 * right(module, x))
+    assert_same(outcome(model, given), outcome(other, given))
+
+
 def test_a_function_that_is_replaced_later_is_called(monkeypatch):
     (model, given), (other, _) = built("qwen3"), built("qwen3")
     patch(model, kernel=KERNEL)

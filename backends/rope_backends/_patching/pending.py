@@ -15,6 +15,7 @@ class Norm:
     """Takes the place of a call of a module that was found to be an RMSNorm over the last axis."""
 
     kind: type[nn.Module]
+    forward: Callable[..., Any]  # the class's, as it was checked
     width: int
     eps_name: str
     weight_name: str | None
@@ -24,6 +25,7 @@ class Norm:
     def __call__(self, module: Any, x: Any) -> Any:
         if (
             type(module) is self.kind
+            and self.kind.forward is self.forward
             and type(x) is Tensor
             and kernel_for(x.device, self.kernel)
             and x.shape[-1] == self.width

@@ -115,7 +115,8 @@ class Recogniser:
                 return [nn.functional.rms_norm(x, (width,), weight[0] + offset if weight else None, eps)]
 
             if _agree(theirs, ours, [x, *given.values()], gradients=True):
-                return Norm(type(module), width, name, next(iter(weights), None), offset, self._kernel)
+                kind, weight_name = type(module), next(iter(weights), None)
+                return Norm(kind, kind.forward, width, name, weight_name, offset, self._kernel)
         return None
 
 
