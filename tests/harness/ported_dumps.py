@@ -159,6 +159,11 @@ WRONG = {
         "pairing",
         "adjacent",
     ),
+    "the slowest pairs stand still": (
+        lambda d: dump(L3, dtype=d, seq=3000, omega=lambda w: w * (torch.arange(64) < 56)),
+        "frequency",
+        "does not rotate pairs 56 to",
+    ),
     "adjacent tables": (lambda d: dump(PLAIN, dtype=d, tables="adjacent"), "pairing", "laid out"),
     "rewritten": (lambda d: dump(COHERE, dtype=d, written="half", **ADJACENT), "pairing", "writes half"),
     "sign": (lambda d: dump(PLAIN, dtype=d, sign=-1), "direction", "swapped"),
