@@ -6,6 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, AnyStr, TypeAlias
 
+import numpy as np
+
 # A mapping as in config.json, or an object: one with to_dict, a dataclass or a SimpleNamespace.
 Config: TypeAlias = Mapping[str, Any] | object
 _LARGEST_MIB = 64
@@ -39,7 +41,15 @@ def config_mapping(config: Any) -> Mapping[str, Any]:
     if not isinstance(shallow(config), Mapping):
         kind = "a class" if isinstance(config, type) else type(config).__name__
         raise ValueError(f"a config must be a mapping, as in config.json, or a config object, not {kind}")
-    return dict(config)
+    return {key: _without_numpy(value) for key, value in config.items()}
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _without_numpy(item) for key, item in value.items()}
+    return list(map(_without_numpy, value)) if isinstance(value, list | tuple) else value
 
 
 def shallow(document: Any, depth: int = 0) -> Any:
