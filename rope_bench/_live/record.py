@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from rope_bench._errors import UsageError
 from rope_bench._live.recording import Operand, RecordedModel, Recording
-from rope_bench._live.source import Source, find_source, keeps_pairs, rotated_span
+from rope_bench._live.source import Source, find_source, is_the_other_operand, keeps_pairs, rotated_span
 from rope_bench._live.state import borrowed
 from rope_bench._live.stated import Stated, read_stated
 from rope_bench._live.tap import TRACED_TOKENS, Received, Tap
@@ -33,6 +33,7 @@ class _Attention:
     sources: dict[Operand, Source]
     window: int | None  # if other keys, such as compressed ones, follow those of a sliding window
     has_misplaced_norm: bool
+    exchanged: set[Operand]  # those that are made from the other's vectors
 
 
 class _ModelRaised(Exception):
@@ -104,7 +105,8 @@ def _survey(caller: Caller, tap: Tap, stated: Stated) -> dict[_Place, _Attention
         if layer:
             _refuse_doubt(received, layer, sources, stated.guess, has_misplaced_norm)
         window = getattr(module, "sliding_window", None) if received.k.shape[1] > TRACED_TOKENS else None
-        attentions[place] = _Attention(index, layer, sources, window, has_misplaced_norm)
+        exchanged = {each for each in _OPERANDS if is_the_other_operand(received, each, sources[each])}
+        attentions[place] = _Attention(index, layer, sources, window, has_misplaced_norm, exchanged)
 
     with _model_running():
         tap.run(call, receive, trace=True)
@@ -139,13 +141,11 @@ def _refuse_doubt(
     """Raises where a difference from the config would not show that the model is wrong."""
     for operand, source in sources.items():
         tokens = getattr(received, operand)
-        if not tokens[:, 0].isfinite().all() or not source.heads.any():
-            raise UsageError(
-                f"{operand} in {received.module} is all zeros or not finite, and so shows no rotation"
-            )
+        if not source.heads.any():
+            raise UsageError(f"{operand} in {received.module} is all zeros, and so shows no rotation")
         as_stated = keeps_pairs(tokens, layer, layer.output_pairing)
         otherwise = keeps_pairs(tokens, layer, "half" if layer.output_pairing == "adjacent" else "adjacent")
-        if guess and otherwise and not as_stated:
+        if guess and (source.is_reordered if as_stated else otherwise):
             raise UsageError(
                 f"{guess} The model pairs otherwise: state rope_interleave in a copy of its config."
             )
@@ -212,6 +212,7 @@ def _record(run: Run, tap: Tap, attentions: dict[_Place, _Attention], stated: St
                 before_error=0.0 if is_exact else rounding * float(before.abs().max()),
                 shows_magnitude=source.was_seen and not has_temperature,
                 has_misplaced_norm=attention.has_misplaced_norm,
+                is_exchanged=operand in attention.exchanged,
             )
         )
     return recordings

@@ -30,6 +30,7 @@ class Recording:
     before_error: float  # how far any element of `before` may be from what was really rotated
     shows_magnitude: bool  # if not, `before` was scaled to suit the stated magnitude
     has_misplaced_norm: bool  # the config puts a norm before the rotation, and the model after it
+    is_exchanged: bool  # q is made from k's vectors, or k from q's
 
     @property
     def rope(self) -> Rope | None:

@@ -1,5 +1,6 @@
 """Finds the vectors that a layer rotates, among the tensors that its attention module made."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,9 +10,12 @@ import torch
 from torch import Tensor
 
 from rope_bench._live.recording import Operand
-from rope_bench._live.tap import TRACED_TOKENS, Received, Traced, is_fixed
+from rope_bench._live.tap import TRACED_TOKENS, Received, is_fixed
 from rope_reference._layer import Layer
 from rope_reference._pairs import Pairing, pair_channels
+
+# From the words in the names of the other one's modules.
+_OWN_WORDS = {"q": {"k": "q", "wk": "wq", "key": "query"}, "k": {"q": "k", "wq": "wk", "query": "key"}}
 
 
 @dataclass(frozen=True)
@@ -20,9 +24,8 @@ class Source:
 
     heads: Tensor  # float64 [heads, head_dim]
     is_exact: bool
-    was_seen: (
-        bool  # if not, it was worked back from position 0, where the rotation only applies the magnitude
-    )
+    was_seen: bool  # if not, it was worked back from position 0, where only the magnitude is applied
+    is_reordered: bool = False  # at position 0, attention gets its channels in another order than is stated
 
 
 class _Match(NamedTuple):
@@ -34,15 +37,22 @@ def find_source(received: Received, operand: Operand, layer: Layer | None) -> So
     """From a traced run, whose first token is at position 0."""
     tokens = getattr(received, operand)
     first = tokens[0, 0].to("cpu", torch.float64, copy=True)
+    if (lost := _lost(tokens)).any():
+        # Any ordinary value in their place makes the recording fail there.
+        return Source(first.masked_fill(lost, 1.0), is_exact=True, was_seen=True)
     if layer is None:
         return Source(first, is_fixed(first), was_seen=False)
     span, tolerance = rotated_span(layer), _tolerance(tokens.dtype)
     magnitude = layer.frequencies(TRACED_TOKENS)[1]
-    at_zero = _reordered(first[:, span], layer.output_pairing, layer.pairing)
+    as_stated = _reordered(first[:, span], layer.output_pairing, layer.pairing)
+    at_zero, is_reordered = _undisturbed(received, operand, layer, as_stated)
+
+    def source(rotated: Tensor, was_seen: bool) -> Source:
+        first[:, span] = rotated
+        return Source(first, is_fixed(first), was_seen, is_reordered)
 
     def spans(varying: bool) -> list[Tensor]:
-        chosen = (traced for traced in received.trace if traced.varies == varying)
-        return [each for traced in chosen for each in _spans(traced, first, layer)]
+        return [_repeated(each, len(first)) for each in _spans(received, layer, len(first), varying)]
 
     def matches(
         target: Tensor, varying: bool, view: Callable[[Tensor], Tensor] = torch.clone
@@ -70,16 +80,52 @@ def find_source(received: Received, operand: Operand, layer: Layer | None) -> So
             )
         )
         if not is_scaled_later:
-            first[:, span] = best.span
-            return Source(first, is_fixed(first), was_seen=True)
+            return source(best.span, was_seen=True)
     # A model that rotates too few channels leaves the others without the magnitude.
     for each in spans(varying=False):
         misses = torch.minimum((each - at_zero).abs(), (magnitude * each - at_zero).abs())
         if not found and misses.max() <= tolerance * at_zero.abs().max():
-            first[:, span] = each
-            return Source(first, is_fixed(first), was_seen=True)
-    first[:, span] = at_zero / magnitude
-    return Source(first, is_fixed(first), was_seen=False)
+            return source(each, was_seen=True)
+    return source(at_zero / magnitude, was_seen=False)
+
+
+def _lost(tokens: Tensor) -> Tensor:
+    """[heads, head_dim]: what no rotation makes of the fixed vectors, which are finite and have no zero."""
+    traced = tokens[0, :TRACED_TOKENS].cpu()
+    is_blank = (traced == 0).all(dim=(0, 1))
+    # One channel may cancel by chance, and if all are blank, nothing was there to rotate.
+    has_blanks = 1 < is_blank.sum() < len(is_blank)
+    return ~traced.isfinite().all(0) | (is_blank & has_blanks)
+
+
+def _undisturbed(received: Received, operand: Operand, layer: Layer, at_zero: Tensor) -> tuple[Tensor, bool]:
+    """`at_zero` with the heads and the order of the earliest tensor that shares a head with it.
+
+    What the rotation does to every token alike would otherwise pass for the vectors that it was given. The
+    second value says whether the order was another.
+    """
+    tolerance = _tolerance(getattr(received, operand).dtype)
+    k_heads = 1 if layer.rotary_start else layer.k_heads  # latent attention rotates one key for all heads
+    counts = (layer.heads if operand == "q" else k_heads, len(at_zero.unique(dim=0)))
+    orders = (at_zero, _reordered(at_zero, "half", "adjacent"), _reordered(at_zero, "adjacent", "half"))
+    for heads, ordered in itertools.product(_spans(received, layer, len(at_zero), varying=False), orders):
+        if len(heads) in counts and (alike := _alike(heads, ordered, tolerance)).any():
+            has_all_heads = alike.any(0).all() and alike.any(1).all()
+            return ordered if has_all_heads else _repeated(heads, len(at_zero)), ordered is not at_zero
+    return at_zero, False
+
+
+def is_the_other_operand(received: Received, operand: Operand, source: Source) -> bool:
+    """Whether it has a head of the other one's projection or norm, where it has such a module of its own."""
+    head, tolerance = source.heads[:1], _tolerance(received.q.dtype)
+    for name, vector in received.vectors.items():
+        own_name = "_".join(_OWN_WORDS[operand].get(word, word) for word in name.split("_"))
+        is_the_others = own_name != name and own_name in received.vectors
+        if is_the_others and len(vector) % head.numel() == 0:
+            heads = vector.double().view(-1, head.numel())
+            if _alike(heads, head, tolerance).any():
+                return True
+    return False
 
 
 def keeps_pairs(tokens: Tensor, layer: Layer, pairing: Pairing) -> bool:
@@ -96,12 +142,24 @@ def _tolerance(dtype: torch.dtype) -> float:
     return max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
-def _spans(traced: Traced, first: Tensor, layer: Layer) -> Iterator[Tensor]:
-    """The tensor as whole heads or as their rotated channels. Attention may get a head several times."""
-    for width, span in {layer.head_dim: rotated_span(layer), layer.rotary_dim: slice(None)}.items():
-        heads, rest = divmod(traced.first_token.numel(), width)
-        if not rest and len(first) % heads == 0:
-            yield traced.first_token.view(heads, width)[:, span].repeat_interleave(len(first) // heads, 0)
+def _spans(received: Received, layer: Layer, count: int, varying: bool) -> Iterator[Tensor]:
+    """The rotated channels of each traced tensor that could be repeated to `count` heads, in their order."""
+    for traced in (traced for traced in received.trace if traced.varies == varying):
+        for width, span in {layer.head_dim: rotated_span(layer), layer.rotary_dim: slice(None)}.items():
+            heads, rest = divmod(traced.first_token.numel(), width)
+            if not rest and count % heads == 0:
+                yield traced.first_token.view(heads, width)[:, span]
+
+
+def _repeated(heads: Tensor, count: int) -> Tensor:
+    """Attention may get a head several times."""
+    return heads.repeat_interleave(count // len(heads), 0)
+
+
+def _alike(some: Tensor, others: Tensor, tolerance: float) -> Tensor:
+    """[some, others]: whether one head is a positive multiple of the other. A head of zeros is like none."""
+    units = (heads / heads.norm(dim=1, keepdim=True) for heads in (some, others))
+    return torch.cdist(*units) <= tolerance
 
 
 def _gain(source: Tensor, target: Tensor, tolerance: float) -> float | None:

@@ -37,6 +37,7 @@ class Received:
     k: Tensor
     softmax_scale: float | None
     trace: list[Traced]
+    vectors: dict[str, Tensor]  # what the module's own projections and norms give, by their names
 
 
 class Tap(TorchFunctionMode):
@@ -49,6 +50,7 @@ class Tap(TorchFunctionMode):
         self._running: list[nn.Module] = []
         self._fixed: set[nn.Module] = set()
         self._vectors: dict[tuple[str, str, int], Tensor] = {}
+        self._given: dict[nn.Module, Tensor] = {}
         self._generator = torch.Generator().manual_seed(0)
         self._calls: Counter[nn.Module] = Counter()
         self._receive: Callable[[Received], None] = print
@@ -143,6 +145,7 @@ class Tap(TorchFunctionMode):
                 k.transpose(1, 2),
                 softmax_scale,
                 trace,
+                {name: self._given[own] for name, own in owner.named_children() if own in self._given},
             )
         )
         self._calls[owner] += 1
@@ -184,6 +187,7 @@ class Tap(TorchFunctionMode):
         if key not in self._vectors:
             size, sign = torch.rand(2, tensor.shape[-1], generator=self._generator, device="cpu")
             self._vectors[key] = (32 + 96 * size).floor() / 64 * torch.where(sign < 0.5, -1, 1)
+        self._given[module] = self._vectors[key]
         return self._vectors[key].to(tensor).expand(tensor.shape).clone(memory_format=torch.contiguous_format)
 
 

@@ -10,6 +10,7 @@ from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.rotation.probes.spans import Span, spans_of
 from rope_bench._stages.stage import dtype_name
 from rope_reference._layer import Layer
+from rope_reference._pairs import Pairing
 
 
 def span_of(layer: Layer) -> Span:
@@ -19,15 +20,16 @@ def span_of(layer: Layer) -> Span:
 def as_written(layer: Layer, *dumps: Dump) -> Layer:
     """transformers moves DeepSeek's adjacent pairs into halves. DeepSeek's own code leaves them in place.
 
-    Attention is the same either way, if q and k agree.
+    Attention is the same in either order if q and k agree, so with both dumps that holds for any model.
     """
-    if layer.pairing == layer.output_pairing:
+    if layer.pairing == layer.output_pairing and len(dumps) < 2:
         return layer
+    other: Pairing = "half" if layer.output_pairing == "adjacent" else "adjacent"
     for dump in dumps:
         spans = spans_of(*dump.sample.values, dtype_name(dump.dtype))
-        if not any(span.pairing == span.output_pairing for span in spans):
+        if not any((span.pairing, span.output_pairing) == (layer.pairing, other) for span in spans):
             return layer
-    return replace(layer, output_pairing=layer.pairing)
+    return replace(layer, output_pairing=other)
 
 
 def distance(dump: Dump, layer: Layer) -> tuple[bool, bool, bool, float]:

@@ -24,6 +24,7 @@ _ROTATES = Explanation("span", "rotates", "it rotates, although by its config th
 _LATE_NORM = Explanation(
     "norm", "norm-after", "the norm comes after the rotation, but by its config before it"
 )
+_EXCHANGED = Explanation("layout", "exchanged", "attention gets one of q and k in the other's place")
 
 
 def inspect_live(model: torch.nn.Module, config: Config | None, name: str = "") -> Inspection:
@@ -51,6 +52,7 @@ def inspect_live(model: torch.nn.Module, config: Config | None, name: str = "") 
             repr(stated := written.get(each.module, each.stated)),
             each.shows_magnitude,
             each.has_misplaced_norm,
+            each.is_exchanged,
             *tensors,
         )
         if key not in found:
@@ -88,6 +90,8 @@ def _dump(recording: Recording, is_float32: bool) -> Dump:
 
 def _row(recording: Recording, dump: Dump, layers: Mapping[str, Layer]) -> Row:
     layer, before = recording.stated, recording.before
+    if recording.is_exchanged:
+        return rows.unjudged_row(dump) | rows.failed(_EXCHANGED)
     if layer is None or not layer.sections:
         # In a model of several axes, a layer without sections follows the first.
         dump = replace(dump, positions=dump.positions[:1])

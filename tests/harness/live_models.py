@@ -1,10 +1,11 @@
 """Tiny transformers models, as they come and with the mistakes that people make in them."""
 
 import copy
+import sys
 
 import torch
 import transformers
-from transformers.models.llama import modeling_llama
+from transformers.models.deepseek_v3.modeling_deepseek_v3 import apply_rotary_pos_emb_interleave
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
@@ -17,6 +18,7 @@ LONGROPE = {"rope_type": "longrope", "short_factor": [1.25] * 16, "long_factor":
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0}
 LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "head_dim": 16, "num_key_value_heads": 2}
 LATENT |= {"q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 16}
+IN_HALVES = {"rope_interleave": False}
 TWO_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -46,12 +48,11 @@ def with_positions(own, change):
 
 def with_rotation(own, rotate):
     """In the last layer alone."""
-    attention = own.model.layers[-1].self_attn
-    names = vars(modeling_llama)
+    attention = [module for module in own.modules() if type(module).__name__.endswith("Attention")][-1]
+    names = vars(sys.modules[type(attention).__module__])
+    right = names["apply_rotary_pos_emb"]
     attention.register_forward_pre_hook(lambda *_: names.update(apply_rotary_pos_emb=rotate))
-    attention.register_forward_hook(
-        lambda *_: names.update(apply_rotary_pos_emb=apply_rotary_pos_emb), always_call=True
-    )
+    attention.register_forward_hook(lambda *_: names.update(apply_rotary_pos_emb=right), always_call=True)
     return own
 
 
@@ -68,6 +69,37 @@ def _adjacent(q, k, cos, sin):
 
 def _adjacent_tables(q, k, cos, sin):
     return apply_rotary_pos_emb(q, k, *(each[..., :16].repeat_interleave(2, -1) for each in (cos, sin)))
+
+
+def _with_k(change):
+    def rotate(*args):
+        q, k = apply_rotary_pos_emb(*args)
+        return q, change(k)
+
+    return lambda dtype: with_rotation(model(scaling=YARN, dtype=dtype, num_key_value_heads=2), rotate)
+
+
+def _written_adjacent(*args):
+    return [each.unflatten(-1, (2, -1)).mT.flatten(-2) for each in apply_rotary_pos_emb(*args)]
+
+
+def _loses_the_rest(q, k, cos, sin):
+    turned = apply_rotary_pos_emb(q[..., : cos.shape[-1]], k[..., : cos.shape[-1]], cos, sin)
+    return [torch.nn.functional.pad(each, (0, q.shape[-1] - cos.shape[-1])) for each in turned]
+
+
+def _scaled_first(dtype):
+    def rotate(q, k, cos, sin):
+        return _written_adjacent(0.25 * q, k, cos, sin)
+
+    return with_rotation(model(scaling=YARN, dtype=dtype), rotate)
+
+
+def _one_norm_for_both(dtype):
+    own = model("qwen3", dtype=dtype)
+    for layer in own.model.layers:
+        layer.self_attn.k_norm = layer.self_attn.q_norm
+    return own
 
 
 def _never_shrinks(dtype):
@@ -114,6 +146,43 @@ RIGHT = {
     "partial and adjacent": lambda d: model("glm4", dtype=d),
     "latent": lambda d: model("deepseek_v3", YARN, d, **LATENT),
     "a layer without": lambda d: model("smollm3", dtype=d, no_rope_layers=[1, 0]),
+}
+# Right, though they look like those below.
+UNUSUAL = {
+    "scaled, and written in another order": _scaled_first,
+    "one norm for both": _one_norm_for_both,
+    "q and k written in another order": lambda d: with_rotation(model(dtype=d), _written_adjacent),
+}
+# Each does the same to every token, so it shows only against what the projections gave. With the cause.
+DISTURBED = {
+    "reordered first": (lambda d: with_rotation(model(dtype=d), apply_rotary_pos_emb_interleave), "pairing"),
+    "latent, reordered against its config": (
+        lambda d: (own := model("deepseek_v3", YARN, d, **LATENT), own.config.to_dict() | IN_HALVES),
+        "pairing",
+    ),
+    "k alone written in another order": (
+        _with_k(lambda k: k.unflatten(-1, (2, -1)).mT.flatten(-2)),
+        "pairing",
+    ),
+    "a head left at zero": (_with_k(lambda k: k * torch.tensor([1, 0])[:, None, None]), "unwritten"),
+    "one head for all": (_with_k(lambda k: k[:, :1].expand_as(k)), "unknown"),
+    "the rest left at zero": (
+        lambda d: with_rotation(model("gpt_neox", dtype=d), _loses_the_rest),
+        "unwritten",
+    ),
+    "k from q": (
+        lambda d: with_rotation(
+            model("qwen3", dtype=d, num_key_value_heads=2), lambda q, k, *t: apply_rotary_pos_emb(q, q, *t)
+        ),
+        "layout",
+    ),
+    "exchanged": (
+        lambda d: with_rotation(
+            model(dtype=d, num_key_value_heads=2), lambda *args: apply_rotary_pos_emb(*args)[::-1]
+        ),
+        "layout",
+    ),
+    "not a number": (lambda d: with_tables(model(dtype=d), inv_freq=lambda w: w * torch.nan), "unknown"),
 }
 # With the cause.
 WRONG = {

@@ -135,6 +135,12 @@ def test_with_no_model_the_keys_give_the_rope_back(name, dtype):
     assert Rope.from_transformers(json.loads(row.config)) == Rope.from_transformers(given["model"])
 
 
+def test_a_config_may_hold_numpys_numbers():
+    given = ported_dumps.RIGHT["longrope, long"](F32)
+    as_numpy = json.loads(json.dumps(given["model"]), parse_float=np.float64, parse_int=np.int64)
+    assert inspected(given, model=as_numpy).status == "pass"
+
+
 def test_with_no_model_a_swapped_step_is_no_wrong_order():
     assert inspected(ported_dumps.swapped(dump(PLAIN, seq=1, first=900)), model=None).cause == "direction"
 
@@ -433,15 +439,19 @@ def test_a_model_may_be_a_config_object(kind):
     assert select("verify", model_sources=[config]).remarks[0].count("base 500000") == 1
 
 
-@pytest.mark.parametrize(("name", "dtype"), in_turns(live_models.RIGHT, step=2))
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*in_turns(live_models.RIGHT, step=2), *in_turns(live_models.UNUSUAL)]
+)
 def test_a_right_model_passes(name, dtype):
-    rows = rope_bench.inspect_model(live_models.RIGHT[name](dtype))
+    rows = rope_bench.inspect_model((live_models.RIGHT | live_models.UNUSUAL)[name](dtype))
     assert set(rows.status) == {"pass"} and len(rows) == 2 * 2 * rows.use.nunique()
 
 
-@pytest.mark.parametrize(("name", "dtype"), in_turns(live_models.WRONG, step=2))
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*in_turns(live_models.WRONG, step=2), *in_turns(live_models.DISTURBED)]
+)
 def test_a_wrong_model_gets_its_cause_and_no_other(name, dtype):
-    make, cause = live_models.WRONG[name]
+    make, cause = (live_models.WRONG | live_models.DISTURBED)[name]
     model, config = made if isinstance(made := make(dtype), tuple) else (made, None)
     assert set(rope_bench.inspect_model(model, config=config).cause.dropna()) == {cause}
 

@@ -236,7 +236,9 @@ def excess(recording):
 
 
 def wrong(recordings):
-    return {(each.layer, each.operand, each.use) for each in recordings if excess(each) > 1}
+    return {
+        (each.layer, each.operand, each.use) for each in recordings if each.is_exchanged or excess(each) > 1
+    }
 
 
 def differences(recordings):

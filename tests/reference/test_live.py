@@ -106,7 +106,9 @@ def test_each_use_has_its_own_positions_and_length():
     assert by_use["left-padded"].positions.tolist() == [list(range(2, 10)), list(range(8))]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "llama4_text", "ministral3", "jetmoe", "zaya"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "deepseek_v3", "llama4_text", "ministral3", "jetmoe", "zaya", "minicpm3"]
+)
 def test_sixteen_bits_raise_no_alarm(family):
     assert faults(cast_weights(build(family, small_settings(family)), torch.bfloat16)) == set()
 
@@ -295,6 +297,11 @@ def test_a_model_without_position_ids_gets_real_tokens():
         (lambda: Handmade(early=lambda x: x * 0), PLAIN, "all zeros"),
         (lambda: Handmade().to("meta"), PLAIN, "no weights"),
         (lambda: llama(DYNAMIC, max_position_embeddings=8), None, "starts at 8 tokens"),
+        (
+            lambda: Handmade(early=lambda x: x.unflatten(-1, (-1, 2)).mT.flatten(-2)),
+            PLAIN | {"model_type": "new", "num_attention_heads": 2, "num_key_value_heads": 1},
+            "state rope_interleave",
+        ),
         (
             lambda: build("cohere", SIZES),
             SIZES | {"model_type": "new", "rope_theta": 5e5},
