@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,7 +49,8 @@ def find_source(received: Received, operand: Operand, layer: Layer | None) -> So
 
     def source(rotated: Tensor, was_seen: bool) -> Source:
         first[:, span] = rotated
-        return Source(first, is_fixed(first), was_seen, is_reordered)
+        heads = _in_their_first_order(received, layer, first)
+        return Source(heads, is_fixed(heads), was_seen, is_reordered or not torch.equal(heads, first))
 
     def spans(varying: bool) -> list[Tensor]:
         return [_repeated(each, len(first)) for each in _spans(received, layer, len(first), varying)]
@@ -115,6 +116,18 @@ def _undisturbed(received: Received, operand: Operand, layer: Layer, at_zero: Te
     return at_zero, False
 
 
+def _in_their_first_order(received: Received, layer: Layer, heads: Tensor) -> Tensor:
+    """Each head's channels as in the earliest tensor that has exactly the same values."""
+    heads = heads.clone()
+    for part in (slice(0, layer.head_dim), rotated_span(layer)):
+        width, values = part.stop - part.start, heads[:, part].sort().values
+        for earlier in _as_heads(received, [width], len(heads), varying=False):
+            if torch.equal((earlier := _repeated(earlier, len(heads))).sort().values, values):
+                heads[:, part] = earlier
+                return heads
+    return heads
+
+
 def is_the_other_operand(received: Received, operand: Operand, source: Source) -> bool:
     """Whether it has a head of the other one's projection or norm, where it has such a module of its own."""
     head, tolerance = source.heads[:1], _tolerance(received.q.dtype)
@@ -142,13 +155,18 @@ def _tolerance(dtype: torch.dtype) -> float:
     return max(2 * torch.finfo(dtype).eps, 1e-5)
 
 
+def _as_heads(received: Received, widths: Iterable[int], count: int, varying: bool) -> Iterator[Tensor]:
+    """Each traced tensor in turn, cut into heads of such a width, if those can be repeated to `count`."""
+    for traced, width in itertools.product(received.trace, widths):
+        heads, rest = divmod(traced.first_token.numel(), width)
+        if traced.varies == varying and not rest and count % heads == 0:
+            yield traced.first_token.view(heads, width)
+
+
 def _spans(received: Received, layer: Layer, count: int, varying: bool) -> Iterator[Tensor]:
-    """The rotated channels of each traced tensor that could be repeated to `count` heads, in their order."""
-    for traced in (traced for traced in received.trace if traced.varies == varying):
-        for width, span in {layer.head_dim: rotated_span(layer), layer.rotary_dim: slice(None)}.items():
-            heads, rest = divmod(traced.first_token.numel(), width)
-            if not rest and count % heads == 0:
-                yield traced.first_token.view(heads, width)[:, span]
+    """The rotated channels, of whole heads or alone."""
+    for heads in _as_heads(received, dict.fromkeys((layer.head_dim, layer.rotary_dim)), count, varying):
+        yield heads if heads.shape[1] == layer.rotary_dim else heads[:, rotated_span(layer)]
 
 
 def _repeated(heads: Tensor, count: int) -> Tensor:

@@ -176,6 +176,8 @@ class Tap(TorchFunctionMode):
             self.late_norms.add(module)
         if module in self.late_norms:
             return args[0].to(output.dtype) if skip_if_late else output
+        if is_fixed(args[0]):  # a vector of the norm's own would make all heads alike
+            return args[0].to(output.dtype, copy=True, memory_format=torch.contiguous_format)
         return self._like(output, module, "output")
 
     def _like(self, tensor: Any, module: nn.Module, side: str) -> Any:

@@ -71,12 +71,12 @@ def _adjacent_tables(q, k, cos, sin):
     return apply_rotary_pos_emb(q, k, *(each[..., :16].repeat_interleave(2, -1) for each in (cos, sin)))
 
 
-def _with_k(change):
+def _with_k(change, family="llama"):
     def rotate(*args):
         q, k = apply_rotary_pos_emb(*args)
         return q, change(k)
 
-    return lambda dtype: with_rotation(model(scaling=YARN, dtype=dtype, num_key_value_heads=2), rotate)
+    return lambda dtype: with_rotation(model(family, YARN, dtype, num_key_value_heads=2), rotate)
 
 
 def _written_adjacent(*args):
@@ -164,8 +164,14 @@ DISTURBED = {
         _with_k(lambda k: k.unflatten(-1, (2, -1)).mT.flatten(-2)),
         "pairing",
     ),
+    "k shifted by a channel": (
+        lambda d: with_rotation(
+            model(dtype=d), lambda q, k, *tables: apply_rotary_pos_emb(q, k.roll(1, -1), *tables)
+        ),
+        "unknown",
+    ),
     "a head left at zero": (_with_k(lambda k: k * torch.tensor([1, 0])[:, None, None]), "unwritten"),
-    "one head for all": (_with_k(lambda k: k[:, :1].expand_as(k)), "unknown"),
+    "one head for all": (_with_k(lambda k: k[:, :1].expand_as(k), "qwen3"), "unknown"),
     "the rest left at zero": (
         lambda d: with_rotation(model("gpt_neox", dtype=d), _loses_the_rest),
         "unwritten",
