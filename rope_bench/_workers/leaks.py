@@ -1,9 +1,11 @@
 """A kernel that keeps what it takes, found before the harness is the one that runs out."""
 
 import contextlib
+import gc
+import itertools
 import os
 import resource
-from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +16,13 @@ _MEMORY, _ADDRESSES = "memory", "address space"
 _MOST_THREADS = max(1024, 16 * (os.cpu_count() or 1))
 _MOST_MAPPINGS = Path("/proc/sys/vm/max_map_count")
 _KEPT_BY_MALLOC = 2**31  # as the fork server sets it
-_FEWEST_RISES = 4
+_MOST_CACHES = 3  # so many leaps in memory may each be something that a right kernel builds once
+_SMALLEST_LEAK = 2**22  # bytes for each call
 
 
 class Shortage(NamedTuple):
     reason: str
-    leaked: bool  # if not, it may be only what an allocator keeps after a large case
+    leaked: bool  # if not, it came in a few leaps: a cache, what an allocator keeps, or a fast leak
 
 
 class Gauge:
@@ -28,19 +31,21 @@ class Gauge:
     def __init__(self, pid: int) -> None:
         self._pid, self._limits = pid, _fixed_limits()
         self._first = self._held()
-        self._highest, self._rises, self._readings = dict(self._first), Counter[str](), 0
+        self._highest = dict(self._first)
+        self._leaps: dict[str, list[int]] = {what: [] for what in self._first}  # the largest rises
 
     def shortage(self) -> Shortage | None:
         """Whether the process has by now taken more of something than is left of it."""
-        held, self._readings = self._held(), self._readings + 1
+        held = self._held()
         for what in held.keys() & self._first.keys():
-            self._rises[what] += held[what] > self._highest[what]
-            self._highest[what] = max(held[what], self._highest[what])
+            if (rise := held[what] - self._highest[what]) > 0:
+                self._highest[what] = held[what]
+                self._leaps[what] = sorted([*self._leaps[what], rise])[-_MOST_CACHES:]
         for what, left in self._left(held).items():
             if (taken := held[what] - self._first.get(what, held[what])) > left:
                 in_bytes = what in (_MEMORY, _ADDRESSES)
                 amount = f"{taken / 2**30:.1f} GiB of {what}" if in_bytes else f"{taken:,} {what}"
-                steady = self._rises[what] >= max(_FEWEST_RISES, self._readings / 2)
+                steady = sum(self._leaps[what]) < taken / 2
                 reason = f"it leaks: its calls so far have kept {amount}, and its process would soon run out"
                 return Shortage(reason, steady or not in_bytes)
         return None
@@ -59,6 +64,18 @@ class Gauge:
             held |= {_MEMORY: memory.rss, _ADDRESSES: memory.vms}
             held[_MAPPINGS] = Path(f"/proc/{self._pid}/maps").read_bytes().count(b"\n")
         return held
+
+
+def keeps_more_each_time(call: Callable[[], object]) -> bool:
+    """In the kernel's process. A cache grows in the first of three equal calls, and a leak in each."""
+    readings = []
+    for _ in range(3):
+        call()
+        gc.collect()
+        psutil.heap_trim()
+        heap = psutil.heap_info()  # it counts what was never written to, which takes only address space
+        readings.append(psutil.Process().memory_info().rss + heap.heap_used + heap.mmap_used)
+    return all(later - earlier >= _SMALLEST_LEAK for earlier, later in itertools.pairwise(readings))
 
 
 def _fixed_limits() -> dict[str, int]:

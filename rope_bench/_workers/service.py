@@ -29,6 +29,7 @@ from rope_bench._checks.capacity import refuse_if_too_large
 from rope_bench._checks.discovery import as_discovered, discovered
 from rope_bench._checks.outcome import described
 from rope_bench._checks.serving import never_served, step_is_wrong_alone
+from rope_bench._checks.session import launch_once
 from rope_bench._checks.subject import USUAL_THREADS, Subject, open_subject
 from rope_bench._checks.trial import allclose_rejects, run_trial
 from rope_bench._devices.blame import EXHAUSTED, KernelRaised, kernel_code
@@ -38,6 +39,7 @@ from rope_bench._diagnosis.in_worker import redeclaring
 from rope_bench._diagnosis.in_worker.investigator import Investigator
 from rope_bench._errors import HarnessFault, Unavailable, Unsupported, UsageError
 from rope_bench._interpreter import interpret_triton, launch_count
+from rope_bench._operands.memory import Guarding
 from rope_bench._results.records import EXCEPTIONS, BackendRecord, Symptom
 from rope_bench._stages.activations import normal_values
 from rope_bench._stages.explanation import TRACE
@@ -47,6 +49,7 @@ from rope_bench._timing.bench import Bench
 from rope_bench._timing.sets import WrongWhileTimed
 from rope_bench._timing.summary import TimingSetup
 from rope_bench._wording import ITS_OWN_CHOICE
+from rope_bench._workers.leaks import keeps_more_each_time
 from rope_bench._workers.messages import Failed, Opening, Result, Survey, WorkerLost
 from rope_bench._workers.segfault import report_overruns
 
@@ -171,6 +174,10 @@ class Service:
             result.columns = {name: getattr(trial.errors, name) for name in _ERROR_COLUMNS}
             result.worst = trial.errors.worst
         return result
+
+    def leaks(self, case: Case) -> bool:
+        operation = Operation(case, self._subject.device)
+        return keeps_more_each_time(lambda: launch_once(self._subject, operation, Guarding()))
 
     def right_declaration(self, failing: Sequence[Case], causes: set[str], raises: bool) -> Advice | None:
         given = dict(self._opening.spec.declared)

@@ -116,7 +116,10 @@ class Worker:
     def check(self, case: Case, repeat: bool, patience: float) -> Result:
         used = self._process is not None
         result = self.ask(lambda service: service.check(case, repeat), patience)
-        self._end_if_used_up()  # only here, as a timing rightly holds memory from one request to the next
+        # Only here, as a timing rightly holds memory from one request to the next.
+        self._end_if_used_up(
+            lambda: result.status == "pass" and self.ask(lambda service: service.leaks(case), patience)
+        )
         if used and result.no_room:
             # Earlier calls may hold the device's memory, and would cost every later case its place.
             self.close()
@@ -131,10 +134,11 @@ class Worker:
                 self.pin_version()  # a call may add folders to sys.path, and import from them
             self.close()  # so that a fault of the very first call is still to come
 
-    def _end_if_used_up(self) -> None:
+    def _end_if_used_up(self, leaks_afresh: Callable[[], bool] = lambda: False) -> None:
         if (self._process or self._service) and (shortage := self._gauge.shortage()):
             self.close()
-            if shortage.leaked:
+            if shortage.leaked or leaks_afresh():
+                self.close()
                 leak = Result("crash", shortage.reason, "state", symptom=Symptom.LEAK)
                 raise self._for_good(leak) from None
 

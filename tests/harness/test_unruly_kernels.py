@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 import rope_bench
 from rope_bench._workers import leaks
@@ -34,32 +35,71 @@ def test_a_forked_child_does_not_answer_for_its_parent(cli, kernels, lengths, fo
     assert list(rope_bench.load_results("run").status) == ["fail"]
 
 
+@pytest.fixture
+def small_machine(monkeypatch):
+    """As the parent sees it. Its memory is well above what a first case takes by itself."""
+    monkeypatch.setattr(leaks, "_MOST_THREADS", 32)
+    monkeypatch.setattr(leaks, "_KEPT_BY_MALLOC", 0)
+    memory = psutil.virtual_memory()._replace(available=2**29)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(
+        resource, "getrlimit", lambda what: (512 if what == resource.RLIMIT_NOFILE else -1, -1)
+    )
+
+
 @pytest.mark.parametrize(
     ("leak", "what"),
     [
         ("[os.open(os.devnull, os.O_RDONLY) for _ in range(20)]", "open files"),
         ("[threading.Thread(target=time.sleep, args=(99,)).start() for _ in range(4)]", "threads"),
         ("b'1' * 2**23", "GiB of memory"),
+        ("b'1' * 2**26", "GiB of memory"),  # full within three cases
+        ("b'1' * 200 * 2**20 if x.shape[1] == 9 else 0", "GiB of memory"),  # and within one
+        ("by_length(x.shape[1])", "GiB of memory"),
     ],
 )
-def test_a_leak_is_the_kernels_fault(cli, kernels, lengths, monkeypatch, leak, what):
-    # A small machine, as the parent sees it.
-    monkeypatch.setattr(leaks, "_MOST_THREADS", 32)
-    monkeypatch.setattr(leaks, "_KEPT_BY_MALLOC", 0)
-    memory = psutil.virtual_memory()._replace(available=2**27)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
-    monkeypatch.setattr(
-        resource, "getrlimit", lambda what: (512 if what == resource.RLIMIT_NOFILE else -1, -1)
-    )
-    source = (
-        f"import threading\nkept = []\ndef rope(x, cos, sin): kept.append({leak}); return right(x, cos, sin)"
-    )
-    path = kernels(source)
-    ran = cli("verify", "-b", f"{path}:rope", "-b", f"{path}:right", "-s", lengths(16), "--out", "run")
+def test_a_leak_is_the_kernels_fault(cli, kernels, lengths, small_machine, leak, what):
+    path = kernels(f"""
+        import functools, threading
+        kept, by_length = [], functools.cache(lambda seq: b'1' * 24 * 2**20)
+        def rope(x, cos, sin):
+            kept.append({leak})
+            return right(x, cos, sin)
+    """)
+    # With one worker, so that how much a process keeps does not hang on how the cases are shared out.
+    both = ("-b", f"{path}:rope", "-b", f"{path}:right")
+    ran = cli("verify", *both, "-s", lengths(32), "-j", 1, "--out", "run")
     rows = rope_bench.load_results("run")
     failed = rows[rows.status != "pass"]
-    assert ran.status == 1 and len(rows) == 32 and set(failed.backend) == {"kernels.py:rope"}
+    assert ran.status == 1 and len(rows) == 64 and set(failed.backend) == {"kernels.py:rope"}
     assert set(failed.cause) == {"state"} and all("leaks" in text and what in text for text in failed.reason)
+
+
+@pytest.mark.parametrize("built_at", [[1], [9], [5, 9, 13]])
+def test_a_large_cache_is_no_leak(cli, kernels, lengths, small_machine, built_at):
+    path = kernels(f"""
+        import functools
+        table = functools.cache(lambda seq: b'1' * (2**29 // {len(built_at)}))
+        def rope(x, cos, sin):
+            if x.shape[1] in {built_at}:
+                table(x.shape[1])
+            return right(x, cos, sin)
+    """)
+    cli("verify", "-b", f"{path}:rope", "-s", lengths(16), "-j", 1, "--out", "run")
+    assert list(rope_bench.load_results("run").status) == ["pass"] * 16
+
+
+def test_memory_that_is_freed_or_only_awaits_collection_is_no_leak():
+    def call():
+        cycle = [torch.ones(2**22)]
+        cycle.append(cycle)
+
+    assert not leaks.keeps_more_each_time(call)
+
+
+def test_memory_that_is_never_written_to_can_leak():
+    kept = []
+    assert leaks.keeps_more_each_time(lambda: kept.append(torch.empty(2**24)))
 
 
 def test_a_case_that_finds_no_room_gets_a_fresh_process(cli, kernels, lengths):
