@@ -1,6 +1,7 @@
 """`patch` keeps what a model computes, and all that its user may do with it."""
 
 import copy
+import functools
 import io
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
 import rope_backends
 import rope_bench
@@ -279,6 +281,25 @@ def test_a_norm_whose_class_is_changed_later_is_called(monkeypatch):
     kind = type(other.model.norm)
     monkeypatch.setattr(kind, "forward", lambda module, x, right=kind.forward: 1.5 * right(module, x))
     assert_same(outcome(model, given), outcome(other, given))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "wan"])
+def test_attention_whose_class_is_changed_later_is_called(monkeypatch, launches, family):
+    (model, given), (other, _) = built(family), built(family)
+    layer = other.get_submodule(next(iter(patched_layers(patch(model, kernel=KERNEL)))))
+    worker, name = (layer.processor, "__call__") if family == "wan" else (layer, "forward")
+    own = getattr(type(worker), name)
+
+    @functools.wraps(own)
+    def scaled(*args, **kwargs):
+        return tree_map_only(torch.Tensor, lambda x: 1.5 * x, own(*args, **kwargs))
+
+    monkeypatch.setattr(type(worker), name, scaled)
+    assert_same(outcome(model, given), due := outcome(other, given))
+    patch(model, kernel=KERNEL)
+    launches.clear()
+    assert_same(outcome(model, given), due)
+    assert launches
 
 
 def test_a_function_that_is_replaced_later_is_called(monkeypatch):

@@ -1,6 +1,7 @@
 """A module is patched by giving that one instance a subclass, in which one method is rewritten."""
 
 import copy
+import functools
 from collections.abc import Callable, Collection, Mapping
 from types import MethodType
 from typing import Any
@@ -41,7 +42,7 @@ def subclass(
     """It has the same name, by which transformers and FSDP know a layer."""
     name = method_name(kind)
     members = {
-        name: rewritten(getattr(kind, name), hooks, norms),
+        name: _until_replaced(kind, name, rewritten(getattr(kind, name), hooks, norms)),
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__doc__": kind.__doc__,
@@ -52,6 +53,18 @@ def subclass(
     }
     new: type = type(kind)(kind.__name__, (kind,), members)
     return new
+
+
+def _until_replaced(kind: type, name: str, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Another library may later give the class a new method, which ours must not hide."""
+    original = getattr(kind, name)
+
+    @functools.wraps(ours)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        current = getattr(kind, name)
+        return (ours if current is original else current)(*args, **kwargs)
+
+    return method
 
 
 def set_class(module: nn.Module, kind: type) -> None:

@@ -60,7 +60,7 @@ def patch(model: _Model, example: Mapping[str, Any] | None = None, *, kernel: st
         raise ValueError(f"{type(model).__name__} was not patched: {error}") from error
     unpatch(model)
     for module, plan in plans.items():
-        set_class(module, _patched_class(plan))
+        set_class(module, _patched_class(plan, getattr(plan[0], method_name(plan[0]))))
     return model
 
 
@@ -78,7 +78,8 @@ def patched_layers(model: nn.Module) -> dict[str, str]:
 
 
 @cache
-def _patched_class(plan: _Plan) -> type:
+def _patched_class(plan: _Plan, method: object) -> type:
+    """`method` is only a key, as a class with a new one needs a new subclass."""
     kind, hooks = plan
     rotation = next(hook for _, hook in hooks if isinstance(hook, Rotation))
     norms = {place: hook.width for place, hook in hooks if isinstance(hook, Norm)}
