@@ -13,6 +13,7 @@ _SMALL_TABLE_ROWS = 8193
 _LARGE_TABLE_ELEMENTS = 2**25
 _LONG_PROMPT, _BATCHED_PROMPT, _LONGEST_PROMPT = 513, 1367, 2**17
 _SHORT_PROMPT = 259  # with few heads, Triton's interpreter can run a program for each head and token
+_SHORTEST_PROMPT = 5  # and with this, for each of a model's heads
 _LONGEST_AT_FULL_WIDTH = 8192  # for a kernel that takes no other counts of heads than the model's
 _BY_POSITION = ("position-table", "angles")
 _BY_TOKEN = ("angles", "batch-table")  # these cost no more at far positions
@@ -119,6 +120,7 @@ def _needs(name: str, layer: Layer, anywhere: Axes, context: int) -> Iterator[Gr
     # With an offset, a prompt as long as the context would end past it.
     one_prompt = {"batch": (1,), "positions": ("sequence", "scattered"), "source": sources}
     yield needed("prefill", 1, seq=(min(context, _SHORT_PROMPT),), **one_prompt, **_FEW_HEADS)
+    yield needed("prefill with all its heads", 2, seq=(_SHORTEST_PROMPT,), **one_prompt)
     yield replace(needed("long prompts", 1, seq=(min(context, _LONG_PROMPT),), **one_prompt), compiled=True)
     whole = min(context, _LONGEST_AT_FULL_WIDTH)
     prompt = replace(needed(f"prompts of {whole:,} tokens", 1, seq=(whole,), **one_prompt), compiled=True)

@@ -483,3 +483,28 @@ def test_a_model_gives_the_interpreter_a_prompt_even_with_a_program_for_each_hea
     Path("config.json").write_text(json.dumps(sizes | {"model_type": "llama", "rope_theta": 1e4}))
     ran = cli("verify", "-b", f"{path}:rope", "--model", "config.json", "--device", "cpu")
     assert ran.status == status
+
+
+def test_a_prompt_with_few_heads_does_not_stand_for_the_models_own(cli, kernels):
+    path = kernels(
+        """
+        import triton
+        import triton.language as tl
+
+        @triton.jit
+        def _rows(rows):
+            tl.store(rows + tl.program_id(0), tl.program_id(0))
+
+        def rope(x, cos, sin, positions):
+            if x.shape[1] > 1 and x.shape[2] > 2:
+                raise rope_bench.Unsupported("too many heads for a prompt")
+            rows = torch.empty(x.shape[1], dtype=torch.int64)
+            _rows[x.shape[1],](rows)
+            at = positions[:, rows]
+            return torch.cat([right(x[b, None], cos[at[b]], sin[at[b]]) for b in range(len(x))])
+        """
+    )
+    sizes = {"head_dim": 16, "num_attention_heads": 16, "max_position_embeddings": 1024}
+    Path("config.json").write_text(json.dumps(sizes | {"model_type": "llama", "rope_theta": 1e4}))
+    ran = cli("verify", "-b", f"{path}:rope", "--model", "config.json", "--device", "cpu")
+    assert ran.status == 3 and "prefill with all its heads" in " ".join(ran.out.split())
