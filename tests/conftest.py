@@ -43,6 +43,12 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=reason))
 
 
+@pytest.fixture(autouse=True)
+def _own_import_path(monkeypatch):
+    """Loading a user's file adds its folder, which a fork server that starts later would inherit."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
 @pytest.fixture(scope="session")
 def shared_server():
     with contextlib.closing(ForkServer()) as server:

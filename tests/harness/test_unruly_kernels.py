@@ -130,7 +130,6 @@ def test_a_killed_fork_server_is_replaced(kernels, lengths):
 
 def test_without_isolation_a_kernel_keeps_its_folder_and_streams_to_itself(kernels, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "elsewhere").mkdir()
     kernels("""
         import io, sys
