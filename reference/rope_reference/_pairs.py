@@ -28,6 +28,10 @@ class Factors(NamedTuple):
         return Factors(self.cos, -self.second_sin, self.second_cos, -self.sin)
 
 
+def other_pairing(pairing: str) -> Pairing:
+    return "half" if pairing == "adjacent" else "adjacent"
+
+
 def pair_channels(pairing: str, start: int, pairs: int) -> tuple[slice, slice]:
     """The channels that hold every pair's first and second element."""
     stop = start + 2 * pairs

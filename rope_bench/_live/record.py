@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from rope_bench._errors import UsageError
 from rope_bench._live.recording import Operand, RecordedModel, Recording
-from rope_bench._live.source import Source, find_source, is_the_other_operand, keeps_pairs, rotated_span
+from rope_bench._live.source import Source, find_source, keeps_pairs, rotated_span
 from rope_bench._live.state import borrowed
 from rope_bench._live.stated import Stated, read_stated
 from rope_bench._live.tap import TRACED_TOKENS, Received, Tap
 from rope_bench._live.uses import Caller, Run, counted, plan_runs
 from rope_reference._layer import Layer
+from rope_reference._pairs import other_pairing
 
 _OPERANDS: tuple[Operand, ...] = ("q", "k")
 # A module's name, and how many times it has already attended in the same forward pass.
@@ -33,7 +34,6 @@ class _Attention:
     sources: dict[Operand, Source]
     window: int | None  # if other keys, such as compressed ones, follow those of a sliding window
     has_misplaced_norm: bool
-    exchanged: set[Operand]  # those that are made from the other's vectors
 
 
 class _ModelRaised(Exception):
@@ -105,8 +105,7 @@ def _survey(caller: Caller, tap: Tap, stated: Stated) -> dict[_Place, _Attention
         if layer:
             _refuse_doubt(received, layer, sources, stated.guess, has_misplaced_norm)
         window = getattr(module, "sliding_window", None) if received.k.shape[1] > TRACED_TOKENS else None
-        exchanged = {each for each in _OPERANDS if is_the_other_operand(received, each, sources[each])}
-        attentions[place] = _Attention(index, layer, sources, window, has_misplaced_norm, exchanged)
+        attentions[place] = _Attention(index, layer, sources, window, has_misplaced_norm)
 
     with _model_running():
         tap.run(call, receive, trace=True)
@@ -144,7 +143,7 @@ def _refuse_doubt(
         if not source.heads.any():
             raise UsageError(f"{operand} in {received.module} is all zeros, and so shows no rotation")
         as_stated = keeps_pairs(tokens, layer, layer.output_pairing)
-        otherwise = keeps_pairs(tokens, layer, "half" if layer.output_pairing == "adjacent" else "adjacent")
+        otherwise = keeps_pairs(tokens, layer, other_pairing(layer.output_pairing))
         if guess and (source.is_reordered if as_stated else otherwise):
             raise UsageError(
                 f"{guess} The model pairs otherwise: state rope_interleave in a copy of its config."
@@ -212,7 +211,7 @@ def _record(run: Run, tap: Tap, attentions: dict[_Place, _Attention], stated: St
                 before_error=0.0 if is_exact else rounding * float(before.abs().max()),
                 shows_magnitude=source.was_seen and not has_temperature,
                 has_misplaced_norm=attention.has_misplaced_norm,
-                is_exchanged=operand in attention.exchanged,
+                is_exchanged=source.is_exchanged,
             )
         )
     return recordings

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ class Source:
     is_exact: bool
     was_seen: bool  # if not, it was worked back from position 0, where only the magnitude is applied
     is_reordered: bool = False  # at position 0, attention gets its channels in another order than is stated
+    is_exchanged: bool = False  # q is made from k's vectors, or k from q's
 
 
 class _Match(NamedTuple):
@@ -35,6 +36,11 @@ class _Match(NamedTuple):
 
 def find_source(received: Received, operand: Operand, layer: Layer | None) -> Source:
     """From a traced run, whose first token is at position 0."""
+    source = _before_the_rotation(received, operand, layer)
+    return replace(source, is_exchanged=_is_the_other_operand(received, operand, source))
+
+
+def _before_the_rotation(received: Received, operand: Operand, layer: Layer | None) -> Source:
     tokens = getattr(received, operand)
     first = tokens[0, 0].to("cpu", torch.float64, copy=True)
     if (lost := _lost(tokens)).any():
@@ -128,7 +134,7 @@ def _in_their_first_order(received: Received, layer: Layer, heads: Tensor) -> Te
     return heads
 
 
-def is_the_other_operand(received: Received, operand: Operand, source: Source) -> bool:
+def _is_the_other_operand(received: Received, operand: Operand, source: Source) -> bool:
     """Whether it has a head of the other one's projection or norm, where it has such a module of its own."""
     head, tolerance = source.heads[:1], _tolerance(received.q.dtype)
     for name, vector in received.vectors.items():

@@ -1,6 +1,6 @@
 """Which of a model's RoPEs a recording is held to, where that is not stated outright."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from rope_bench._recordings.dump import Dump
@@ -10,21 +10,21 @@ from rope_bench._stages.explanation import Explanation
 from rope_bench._stages.rotation.probes.spans import Span, spans_of
 from rope_bench._stages.stage import dtype_name
 from rope_reference._layer import Layer
-from rope_reference._pairs import Pairing
+from rope_reference._pairs import other_pairing
 
 
 def span_of(layer: Layer) -> Span:
     return Span(layer.rotary_start, layer.rotary_dim, layer.pairing, layer.output_pairing)
 
 
-def as_written(layer: Layer, *dumps: Dump) -> Layer:
-    """transformers moves DeepSeek's adjacent pairs into halves. DeepSeek's own code leaves them in place.
+def as_written(layer: Layer, dump: Dump) -> Layer:
+    """transformers moves DeepSeek's adjacent pairs into halves. DeepSeek's own code leaves them in place."""
+    return layer if layer.pairing == layer.output_pairing else in_the_order_of(layer, [dump])
 
-    Attention is the same in either order if q and k agree, so with both dumps that holds for any model.
-    """
-    if layer.pairing == layer.output_pairing and len(dumps) < 2:
-        return layer
-    other: Pairing = "half" if layer.output_pairing == "adjacent" else "adjacent"
+
+def in_the_order_of(layer: Layer, dumps: Iterable[Dump]) -> Layer:
+    """With the other output pairing, if all have it. Attention is the same in either if q and k agree."""
+    other = other_pairing(layer.output_pairing)
     for dump in dumps:
         spans = spans_of(*dump.sample.values, dtype_name(dump.dtype))
         if not any((span.pairing, span.output_pairing) == (layer.pairing, other) for span in spans):

@@ -12,7 +12,7 @@ from rope_bench._recordings import rows
 from rope_bench._recordings.dump import Dump, Reader
 from rope_bench._recordings.fitting import by_factors, fit, plain_layer
 from rope_bench._recordings.judging import judged
-from rope_bench._recordings.layers import as_written, other_layers_rope
+from rope_bench._recordings.layers import in_the_order_of, other_layers_rope
 from rope_bench._recordings.rows import Inspection, Row
 from rope_bench._results.records import KEY
 from rope_bench._stages.explanation import Explanation
@@ -38,7 +38,7 @@ def inspect_live(model: torch.nn.Module, config: Config | None, name: str = "") 
     for each in prefill:
         if each.stated and each.operand == "q":
             q_and_k = (_dump(own, is_float32) for own in prefill if own.module == each.module)
-            written[each.module] = as_written(each.stated, *q_and_k)
+            written[each.module] = in_the_order_of(each.stated, q_and_k)
             if written[each.module] not in layers.values():
                 layers[f"layer {each.layer}"] = written[each.module]
     found: dict[Hashable, Row] = {}

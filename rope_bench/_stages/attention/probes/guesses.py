@@ -15,6 +15,7 @@ from rope_bench._stages.observation import Observation
 from rope_bench._stages.rotation.oracle import Rotation
 from rope_bench._stages.rotation.probes.frequencies import misreadings
 from rope_bench._stages.stage import Bounded, rounded_once
+from rope_reference._pairs import other_pairing
 
 _Guesses = Iterator[tuple[Row, Explanation]]
 _MOST_QUERIES = 8
@@ -214,7 +215,7 @@ def _rotations(row: WrongRow) -> _Guesses:
     case, seen, stage = row.case, row.seen, row.stage
     if not row.of_keys:
         return
-    pairing = "half" if case.pairing == "adjacent" else "adjacent"
+    pairing = other_pairing(case.pairing)
     others = [
         (vary(case, conjugate=not case.conjugate), "direction", "sine-flipped", "pairs turn the wrong way"),
         (vary(case, pairing=pairing, output_pairing=pairing), "pairing", pairing, f"its pairs are {pairing}"),

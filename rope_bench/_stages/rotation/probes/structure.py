@@ -34,11 +34,13 @@ def unrotated(seen: Pairs) -> Explanation | None:
     kept = (
         seen.got == seen.x if seen.is_linear else (seen.got - seen.as_seen(seen.x)).abs() <= 2 * seen.allowed
     )
+    if not kept[seen.wrong].all():
+        return None
     moved = seen.by_pair(~kept, torch.logical_or)
     wrong_pairs = seen.by_pair(seen.wrong, torch.logical_or).flatten(0, 2).any(0)
     # Errors as small as rounding's still tell, if those pairs never change a bit.
     never_move = seen.is_linear and seen.wrong.sum() >= _NOT_BY_CHANCE and not moved[..., wrong_pairs].any()
-    if not (kept[seen.wrong].all() and (seen.gross.any() or (never_move and wrong_pairs.any()))):
+    if not (seen.gross.any() or (never_move and wrong_pairs.any())):
         return None
     # A slow pair can look right although it stood still, but a fast one cannot.
     if moved[seen.wrong.any(-1)].any():
