@@ -17,6 +17,7 @@ _MOST_THREADS = max(1024, 16 * (os.cpu_count() or 1))
 _MOST_MAPPINGS = Path("/proc/sys/vm/max_map_count")
 _KEPT_BY_MALLOC = 2**31  # as the fork server sets it
 _MOST_CACHES = 3  # so many leaps in memory may each be something that a right kernel builds once
+_CACHES_SHARE = 0.8  # of all that is kept; with a fourth leap like them, they come to less
 _SMALLEST_LEAK = 2**22  # bytes for each call
 
 
@@ -45,7 +46,7 @@ class Gauge:
             if (taken := held[what] - self._first.get(what, held[what])) > left:
                 in_bytes = what in (_MEMORY, _ADDRESSES)
                 amount = f"{taken / 2**30:.1f} GiB of {what}" if in_bytes else f"{taken:,} {what}"
-                steady = sum(self._leaps[what]) < taken / 2
+                steady = sum(self._leaps[what]) < _CACHES_SHARE * taken
                 reason = f"it leaks: its calls so far have kept {amount}, and its process would soon run out"
                 return Shortage(reason, steady or not in_bytes)
         return None

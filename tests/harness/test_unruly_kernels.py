@@ -4,6 +4,7 @@ import os
 import resource
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -75,7 +76,7 @@ def test_a_leak_is_the_kernels_fault(cli, kernels, lengths, small_machine, leak,
     assert set(failed.cause) == {"state"} and all("leaks" in text and what in text for text in failed.reason)
 
 
-@pytest.mark.parametrize("built_at", [[1], [9], [5, 9, 13]])
+@pytest.mark.parametrize("built_at", [[1], [9], [1, 9, 13]])
 def test_a_large_cache_is_no_leak(cli, kernels, lengths, small_machine, built_at):
     path = kernels(f"""
         import functools
@@ -87,6 +88,18 @@ def test_a_large_cache_is_no_leak(cli, kernels, lengths, small_machine, built_at
     """)
     cli("verify", "-b", f"{path}:rope", "-s", lengths(16), "-j", 1, "--out", "run")
     assert list(rope_bench.load_results("run").status) == ["pass"] * 16
+
+
+@pytest.mark.parametrize("count", range(1, 9))
+def test_more_than_three_leaps_in_memory_are_a_leak(monkeypatch, count):
+    held = {"memory": 0}
+    monkeypatch.setattr(leaks.Gauge, "_held", lambda _: dict(held))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=count * 3 * 2**30))
+    gauge = leaks.Gauge(0)
+    for rise in [2**27] + [3 * 2**30] * count:  # a first case takes some by itself
+        held["memory"] += rise
+        shortage = gauge.shortage()
+    assert shortage.leaked == (count > 3)
 
 
 def test_memory_that_is_freed_or_only_awaits_collection_is_no_leak():
