@@ -93,6 +93,11 @@ def test_the_plain_kernels_store_whole_vectors(tmp_path):
         for width in (2, 4, 8, 16)
         if width >= size
     }
+    # Those for narrower vectors also have a form that moves 16 bytes at a time.
+    staged = re.findall(r"\.entry _ZN4rope6stagedI(\w+?)Li(\d)E(.*?)^}", ptx, re.DOTALL | re.MULTILINE)
+    assert {(dtype, int(count), bytes_stored(body)) for dtype, count, body in staged} == {
+        (dtype, count, 16) for dtype, count, width in stores if width < 16
+    }
 
 
 def test_the_binding_compiles_against_this_torch(tmp_path):

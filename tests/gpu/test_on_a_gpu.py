@@ -9,6 +9,7 @@ import rope_bench
 
 pytestmark = pytest.mark.gpu
 EXAMPLES = Path(__file__).parents[2] / "examples"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def assert_all_pass(rows):
@@ -21,7 +22,11 @@ def test_our_kernels_pass_with_enough_work_for_their_widest_paths():
 
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 def test_every_form_of_the_fused_kernels_passes(backend):
-    assert_all_pass(rope_bench.verify(backend, suite=Path(__file__).parents[1] / "fixtures/fused-paths.toml"))
+    assert_all_pass(rope_bench.verify(backend, suite=FIXTURES / "fused-paths.toml"))
+
+
+def test_heads_that_are_no_whole_vectors_pass_with_many_tokens():
+    assert_all_pass(rope_bench.verify("cuda", suite=FIXTURES / "narrow-paths.toml"))
 
 
 def test_attention_passes_in_torch_and_in_triton():

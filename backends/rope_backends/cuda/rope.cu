@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "fast.cuh"
+#include "staged.cuh"
 
 namespace rope {
 namespace {
@@ -71,6 +72,7 @@ cudaError_t for_shape(const Problem& p, cudaStream_t stream) {
   // Idle lanes cost less than a head that straddles two warps, though they leave less time to spare.
   const unsigned lanes = lane_count<N>(p), padded = 1 << log2_ceil(lanes);
   if constexpr (N * sizeof(T) < 16) {
+    if (const auto error = launch_staged<T, N>(p, stream)) return *error;
     // More heads keep as many bytes in flight. Across wide gaps, memory does better with fewer.
     constexpr int heads = 16 / (N * sizeof(T));
     const bool wide_gaps = p.in_place[kQ] && 4 * p.pairs <= p.head_dim;
