@@ -126,7 +126,7 @@ def _in_a_model(rows: pd.DataFrame) -> Iterator[list[str]]:
     ways = ["as it is", "patch", "Liger", "torch.compile", "patch + torch.compile"]
     yield ["workload", *ways]
     for workload, own in rows.groupby("workload", sort=False):
-        cells = {row.way: f"{row.ms:.3g} ms, {row.peak_mib / 1024:.2f} GiB" for row in own.itertuples()}
+        cells = {row.way: f"{row.ms:,.1f} ms, {row.peak_mib / 1024:.2f} GiB" for row in own.itertuples()}
         yield [str(workload), *(cells.get(way, "") for way in ways)]
 
 
